@@ -1,0 +1,115 @@
+// Package address parses servers' addresses into one spelling, and maps
+// advertised addresses to reachable ones.
+package address
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// Host returns an IP address or DNS name in its canonical spelling.
+func Host(text string) (string, error) {
+	text = strings.TrimSpace(text)
+	if ip, err := netip.ParseAddr(strings.TrimSuffix(strings.TrimPrefix(text, "["), "]")); err == nil {
+		return ip.Unmap().String(), nil
+	}
+	name := strings.ToLower(text)
+	// Container runtimes hand out names with underscores, and resolvers accept them.
+	if len(validation.IsDNS1123Subdomain(strings.ReplaceAll(strings.TrimSuffix(name, "."), "_", "x"))) > 0 {
+		return "", fmt.Errorf("%q is not an IP address or a DNS name", text)
+	}
+	return name, nil
+}
+
+// HostPort returns "host:port" in its canonical spelling.
+func HostPort(text string) (string, error) {
+	host, port, err := net.SplitHostPort(strings.TrimSpace(text))
+	if err != nil {
+		return "", fmt.Errorf("%q is not HOST:PORT, such as 10.0.0.1:6443 or [fd00::1]:6443", text)
+	}
+	number, err := strconv.ParseUint(port, 10, 16)
+	if err != nil || number == 0 {
+		return "", fmt.Errorf("%q needs a port from 1 to 65535", text)
+	}
+	if host, err = Host(host); err != nil {
+		return "", err
+	}
+	return net.JoinHostPort(host, strconv.FormatUint(number, 10)), nil
+}
+
+// HostOrHostPort is HostPort for text whose port is optional.
+func HostOrHostPort(text string) (string, error) {
+	if host, err := Host(text); err == nil {
+		return host, nil
+	}
+	return HostPort(text)
+}
+
+// Split returns the parts of an address that HostPort has accepted.
+func Split(hostPort string) (host string, port uint32) {
+	host, digits, _ := net.SplitHostPort(hostPort)
+	number, _ := strconv.ParseUint(digits, 10, 16)
+	return host, uint32(number)
+}
+
+// HostOf returns the host of an address that HostPort has accepted.
+func HostOf(hostPort string) string {
+	host, _ := Split(hostPort)
+	return host
+}
+
+// IsLoopback reports whether traffic to the host stays on this machine.
+func IsLoopback(host string) bool {
+	ip, err := netip.ParseAddr(host)
+	return host == "localhost" || err == nil && ip.IsLoopback()
+}
+
+// Server is an apiserver's base URL.
+type Server struct {
+	// Scheme is "https" or "http".
+	Scheme string
+	// HostPort is canonical, and always has a port.
+	HostPort string
+	// Prefix is the path before "/api", with no trailing slash. Usually empty.
+	Prefix string
+}
+
+// String returns the URL.
+func (s Server) String() string { return s.Scheme + "://" + s.HostPort + s.Prefix }
+
+// ParseServer reads a server as a kubeconfig gives it. The scheme defaults to
+// https, and the port to the scheme's.
+func ParseServer(text string) (Server, error) {
+	text = strings.TrimSpace(text)
+	if strings.Contains(text, "@") {
+		// The text may hold a password, so the error does not repeat it.
+		return Server{}, errors.New("a server's URL must not hold credentials: put them in the kubeconfig's user")
+	}
+	full := text
+	if !strings.Contains(full, "://") {
+		full = "https://" + full
+	}
+	u, err := url.Parse(full)
+	if err != nil || u.Host == "" || u.RawQuery != "" || u.Fragment != "" || strings.Count(u.Host, ":") > 1 && u.Host[0] != '[' {
+		return Server{}, fmt.Errorf("%q is not a server's URL, such as https://10.0.0.1:6443 or https://[fd00::1]:6443", text)
+	}
+	port, known := map[string]string{"https": "443", "http": "80"}[u.Scheme]
+	if !known {
+		return Server{}, fmt.Errorf("%q has the scheme %q: use https or http", text, u.Scheme)
+	}
+	if u.Port() != "" {
+		port = u.Port()
+	}
+	hostPort, err := HostPort(net.JoinHostPort(u.Hostname(), port))
+	if err != nil {
+		return Server{}, err
+	}
+	return Server{Scheme: u.Scheme, HostPort: hostPort, Prefix: strings.TrimRight(u.Path, "/")}, nil
+}

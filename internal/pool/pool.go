@@ -1,0 +1,214 @@
+// Package pool is one client's view of the servers. It merges what the control
+// plane says with what only this client can see, keeps a picker for the result,
+// and tells work in progress when to leave its server. It knows no protocol.
+package pool
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+// Config describes a pool.
+type Config struct {
+	// Client is who is choosing.
+	Client balancer.Client
+	// Affinity, if set, wins over the control plane's.
+	Affinity balancer.Affinity
+	// Primary is the config's own server, if there is one. It is on standby
+	// unless Servers is empty or lists it.
+	Primary address.Server
+	// Servers are used until the control plane speaks, and are on standby after.
+	Servers []address.Server
+	// AddressMap rewrites advertised addresses.
+	AddressMap address.Map
+	// Log gets one line for each failover.
+	Log logr.Logger
+	// OnFailover, if set, is called for each failover. It must not block.
+	OnFailover func(server, cause string)
+}
+
+// Pool is safe for concurrent use.
+type Pool struct {
+	config  Config
+	epoch   time.Time
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+	view    atomic.Pointer[view]
+
+	mu       sync.Mutex // also guards each Server's judgement
+	snapshot snapshot.Snapshot
+	servers  map[string]*Server // by address, with those that have been withdrawn
+}
+
+// view is immutable. Its servers are in the order of the picker's indexes.
+type view struct {
+	picker   *balancer.Picker
+	affinity balancer.Affinity
+	servers  []*Server
+}
+
+// New returns a pool of the configured servers. The caller must close it.
+func New(config Config) *Pool {
+	p := &Pool{config: config, epoch: time.Now().Add(-time.Hour), servers: map[string]*Server{}}
+	p.ctx, p.stop = context.WithCancel(context.Background())
+	p.Update(snapshot.Snapshot{})
+	return p
+}
+
+// Close stops the pool's goroutines and waits for them. Picks go on working,
+// from the last endpoints and without local verdicts.
+func (p *Pool) Close() {
+	p.mu.Lock()
+	p.stop()
+	for _, s := range p.servers {
+		s.verdict = verdict{}
+	}
+	p.publishLocked()
+	p.mu.Unlock()
+	p.running.Wait()
+}
+
+// now is a monotonic clock whose zero is long ago.
+func (p *Pool) now() time.Duration { return time.Since(p.epoch) }
+
+// Update takes the control plane's word. An empty list of members leaves the last one in force.
+func (p *Pool) Update(next snapshot.Snapshot) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(next.Members) == 0 {
+		next.Members = p.snapshot.Members
+	}
+	p.snapshot = next
+
+	listings := p.listingsLocked()
+	for hostPort, s := range p.servers {
+		if _, listed := listings[hostPort]; !listed && s.withdrawn == 0 {
+			s.withdrawn = p.now()
+			s.nudge()
+		}
+	}
+	for hostPort, l := range listings {
+		s := p.servers[hostPort]
+		if s == nil {
+			s = newServer(p, l)
+			p.servers[hostPort] = s
+			if p.ctx.Err() == nil {
+				p.running.Go(s.monitor)
+			}
+		}
+		s.listing.Store(l)
+		s.withdrawn = 0
+	}
+	p.publishLocked()
+}
+
+// listing is what the user and the control plane say of a server.
+type listing struct {
+	target trust.Target
+	member snapshot.Member
+}
+
+func (p *Pool) listingsLocked() map[string]*listing {
+	listings := map[string]*listing{}
+	configure := func(server address.Server, inUse bool) {
+		l := &listing{target: trust.Target{Server: server, Origin: trust.Alternate}}
+		if server == p.config.Primary {
+			l.target.Origin = trust.Primary
+		}
+		l.member.Name = server.HostPort
+		if !inUse || len(p.snapshot.Members) > 0 {
+			l.member.Health, l.member.Reason = balancer.Standby, "not advertised"
+		}
+		listings[server.HostPort] = l
+	}
+	if p.config.Primary.HostPort != "" {
+		configure(p.config.Primary, len(p.config.Servers) == 0)
+	}
+	for _, server := range p.config.Servers {
+		configure(server, true)
+	}
+	for _, m := range p.snapshot.Members {
+		hostPort := p.config.AddressMap.Apply(m.Address)
+		if l := listings[hostPort]; l != nil {
+			l.member, l.target.Origin = m, max(l.target.Origin, trust.Alternate)
+			continue
+		}
+		server := address.Server{Scheme: "https", HostPort: hostPort}
+		listings[hostPort] = &listing{member: m, target: trust.Target{Server: server, Origin: trust.Advertised}}
+	}
+	return listings
+}
+
+// publishLocked swaps in a new picker, and tells every user where it stands.
+func (p *Pool) publishLocked() {
+	next := &view{affinity: cmp.Or(p.config.Affinity, p.snapshot.Affinity, balancer.AffinityClient)}
+	var endpoints []balancer.Endpoint
+	best := balancer.Dead
+	for _, hostPort := range slices.Sorted(maps.Keys(p.servers)) {
+		s := p.servers[hostPort]
+		e := s.listing.Load().member.Endpoint
+		e.Health, e.Load = s.healthLocked(), &s.Load
+		s.health.Store(uint32(e.Health))
+		if s.withdrawn == 0 {
+			best = min(best, e.Health)
+			endpoints, next.servers = append(endpoints, e), append(next.servers, s)
+		}
+	}
+	next.picker = balancer.NewPicker(endpoints, next.affinity, p.config.Client)
+	p.view.Store(next)
+	for _, s := range p.servers {
+		s.standLocked(best)
+	}
+}
+
+// Choice describes one pick.
+type Choice struct {
+	// Resource and Stream are as in balancer.Request.
+	Resource string
+	Stream   uint64
+	// Skip reports servers to pass over. It may be nil.
+	Skip func(*Server) bool
+}
+
+// Pick returns the best server that is not skipped, however bad it looks, or
+// nil if there is none.
+func (p *Pool) Pick(c Choice) *Server {
+	v := p.view.Load()
+	index, found := v.picker.Pick(balancer.Request{
+		Resource: c.Resource,
+		Stream:   c.Stream,
+		Skip:     func(i int) bool { return c.Skip != nil && c.Skip(v.servers[i]) },
+	})
+	if !found {
+		return nil
+	}
+	return v.servers[index]
+}
+
+// Len returns the number of servers that a pick may return.
+func (p *Pool) Len() int { return len(p.view.Load().servers) }
+
+// Home returns the client's preferred server, or nil if the pool is empty.
+func (p *Pool) Home() *Server {
+	v := p.view.Load()
+	if len(v.servers) == 0 {
+		return nil
+	}
+	return v.servers[v.picker.Order()[0]]
+}
+
+// Affinity returns the mode in force.
+func (p *Pool) Affinity() balancer.Affinity { return p.view.Load().affinity }

@@ -1,0 +1,46 @@
+package pool
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// Status describes one server at one moment.
+type Status struct {
+	Target trust.Target
+	// Advertised is the address that the control plane gave, or empty.
+	Advertised string
+	Health     balancer.Health
+	Reason     string
+	Weight     uint32
+	Latency    time.Duration
+	// Withdrawn servers are no longer picked, but may still have users.
+	Withdrawn bool
+	// Issued counts all users so far. InFlight and Streams count those still open.
+	Issued, InFlight, Streams int64
+}
+
+// Status describes the servers, in order of address.
+func (p *Pool) Status() []Status {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var all []Status
+	for _, hostPort := range slices.Sorted(maps.Keys(p.servers)) {
+		s := p.servers[hostPort]
+		l := s.listing.Load()
+		status := Status{
+			Target: l.target, Advertised: l.member.Address, Health: s.Health(), Weight: max(l.member.Weight, 1),
+			Latency: s.Load.Latency(), Withdrawn: s.withdrawn != 0,
+			Issued: s.issued.Load(), InFlight: s.Load.InFlight(), Streams: s.streams.Load(),
+		}
+		if cause, detail := s.causeLocked(); cause != "" {
+			status.Reason = cause + ": " + detail
+		}
+		all = append(all, status)
+	}
+	return all
+}

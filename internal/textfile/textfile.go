@@ -1,0 +1,40 @@
+// Package textfile reads configuration files as editors and shells save them.
+package textfile
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// Read returns the file's text, cleaned as Clean does. It refuses a file of
+// more than limit bytes without reading the rest.
+func Read(path string, limit int64) ([]byte, error) {
+	f, err := os.Open(path) //nolint:gosec // The user names the file.
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(f, limit+1))
+	if err != nil {
+		return nil, err
+	}
+	if int64(len(data)) > limit {
+		return nil, fmt.Errorf("%s is larger than the limit of %d KiB: check that it is the right file", path, limit>>10)
+	}
+	return Clean(data), nil
+}
+
+// Clean returns the text as UTF-8 with LF line ends and no byte order mark.
+// UTF-16, which Windows PowerShell writes for ">", is known by its mark.
+func Clean(data []byte) []byte {
+	if decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data); err == nil {
+		data = decoded
+	}
+	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
+	return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
+}

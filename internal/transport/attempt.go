@@ -1,0 +1,275 @@
+package transport
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/trust"
+)
+
+// Why the balancer ended an attempt.
+var (
+	errOutrun     = errors.New("another server answered first")
+	errServerDown = errors.New("the server is down")
+	errNoServer   = errors.New("apilb: no apiserver to send to")
+)
+
+// call is one request from client-go.
+type call struct {
+	*roundTripper
+	request
+	req *http.Request
+	// path is the request's, without the origin's prefix.
+	path string
+	// stream identifies a watch to the picker.
+	stream uint64
+}
+
+// pick returns the best server that the route can verify and skip does not report.
+func (c *call) pick(skip func(*pool.Server) bool) *pool.Server {
+	return c.balancer.pool.Pick(pool.Choice{Resource: c.resource, Stream: c.stream, Skip: func(s *pool.Server) bool {
+		return !c.route.Reaches(s.Target()) || skip != nil && skip(s)
+	}})
+}
+
+// givenUp reports whether the caller no longer wants an answer.
+func (c *call) givenUp() bool {
+	select {
+	case <-c.req.Cancel: //nolint:staticcheck // http.Client's Timeout may close it before the context ends.
+		return true
+	default:
+		return c.req.Context().Err() != nil
+	}
+}
+
+// attempt is one call on one server. It is the server's user from begin to end.
+type attempt struct {
+	*call
+	server *pool.Server
+	start  time.Time
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	trace  httptrace.ClientTrace
+
+	mu   sync.Mutex
+	conn net.Conn
+	// sent is true once a server may have received the request.
+	sent  bool
+	react func(pool.Standing)
+}
+
+func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
+	a := &attempt{call: c, server: s, start: time.Now()}
+	if c.upgrader {
+		// The upgraders write the request before they return, and may write a
+		// CONNECT to a proxy under the same hooks. This header tells them apart.
+		a.trace.WroteHeaderField = func(key string, _ []string) {
+			if key == "Upgrade" {
+				a.setSent(true)
+			}
+		}
+	} else {
+		a.trace.GotConn = a.gotConn
+		if c.class == classOnce && !replayable(c.req) {
+			// net/http asks for another connection only when it knows that the
+			// server did not process the request, as after a GOAWAY.
+			a.trace.GetConn = func(string) { a.setSent(false) }
+		}
+	}
+	a.ctx, a.cancel = context.WithCancelCause(httptrace.WithClientTrace(ctx, &a.trace))
+	return a
+}
+
+// replayable reports whether net/http would send the request again by itself
+// even though it may have been processed.
+func replayable(req *http.Request) bool {
+	switch req.Method {
+	case http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete:
+		return req.Header["Idempotency-Key"] != nil || req.Header["X-Idempotency-Key"] != nil
+	}
+	return true
+}
+
+func (a *attempt) gotConn(info httptrace.GotConnInfo) {
+	if !info.Reused {
+		a.server.Unvet()
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.conn, a.sent = info.Conn, true
+}
+
+func (a *attempt) setSent(sent bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.sent = sent
+}
+
+// unsent reports whether the request provably has not reached a server.
+func (a *attempt) unsent(err error) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	// A custom transport may not call the hooks, and then only the error is proof.
+	return !a.sent && (a.route.Traced() || a.upgrader || isDialError(err) || trust.Refused(err))
+}
+
+func isDialError(err error) bool {
+	op, is := errors.AsType[*net.OpError](err)
+	return is && (op.Op == "dial" || op.Op == "proxyconnect")
+}
+
+func (a *attempt) longLived() bool { return a.class == classWatch || a.class == classStream }
+
+func (a *attempt) begin(react func(pool.Standing)) {
+	a.react = react
+	a.server.Begin(a, a.longLived())
+}
+
+func (a *attempt) end() {
+	a.server.End(a, a.longLived())
+	a.cancel(nil)
+}
+
+// onChange replaces what the attempt does when the pool changes.
+func (a *attempt) onChange(react func(pool.Standing)) {
+	a.mu.Lock()
+	a.react = react
+	a.mu.Unlock()
+	react(a.server.Standing())
+}
+
+// Reconsider implements pool.User.
+func (a *attempt) Reconsider(standing pool.Standing) {
+	a.mu.Lock()
+	react, conn := a.react, a.conn
+	a.mu.Unlock()
+	react(standing)
+	if standing == pool.Gone {
+		closeDead(conn)
+	}
+}
+
+// closeDead takes a connection out of net/http's pool, where it would stay for
+// another 45 s. A TLS goodbye could block, so it closes the socket.
+func closeDead(conn net.Conn) {
+	if secure, is := conn.(*tls.Conn); is {
+		conn = secure.NetConn()
+	}
+	if conn != nil {
+		conn.Close()
+	}
+}
+
+// send sends the request with the given query, or its own if that is nil.
+func (a *attempt) send(query url.Values, body func() (io.ReadCloser, error)) (*http.Response, error) {
+	target := a.server.Target()
+	return a.route.RoundTrip(target, func() (*http.Request, error) {
+		req := a.req.WithContext(a.ctx)
+		u := *req.URL
+		req.URL = &u
+		if origin := a.balancer.origin; target.Server != origin.Server {
+			req.Host, u.Scheme, u.Host = "", target.Scheme, target.HostPort
+			u.Path = target.Prefix + a.path
+			if u.RawPath != "" {
+				u.RawPath = target.Prefix + strings.TrimPrefix(u.RawPath, origin.Prefix)
+			}
+		}
+		if query != nil {
+			u.RawQuery = query.Encode()
+		}
+		if a.upgrader {
+			// The WebSocket upgrader edits the headers.
+			req.Header = req.Header.Clone()
+		}
+		var err error
+		if body != nil {
+			req.Body, err = body()
+		}
+		return req, err
+	})
+}
+
+// blame tells the pool of an error, unless the attempt was ended on purpose.
+func (a *attempt) blame(err error) {
+	if a.ctx.Err() != nil || a.givenUp() {
+		return
+	}
+	a.server.Fail(faultOf(err, a.unsent(err)), err.Error(), a.Pinger())
+}
+
+// faultOf tells a server that takes no connections from one connection that broke.
+func faultOf(err error, unconnected bool) pool.Fault {
+	switch {
+	case trust.Refused(err):
+		return pool.Untrusted
+	case unconnected || isDialError(err):
+		return pool.Unreachable
+	default:
+		return pool.Suspect
+	}
+}
+
+// note tells the pool what a response's status says of the server.
+func (a *attempt) note(status int, fresh bool) {
+	switch {
+	case status == http.StatusTooManyRequests && a.subresource != "eviction":
+		// An eviction's 429 comes from a disruption budget, on any server.
+		a.server.Heard(false)
+		a.server.Shed(a.Pinger())
+	case status >= http.StatusInternalServerError:
+		a.server.Heard(false)
+		a.server.Check(pool.Routinely, a.Pinger())
+	default:
+		a.server.Served(fresh && status != http.StatusUnauthorized && status != http.StatusForbidden)
+	}
+}
+
+// attemptBody ends its attempt when the response does.
+type attemptBody struct {
+	io.ReadCloser
+	attempt *attempt
+}
+
+func (b *attemptBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if n > 0 {
+		b.attempt.server.Heard(true)
+	}
+	if err != nil {
+		if !errors.Is(err, io.EOF) {
+			b.attempt.blame(err)
+			if errors.Is(context.Cause(b.attempt.ctx), errServerDown) {
+				// As a connection that is cut reads, and unlike a caller's own cancellation.
+				err = io.ErrUnexpectedEOF
+			}
+		}
+		b.attempt.server.End(b.attempt, b.attempt.longLived())
+	}
+	return n, err
+}
+
+func (b *attemptBody) Close() error {
+	// Closing makes a concurrent Read fail, which is not the server's fault.
+	b.attempt.end()
+	return b.ReadCloser.Close()
+}
+
+// streamBody returns a body that ends the attempt, and fails if the server is gone.
+func (a *attempt) streamBody(body io.ReadCloser) io.ReadCloser {
+	a.onChange(func(standing pool.Standing) {
+		if standing == pool.Gone {
+			a.cancel(errServerDown)
+		}
+	})
+	return &attemptBody{ReadCloser: body, attempt: a}
+}

@@ -1,0 +1,198 @@
+package transport
+
+import (
+	"maps"
+	"net/http"
+	"net/url"
+	"strconv"
+	"sync"
+
+	"github.com/apilb/apilb/internal/wire"
+)
+
+// Bounds on what is remembered. Forgetting is safe: it costs a consistent read.
+const (
+	maxResources = 4096
+	maxObjects   = 4096
+)
+
+// floors keeps cached reads (resourceVersion=0) from going back in time.
+//
+// The first cached read of a resource or object is sent as a consistent one,
+// which is newer than all that went before. Later ones ask for "not older than"
+// the newest version that the client has seen of that resource, which any
+// server's cache serves once it has caught up. This needs no extra request and
+// no extra permission, and does not depend on noticing that the client moved.
+//
+// A nil *floors lets every read through as it is.
+type floors struct {
+	mu         sync.Mutex
+	byResource map[string]*floor
+}
+
+// floor exists once a resource has had a cached read.
+type floor struct {
+	version uint64
+	// all and objects say for what a cache at version is known to be new enough.
+	all     bool
+	objects map[string]struct{}
+	// doubts counts answers whose version is unknown, such as a 404.
+	doubts uint64
+}
+
+// guard rewrites one read, and learns from its answer.
+type guard struct {
+	floors *floors
+	call   *call
+	// cached is true if the read must be rewritten, to floor or, if that is
+	// empty, to a consistent read.
+	cached bool
+	floor  string
+	// entry and doubts are as the read found them.
+	entry  *floor
+	doubts uint64
+}
+
+func (f *floors) guard(c *call) guard {
+	if f == nil || c.resource == "" || c.class == classStream {
+		return guard{}
+	}
+	g := guard{floors: f, call: c, cached: c.cached()}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if g.entry = f.byResource[c.resource]; g.entry == nil {
+		if !g.cached {
+			return g
+		}
+		if f.byResource == nil || len(f.byResource) >= maxResources {
+			f.byResource = map[string]*floor{}
+		}
+		g.entry = &floor{objects: map[string]struct{}{}}
+		f.byResource[c.resource] = g.entry
+	}
+	g.doubts = g.entry.doubts
+	if _, known := g.entry.objects[c.object]; g.cached && (known || g.entry.all) {
+		g.floor = strconv.FormatUint(g.entry.version, 10)
+	}
+	return g
+}
+
+func (g guard) consistent() bool { return g.cached && g.floor == "" }
+
+// query returns the query to send, or nil for the caller's own. Only a first
+// attempt uses the floor: it may be waiting on a cache that will never get
+// there, as after etcd is restored from a backup.
+func (g guard) query(first bool) url.Values {
+	if !g.cached {
+		return nil
+	}
+	query := maps.Clone(g.call.query)
+	query.Del("resourceVersion")
+	if g.call.class == classWatch {
+		return query
+	}
+	query.Del("resourceVersionMatch")
+	if g.call.class == classList && !pagesCachedLists(g.call.resource) {
+		// A cache ignores the limit of a read at version 0. Keeping it would
+		// turn each informer's one list into many pages from etcd.
+		query.Del("limit")
+	}
+	if first && g.floor != "" {
+		query.Set("resourceVersion", g.floor)
+		if g.call.class == classList {
+			query.Set("resourceVersionMatch", "NotOlderThan")
+		}
+	}
+	return query
+}
+
+// pagesCachedLists reports the resources that have no watch cache by default.
+func pagesCachedLists(resource string) bool {
+	return resource == "/events" || resource == "events.k8s.io/events"
+}
+
+// update changes the resource's floor, if it has one.
+func (g guard) update(change func(*floor)) {
+	if g.floors == nil {
+		return
+	}
+	g.floors.mu.Lock()
+	defer g.floors.mu.Unlock()
+	if f := g.floors.byResource[g.call.resource]; f != nil {
+		change(f)
+	}
+}
+
+// sawStatus learns from an error answer to the given query.
+func (g guard) sawStatus(status int, query url.Values) {
+	switch {
+	case status == http.StatusNotFound:
+		// The object was deleted at some version that the answer does not name.
+		g.update(func(f *floor) { f.doubt(g.call.object) })
+	case status == http.StatusGatewayTimeout && g.floor != "" && query.Has("resourceVersion"):
+		g.update(func(*floor) { delete(g.floors.byResource, g.call.resource) })
+	}
+}
+
+// sawData learns from the start of a good answer to the given query.
+func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
+	tracked := false
+	g.update(func(*floor) { tracked = true })
+	if !tracked {
+		return
+	}
+	if query == nil {
+		query = g.call.query
+	}
+	var text string
+	if format != nil {
+		text = format.Version(head)
+	}
+	g.update(func(f *floor) {
+		if !f.raise(text) {
+			f.doubt(g.call.object)
+			return
+		}
+		if f != g.entry || f.doubts != g.doubts || query.Get("resourceVersion") != "" || query.Has("continue") {
+			return
+		}
+		// The read was consistent, and nothing unknown has been seen since it began.
+		if g.call.object == "" {
+			f.all = true
+			return
+		}
+		if len(f.objects) >= maxObjects {
+			clear(f.objects)
+		}
+		f.objects[g.call.object] = struct{}{}
+	})
+}
+
+// sawEvent learns from a watch event.
+func (g guard) sawEvent(version string) {
+	g.update(func(f *floor) {
+		if !f.raise(version) {
+			f.doubt("")
+		}
+	})
+}
+
+// raise reports whether the version is a number. An aggregated API's may not be.
+func (f *floor) raise(text string) bool {
+	version, err := strconv.ParseUint(text, 10, 64)
+	if err != nil || version == 0 {
+		return false
+	}
+	f.version = max(f.version, version)
+	return true
+}
+
+// doubt makes the next cached read of the object, or of any if it is empty, a consistent one.
+func (f *floor) doubt(object string) {
+	f.doubts++
+	f.all = false
+	if object == "" {
+		clear(f.objects)
+	}
+	delete(f.objects, object)
+}

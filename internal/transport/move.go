@@ -1,0 +1,240 @@
+package transport
+
+import (
+	"context"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/wire"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+const (
+	// Moves that can wait are spread over these times, so that a fleet does not move at once.
+	leaveSpread     = 2 * time.Second
+	rebalanceSpread = 20 * time.Second
+	// retryMove is the wait after a move fails. It doubles, up to maxRetryMove.
+	retryMove    = 250 * time.Millisecond
+	maxRetryMove = time.Minute
+	// settle is how long a new leg has to say that it cannot resume, before the old one is let go.
+	settle = 250 * time.Millisecond
+	// openPatience bounds a move, during which the caller gets no events.
+	openPatience = 3 * time.Second
+	// maxBreaks is how many legs may break with no event between them.
+	maxBreaks = 8
+	// bookmarkSeconds is the timeout of a watch that is opened for the bookmark
+	// which a server sends two seconds before the end.
+	bookmarkSeconds = "4"
+)
+
+// mover decides when and where a watch moves.
+type mover struct {
+	// due fires when a planned move should happen. It is nil if none is planned.
+	due <-chan time.Time
+	// planned is the standing that the move was planned for.
+	planned  pool.Standing
+	failures int
+	breaks   int
+	// refusedBy lists the servers that cannot resume from the cursor.
+	refusedBy []*pool.Server
+	// bookmarks is not nil while a newer version is being fetched.
+	bookmarks chan bookmark
+}
+
+// bookmark is a later version for a watch that had no event since from.
+type bookmark struct {
+	from  string
+	frame frame
+}
+
+func (w *watchBody) adopt(l *leg) {
+	if w.leg != nil {
+		w.leg.stop()
+		w.balancer.Counters.WatchMoves.Add(1)
+	}
+	w.leg, w.due, w.failures = l, nil, 0
+	w.plan()
+}
+
+// plan sets the time of the next move, from where the watch is and should be.
+func (w *watchBody) plan() {
+	server := w.leg.attempt.server
+	standing := server.Standing()
+	var spread time.Duration
+	switch home := w.pick(nil); {
+	case home == server || home == nil || home.Health() >= balancer.Unhealthy:
+		w.due, w.failures = nil, 0
+		return
+	case w.due != nil && standing <= w.planned:
+		return
+	case standing == pool.Keep:
+		spread = rebalanceSpread
+	case standing == pool.Leave:
+		spread = leaveSpread
+	}
+	w.planned, w.failures = standing, 0
+	w.due = time.After(rand.N(spread + 1)) //nolint:gosec // Spreads load; guards nothing.
+}
+
+// act makes a planned move while the old leg still stands. It returns false if
+// the watch must end instead.
+func (w *watchBody) act() bool {
+	w.due = nil
+	from, home := w.leg.attempt.server, w.pick(nil)
+	if home == from || home == nil {
+		return true
+	}
+	standing := from.Standing()
+	if w.cursor.resumable() || standing >= pool.Flee && w.cursor.restartable() {
+		moved, unauthorized := w.move(func(s *pool.Server) bool {
+			if standing == pool.Keep {
+				return s != home
+			}
+			return s == from || s.Health() >= balancer.Unhealthy || standing == pool.Leave && s.Health() > home.Health()
+		})
+		if moved {
+			return true
+		}
+		if unauthorized && standing != pool.Keep {
+			// The token has expired, and only client-go can get another.
+			return false
+		}
+	} else if standing != pool.Keep && w.failures > 0 && time.Since(w.delivered) > shortWatch {
+		// The initial events have stopped coming, with no version to resume from.
+		return false
+	}
+	// A watch that may be stale is worse than a relist. One on a server that is
+	// only suspect, or is shutting down, still gets its events.
+	if standing >= pool.Abandon {
+		return false
+	}
+	if len(w.refusedBy) > 0 && w.bookmarks == nil && w.cursor.resumable() {
+		w.fetchBookmark(from)
+	}
+	wait := min(retryMove<<min(w.failures, 8), maxRetryMove)
+	w.failures++
+	w.planned, w.due = standing, time.After(wait)
+	return true
+}
+
+// replace finds another leg for one that has ended, and reports whether it did.
+func (w *watchBody) replace() bool {
+	w.leg.stop()
+	if w.breaks++; w.breaks > maxBreaks || w.cursor.expired() || !w.cursor.resumable() && !w.cursor.restartable() {
+		return false
+	}
+	// With a refusal in hand, a relist is better than waiting on a bad server.
+	moved, _ := w.move(func(s *pool.Server) bool { return len(w.refusedBy) > 0 && s.Health() >= balancer.Unhealthy })
+	return moved
+}
+
+// move opens a new leg on a server that skip does not report and that can
+// resume the watch. No event is delivered meanwhile, so the cursor stands still.
+func (w *watchBody) move(skip func(*pool.Server) bool) (moved, unauthorized bool) {
+	for {
+		refused := slices.Clone(w.refusedBy)
+		out := w.openWithin(w.cursor.query(), func(s *pool.Server) bool { return skip(s) || slices.Contains(refused, s) })
+		if out.resp == nil {
+			return false, false
+		}
+		l := w.legOf(out)
+		if l == nil {
+			return false, out.resp.StatusCode == http.StatusUnauthorized
+		}
+		select {
+		case f := <-l.frames:
+			l.peeked = &f
+		case <-time.After(settle):
+		case <-w.ctx.Done():
+		}
+		if l.peeked == nil || !l.peeked.cannotResume() {
+			w.adopt(l)
+			return true, false
+		}
+		l.stop()
+		w.refusedBy = append(w.refusedBy, l.attempt.server)
+	}
+}
+
+// legOf starts a leg, or returns nil if the response cannot continue the watch.
+func (w *watchBody) legOf(out outcome) *leg {
+	if out.resp == nil {
+		return nil
+	}
+	if out.resp.StatusCode != http.StatusOK || wire.For(out.resp.Header.Get("Content-Type")) != w.format {
+		out.attempt.end()
+		out.resp.Body.Close()
+		return nil
+	}
+	return w.startLeg(out)
+}
+
+// openWithin is open with a limit on the wait for headers.
+func (w *watchBody) openWithin(query url.Values, skip func(*pool.Server) bool) outcome {
+	r := w.newRace(query, skip)
+	timer := time.AfterFunc(openPatience, r.abandon)
+	defer timer.Stop()
+	return r.run()
+}
+
+// fetchBookmark asks the watch's server, in the background, for a newer version
+// to resume from. A server that started after a quiet watch's last event cannot
+// resume it, and regular bookmarks come only once a minute.
+func (w *watchBody) fetchBookmark(server *pool.Server) {
+	result := make(chan bookmark, 1)
+	w.bookmarks = result
+	from, query := w.cursor.version, w.cursor.query()
+	query.Set("timeoutSeconds", bookmarkSeconds)
+	elsewhere := func(s *pool.Server) bool { return s != server }
+	go func() {
+		b := bookmark{from: from}
+		defer func() { result <- b }()
+		w.catchUp(server)
+		if l := w.legOf(w.openWithin(query, elsewhere)); l != nil {
+			defer l.stop()
+			select {
+			case b.frame = <-l.frames:
+			case <-time.After(2 * openPatience):
+			case <-w.ctx.Done():
+			}
+		}
+	}()
+}
+
+// catchUp makes the server's cache of a quiet resource learn etcd's present
+// revision, with a consistent list of one item. It is harmless if it fails.
+func (w *watchBody) catchUp(server *pool.Server) {
+	if strings.Contains(w.path, "/watch/") {
+		return
+	}
+	query := url.Values{"limit": {"1"}}
+	if selector := w.query.Get("fieldSelector"); selector != "" {
+		// The caller's permission may depend on it.
+		query.Set("fieldSelector", selector)
+	}
+	ctx, cancel := context.WithTimeout(w.ctx, openPatience)
+	defer cancel()
+	a := w.newAttempt(ctx, server)
+	if resp, err := a.send(query, nil); err == nil {
+		_, _ = io.CopyN(io.Discard, resp.Body, maxHead)
+		resp.Body.Close()
+	}
+}
+
+// advance takes a fetched bookmark, if the watch is still where it was fetched from.
+func (w *watchBody) advance(b bookmark) {
+	w.bookmarks = nil
+	if b.frame.Type != "BOOKMARK" || b.from != w.cursor.version || b.frame.Version == b.from {
+		return
+	}
+	w.deliver(b.frame)
+	if w.due != nil {
+		w.due = time.After(0)
+	}
+}

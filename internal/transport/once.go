@@ -1,0 +1,133 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/apilb/apilb/internal/pool"
+)
+
+// connectPatience is how long a write waits for a connection while there is another server to try.
+const connectPatience = time.Second
+
+// OutcomeUnknownError ends a request that may have an effect, when its server
+// failed after it may have been sent. It may or may not have been applied.
+type OutcomeUnknownError struct {
+	// Method is the request's HTTP method.
+	Method string
+	// Server is the host and port that it was sent to.
+	Server string
+	// Err is how the server failed.
+	Err error
+}
+
+func (e *OutcomeUnknownError) Error() string {
+	return fmt.Sprintf("outcome unknown: apiserver %s failed during a %s, which may or may not have been applied; "+
+		"read the object before trying again: %v", e.Server, e.Method, e.Err)
+}
+
+// Unwrap returns Err.
+func (e *OutcomeUnknownError) Unwrap() error { return e.Err }
+
+// once sends a request to a second server only if it provably never reached the first.
+func (c *call) once() (*http.Response, error) {
+	body := &replayBody{req: c.req}
+	defer body.finish()
+	var tried []*pool.Server
+	var firstErr error
+	for s := c.pick(nil); s != nil; {
+		tried = append(tried, s)
+		known := slices.Clone(tried)
+		untried := func() *pool.Server { return c.pick(func(s *pool.Server) bool { return slices.Contains(known, s) }) }
+
+		a := c.newAttempt(c.req.Context(), s)
+		resp, err := a.sendOnce(body, untried)
+		if err == nil || c.givenUp() {
+			return resp, err
+		}
+		if !a.unsent(err) {
+			return nil, a.unknown(err)
+		}
+		if firstErr == nil || errors.Is(firstErr, errServerDown) {
+			firstErr = err
+		}
+		if s = untried(); s == nil || !body.replayable() {
+			return nil, firstErr
+		}
+		c.balancer.Counters.Retries.Add(1)
+	}
+	return nil, errNoServer
+}
+
+func (a *attempt) sendOnce(body *replayBody, untried func() *pool.Server) (*http.Response, error) {
+	a.begin(func(standing pool.Standing) {
+		if standing >= pool.Abandon || standing == pool.Flee && a.unsent(nil) {
+			a.cancel(errServerDown)
+		}
+	})
+	kind := a.kind(true)
+	after, _ := a.balancer.usual.overdue(kind)
+	overdue := time.AfterFunc(after, func() { a.server.Check(pool.Soon, nil) })
+	stalled := time.AfterFunc(connectPatience, func() {
+		if a.unsent(nil) && untried() != nil {
+			a.server.Fail(pool.Unreachable, "no connection in "+connectPatience.String(), a.Pinger())
+			a.cancel(errServerDown)
+		}
+	})
+	resp, err := a.send(nil, body.next)
+	overdue.Stop()
+	stalled.Stop()
+	if err != nil {
+		if errors.Is(context.Cause(a.ctx), errServerDown) {
+			err = errServerDown
+		} else if !a.upgrader || a.unsent(err) {
+			// An upgrader also reports a server's refusal as an error.
+			a.blame(err)
+		}
+		a.end()
+		return nil, err
+	}
+	a.balancer.usual.observe(kind, time.Since(a.start), false)
+	a.note(resp.StatusCode, a.fresh(a.query))
+	if a.upgrader || resp.StatusCode == http.StatusSwitchingProtocols {
+		// The connection now belongs to the caller.
+		a.end()
+	} else {
+		resp.Body = &onceBody{ReadCloser: a.streamBody(resp.Body), attempt: a}
+	}
+	return resp, nil
+}
+
+// unknown describes a failure after the request may have been sent.
+func (a *attempt) unknown(err error) error {
+	if a.upgrader {
+		// client-go inspects these to fall back from WebSocket to SPDY.
+		return err
+	}
+	if a.req.Method == http.MethodGet {
+		// client-go would send a GET again if it recognised the cause.
+		err = errors.New("the connection was lost")
+	}
+	a.balancer.Counters.OutcomesUnknown.Add(1)
+	return &OutcomeUnknownError{Method: a.req.Method, Server: a.server.Target().HostPort, Err: err}
+}
+
+// onceBody marks an answer that breaks off, since client-go drops its status
+// and advises the caller to try again.
+type onceBody struct {
+	io.ReadCloser
+	attempt *attempt
+}
+
+func (b *onceBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err != nil && !errors.Is(err, io.EOF) && !b.attempt.givenUp() && b.attempt.req.Method != http.MethodGet {
+		err = b.attempt.unknown(err)
+	}
+	return n, err
+}

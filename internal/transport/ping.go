@@ -1,0 +1,69 @@
+package transport
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"strings"
+
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/readyz"
+)
+
+// Pinger implements pool.User. The ping is a GET of /readyz, which every user
+// may read, with the attempt's credentials and over its connection. An HTTP/2
+// PING would be cheaper, but could not tell that the server has lost etcd.
+func (a *attempt) Pinger() pool.Pinger {
+	if a.upgrader {
+		return nil
+	}
+	header := http.Header{}
+	for key, values := range a.req.Header {
+		// Anything else may be a credential for the server or for a gateway before it.
+		if !hasAnyPrefix(key, "Accept", "Content-", "If-", "Impersonate-", "Upgrade", "Connection", "Sec-", "Audit-", "Range") {
+			header[key] = values
+		}
+	}
+	route, server := a.route, a.server
+	return func(ctx context.Context) (pool.Fault, string) {
+		var conn net.Conn
+		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) { conn = info.Conn }})
+		target := server.Target()
+		resp, err := route.RoundTrip(target, func() (*http.Request, error) {
+			req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+"/readyz", nil)
+			if err == nil {
+				req.Header = header
+			}
+			return req, err
+		})
+		if err != nil && ctx.Err() != nil {
+			if server.Standing() == pool.Gone {
+				closeDead(conn)
+			}
+			return pool.Silent, ""
+		} else if err != nil {
+			return faultOf(err, conn == nil && route.Traced()), err.Error()
+		}
+		defer resp.Body.Close()
+		body, _ := io.ReadAll(io.LimitReader(resp.Body, readyz.MaxBody))
+		switch result := readyz.Parse(resp.StatusCode, body); {
+		case result.Ready:
+			return pool.None, ""
+		case result.NoStorage:
+			return pool.NoStorage, result.Reason
+		default:
+			return pool.Unready, result.Reason
+		}
+	}
+}
+
+func hasAnyPrefix(text string, prefixes ...string) bool {
+	for _, prefix := range prefixes {
+		if strings.HasPrefix(text, prefix) {
+			return true
+		}
+	}
+	return false
+}

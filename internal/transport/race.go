@@ -1,0 +1,249 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// grade is how an attempt at a read ended.
+type grade uint8
+
+const (
+	// failed means that the server did not do its job. Trying another is free.
+	failed grade = iota
+	// refused means 429 or 5xx, which all servers might answer. Trying another
+	// costs budget.
+	refused
+	// answered is final.
+	answered
+)
+
+// outcome is the end of one attempt. A response that is not answered is wholly in memory.
+type outcome struct {
+	grade   grade
+	attempt *attempt
+	resp    *http.Response
+	err     error
+}
+
+// race gets one answer to a request that is safe to repeat. It tries each
+// server at most once. A lane tries servers one after another: the caller's
+// goroutine is the first lane, and each hedge is another.
+type race struct {
+	*call
+	ctx  context.Context
+	kind kind
+	// try makes one attempt. It ends the attempt unless the response's body needs it.
+	try func(a *attempt, first bool) outcome
+	// skip reports servers to leave out. It may be nil.
+	skip func(*pool.Server) bool
+
+	mu      sync.Mutex
+	idle    sync.Cond // signals that lanes is zero
+	lanes   int
+	tried   []*attempt
+	backed  []*attempt // those for which a hedge was started
+	paid    int
+	settled bool
+	best    outcome
+}
+
+func (r *race) run() outcome {
+	r.idle.L = &r.mu
+	r.best.err = errNoServer
+	r.mu.Lock()
+	a := r.nextLocked(balancer.Dead, false)
+	r.lanes++
+	r.mu.Unlock()
+	r.lane(a, true)
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for r.lanes > 0 {
+		r.idle.Wait()
+	}
+	r.settled = true
+	return r.best
+}
+
+// nextLocked returns an attempt on an untried server no worse than limit, or nil.
+func (r *race) nextLocked(limit balancer.Health, pay bool) *attempt {
+	if r.settled || len(r.tried) > 0 && (r.ctx.Err() != nil || r.givenUp()) {
+		return nil
+	}
+	s := r.pick(func(s *pool.Server) bool {
+		return s.Health() > limit || r.skip != nil && r.skip(s) ||
+			slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.server == s })
+	})
+	if s == nil || pay && !r.balancer.budget.spend() {
+		return nil
+	}
+	if pay {
+		r.paid++
+	}
+	a := r.newAttempt(r.ctx, s)
+	r.tried = append(r.tried, a)
+	return a
+}
+
+func (r *race) lane(a *attempt, first bool) {
+	for ; a != nil; first = false {
+		a = r.finish(r.attempt(a, first))
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.lanes--; r.lanes == 0 {
+		r.idle.Signal()
+	}
+}
+
+func (r *race) attempt(a *attempt, first bool) outcome {
+	a.begin(func(standing pool.Standing) {
+		if standing >= pool.Flee {
+			r.hedge(a, false)
+		}
+		if standing >= pool.Abandon {
+			a.cancel(errServerDown)
+		}
+	})
+	after, known := r.balancer.usual.overdue(r.kind)
+	timer := time.AfterFunc(after, func() {
+		a.server.Check(pool.Soon, nil)
+		switch {
+		case a.server.Health() >= balancer.Unhealthy:
+			r.hedge(a, false)
+		case r.class != classStream && (known || r.class != classList):
+			// A list of unknown size may be slow everywhere. The ping will tell.
+			r.hedge(a, true)
+		}
+	})
+	defer timer.Stop()
+	out := r.try(a, first)
+	out.attempt = a
+	if out.err != nil && errors.Is(context.Cause(a.ctx), errServerDown) {
+		out.err = errServerDown
+	}
+	return out
+}
+
+// hedge starts another lane beside an attempt, once.
+func (r *race) hedge(behind *attempt, pay bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if slices.Contains(r.backed, behind) || behind.ctx.Err() != nil {
+		return
+	}
+	limit := balancer.Dead
+	if pay {
+		limit = max(behind.server.Health(), balancer.Draining)
+	}
+	if a := r.nextLocked(limit, pay); a != nil {
+		r.backed = append(r.backed, behind)
+		r.lanes++
+		r.balancer.Counters.Hedges.Add(1)
+		go r.lane(a, false)
+	}
+}
+
+// finish records an outcome, and returns the lane's next attempt, or nil.
+func (r *race) finish(out outcome) *attempt {
+	if out.grade == answered {
+		r.settle(out)
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.settled {
+		return nil
+	}
+	if r.prefers(out) {
+		r.best = out
+	}
+	if slices.Contains(r.backed, out.attempt) {
+		return nil
+	}
+	limit := balancer.Dead
+	if r.best.resp != nil {
+		// With an answer in hand, do not wait on a server that is known to be bad.
+		limit = balancer.Standby
+	}
+	a := r.nextLocked(limit, out.grade == refused)
+	if a != nil {
+		r.balancer.Counters.Retries.Add(1)
+	}
+	return a
+}
+
+// prefers reports whether a failure would serve the caller better than the best so far.
+func (r *race) prefers(out outcome) bool {
+	switch {
+	case r.best.attempt == nil:
+		return true
+	case r.best.resp != nil:
+		return false
+	default:
+		// A reflector relists after any other error in starting a watch.
+		return out.resp != nil || errors.Is(r.best.err, errServerDown) || r.givenUp() ||
+			r.class == classWatch && errors.Is(out.err, syscall.ECONNREFUSED)
+	}
+}
+
+// settle makes an answer the result, unless another came first, and stops the rest.
+func (r *race) settle(out outcome) {
+	r.mu.Lock()
+	late := r.settled
+	if !late {
+		r.settled, r.best = true, out
+	}
+	r.mu.Unlock()
+	if late {
+		out.attempt.end()
+		out.resp.Body.Close()
+		return
+	}
+
+	// Being settled, the race's fields no longer change.
+	took := time.Since(out.attempt.start)
+	var helped, outran bool
+	for _, a := range r.tried {
+		if a == out.attempt {
+			continue
+		}
+		if a.ctx.Err() != nil {
+			helped = true
+			continue
+		}
+		if time.Since(a.start) > overdueFactor*took {
+			helped, outran = true, true
+			a.server.Outrun(a.Pinger())
+		}
+		a.cancel(errOutrun)
+	}
+	if helped && r.paid > 0 {
+		r.balancer.budget.refund()
+	}
+	r.balancer.usual.observe(r.kind, took, outran)
+	if r.class == classGet {
+		out.attempt.server.Load.Observe(took)
+	}
+}
+
+// abandon ends a race that has no answer yet.
+func (r *race) abandon() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.settled {
+		r.settled = true
+		for _, a := range r.tried {
+			a.cancel(errServerDown)
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package transport
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"maps"
+	"net/http"
+	"net/url"
+
+	"github.com/apilb/apilb/internal/wire"
+)
+
+// maxHead is how much of a response is read before client-go sees any of it.
+// One that ends within it can be repeated freely. A longer one is streamed.
+const maxHead = 256 << 10
+
+// read answers a GET that is not a watch.
+func (c *call) read() (*http.Response, error) {
+	guard := c.balancer.floors.guard(c)
+	out := c.raceRead(guard)
+	if out.resp != nil && out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "" {
+		// The cache did not reach the floor, and no other server was asked.
+		guard = c.balancer.floors.guard(c)
+		out = c.raceRead(guard)
+	}
+	return out.resp, out.err
+}
+
+func (c *call) raceRead(guard guard) outcome {
+	r := &race{call: c, ctx: c.req.Context(), kind: c.kind(c.fresh(c.query) || guard.consistent())}
+	r.try = func(a *attempt, first bool) outcome {
+		query := guard.query(first)
+		if c.class == classStream {
+			return a.open(query)
+		}
+		return a.fetch(query, guard)
+	}
+	return r.run()
+}
+
+// open sends the request and grades the response by its headers. A good
+// response's body is left to stream; any other is read whole.
+func (a *attempt) open(query url.Values) outcome {
+	resp, err := a.send(query, nil)
+	if err != nil {
+		return a.fail(err)
+	}
+	if query == nil {
+		query = a.query
+	}
+	a.note(resp.StatusCode, a.fresh(query))
+	if resp.StatusCode < http.StatusBadRequest {
+		if a.class == classStream {
+			resp.Body = a.streamBody(resp.Body)
+		}
+		return outcome{grade: answered, resp: resp}
+	}
+
+	// client-go itself reads only the start of an error.
+	head, _, err := readHead(resp)
+	resp.Body.Close()
+	if err != nil {
+		return a.fail(err)
+	}
+	defer a.end()
+	resp.Body = io.NopCloser(bytes.NewReader(head))
+	switch {
+	case a.class == classStream && a.resource == "":
+		// A failing /readyz is the answer, and no reason to ask elsewhere.
+	case !a.server.Vetted() && a.balancer.pool.Len() > 1 && !a.server.Vet(a.ctx, a.Pinger()):
+		// Until it is ready, a server answers 403 and 404 to good requests.
+		return outcome{grade: failed, resp: resp}
+	case resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError:
+		return outcome{grade: refused, resp: resp}
+	}
+	return outcome{grade: answered, resp: resp}
+}
+
+func (a *attempt) fail(err error) outcome {
+	a.blame(err)
+	a.end()
+	return outcome{grade: failed, err: err}
+}
+
+// fetch is open for a response that ends. It reads the head, and raises the
+// resource's floor before the caller can see the data.
+func (a *attempt) fetch(query url.Values, guard guard) outcome {
+	out := a.open(query)
+	if out.resp == nil {
+		return out
+	}
+	resp := out.resp
+	if resp.StatusCode >= http.StatusBadRequest {
+		guard.sawStatus(resp.StatusCode, query)
+		return out
+	}
+	head, whole, err := readHead(resp)
+	if err != nil {
+		resp.Body.Close()
+		return a.fail(err)
+	}
+	format := wire.For(resp.Header.Get("Content-Type"))
+	guard.sawData(format, head, query)
+	if whole {
+		resp.Body.Close()
+		a.end()
+		resp.Body = io.NopCloser(bytes.NewReader(head))
+		return out
+	}
+	if query == nil {
+		query = a.query
+	}
+	resp.Body = newResumingBody(a, resp.Body, head, format, maps.Clone(query))
+	return out
+}
+
+// readHead reads up to maxHead bytes, and reports whether that was all.
+func readHead(resp *http.Response) (head []byte, whole bool, err error) {
+	size := int64(4096)
+	if resp.ContentLength >= 0 {
+		// One more, to meet the end without growing.
+		size = min(resp.ContentLength+1, maxHead)
+	}
+	head = make([]byte, 0, size)
+	for len(head) < maxHead {
+		if len(head) == cap(head) {
+			head = append(make([]byte, 0, min(4*len(head), maxHead)), head...)
+		}
+		n, err := resp.Body.Read(head[len(head):cap(head)])
+		head = head[:len(head)+n]
+		if errors.Is(err, io.EOF) {
+			return head, true, nil
+		} else if err != nil {
+			return nil, false, err
+		}
+	}
+	return head, false, nil
+}

@@ -1,0 +1,150 @@
+// Package transport balances HTTP requests to apiservers over a pool. It sits
+// below client-go's authentication and retries, and keeps the promises of
+// docs/guarantees.md: reads are repeated or hedged, writes are sent at most
+// once, watches move, and cached reads never go back in time.
+package transport
+
+import (
+	"net/http"
+	"net/url"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"weak"
+
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/client-go/rest"
+	clientgotransport "k8s.io/client-go/transport"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/trust"
+)
+
+// Origin is the server that client-go believes it is talking to.
+type Origin struct {
+	address.Server
+	// host is the URL's host as client-go spells it.
+	host string
+}
+
+// OriginOf returns the config's own server.
+func OriginOf(config *rest.Config) (Origin, error) {
+	u, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
+		return Origin{}, err
+	}
+	server, err := address.ParseServer((&url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}).String())
+	return Origin{Server: server, host: u.Host}, err
+}
+
+// Counters count what the balancer did beyond sending a request once.
+type Counters struct {
+	Retries, Hedges, WatchMoves, OutcomesUnknown atomic.Int64
+}
+
+// Balancer holds what all of one client's transports share.
+type Balancer struct {
+	Counters Counters
+
+	pool   *pool.Pool
+	origin Origin
+	floors *floors // nil if stale reads are allowed
+	budget budget
+	usual  usualTimes
+
+	mu     sync.Mutex
+	routes map[http.RoundTripper]weak.Pointer[trust.Route]
+}
+
+// New returns a balancer for requests that are addressed to origin.
+func New(p *pool.Pool, origin Origin, allowStaleReads bool) *Balancer {
+	b := &Balancer{pool: p, origin: origin, routes: map[http.RoundTripper]weak.Pointer[trust.Route]{}}
+	b.budget.tokens.Store(budgetBurst)
+	if !allowStaleReads {
+		b.floors = &floors{}
+	}
+	return b
+}
+
+// Config returns a copy of the config whose clients are balanced. The caller's
+// own wrapper goes outside, where it sees one request for each call.
+func (b *Balancer) Config(config *rest.Config) *rest.Config {
+	balanced := rest.CopyConfig(config)
+	balanced.WrapTransport = clientgotransport.Wrappers(b.wrap, config.WrapTransport)
+	return balanced
+}
+
+func (b *Balancer) wrap(next http.RoundTripper) http.RoundTripper {
+	return &roundTripper{balancer: b, next: next, route: b.route(next), upgrader: trust.IsUpgrader(next)}
+}
+
+// route shares one route between the clients that client-go gave the same
+// transport, so that they share connections as they would have without us.
+func (b *Balancer) route(next http.RoundTripper) *trust.Route {
+	route := trust.NewRoute(next, b.origin.Server)
+	if !route.Traced() {
+		return route
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if shared := b.routes[next].Value(); shared != nil {
+		return shared
+	}
+	b.routes[next] = weak.Make(route)
+	runtime.AddCleanup(route, func(next http.RoundTripper) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if b.routes[next].Value() == nil {
+			delete(b.routes, next)
+		}
+	}, next)
+	return route
+}
+
+// CloseIdleConnections closes the idle connections that the balancer itself opened.
+func (b *Balancer) CloseIdleConnections() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, pointer := range b.routes {
+		if route := pointer.Value(); route != nil {
+			route.CloseIdleConnections()
+		}
+	}
+}
+
+type roundTripper struct {
+	balancer *Balancer
+	next     http.RoundTripper
+	route    *trust.Route
+	upgrader bool
+}
+
+func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
+	origin := rt.balancer.origin
+	path, ours := strings.CutPrefix(req.URL.Path, origin.Prefix)
+	if !ours || req.URL.Host != origin.host || req.URL.Scheme != origin.Scheme {
+		// A redirect, or a client used for something else, goes where it says.
+		return rt.next.RoundTrip(req)
+	}
+	c := &call{roundTripper: rt, req: req, path: path, request: classify(req, path, rt.upgrader)}
+	rt.balancer.budget.earn()
+	switch c.class {
+	case classOnce:
+		return c.once()
+	case classWatch:
+		return c.watch()
+	default:
+		return c.read()
+	}
+}
+
+// WrappedRoundTripper lets client-go find the TLS config and the dialer.
+func (rt *roundTripper) WrappedRoundTripper() http.RoundTripper { return rt.next }
+
+// CloseIdleConnections is called by http.Client and by client-go.
+func (rt *roundTripper) CloseIdleConnections() {
+	rt.route.CloseIdleConnections()
+	utilnet.CloseIdleConnectionsFor(rt.next)
+}

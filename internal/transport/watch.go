@@ -1,0 +1,185 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"time"
+
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/wire"
+)
+
+// shortWatch is how long a watch with no event must last, or a reflector relists.
+const shortWatch = time.Second + 50*time.Millisecond
+
+// watchBody is one watch as the caller sees it, spliced from legs on different
+// servers. It passes on whole events only and follows their version, so a new
+// leg can start exactly where the last one stopped. When that is not possible
+// it ends with a clean EOF, after which a reflector resumes without a relist.
+//
+// Everything but Close and the wake channel belongs to the reading goroutine.
+type watchBody struct {
+	*call
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	guard  guard
+	format wire.Format
+	opened time.Time
+	cursor cursor
+
+	leg     *leg
+	pending []byte
+	err     error
+	// delivered is when the caller was last given an event, or zero.
+	delivered time.Time
+
+	// wake signals that the pool has changed.
+	wake chan struct{}
+	mover
+}
+
+func (c *call) watch() (*http.Response, error) {
+	c.stream = rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
+	w := &watchBody{call: c, guard: c.balancer.floors.guard(c), wake: make(chan struct{}, 1)}
+	w.cursor = newCursor(c.query, w.guard.query(true))
+	w.ctx, w.cancel = context.WithCancelCause(c.req.Context())
+	out := w.newRace(w.cursor.query(), nil).run()
+	resp := out.resp
+	if resp == nil || resp.StatusCode >= http.StatusBadRequest {
+		w.cancel(nil)
+		return resp, out.err
+	}
+	if w.format = wire.For(resp.Header.Get("Content-Type")); w.format == nil || resp.StatusCode != http.StatusOK {
+		resp.Body = &cancelBody{ReadCloser: out.attempt.streamBody(resp.Body), cancel: w.cancel}
+		return resp, nil
+	}
+	w.opened = time.Now()
+	w.adopt(w.startLeg(out))
+	resp.Body, resp.ContentLength = w, -1
+	return resp, nil
+}
+
+func (w *watchBody) Read(p []byte) (int, error) {
+	for len(w.pending) == 0 && w.err == nil {
+		if w.err = w.step(); w.err != nil {
+			w.leg.stop()
+		}
+	}
+	if len(w.pending) == 0 {
+		return 0, w.err
+	}
+	n := copy(p, w.pending)
+	w.pending = w.pending[n:]
+	return n, nil
+}
+
+func (w *watchBody) Close() error {
+	w.cancel(http.ErrBodyReadAfterClose)
+	return nil
+}
+
+// step waits for one thing to happen, and may leave an event in pending.
+func (w *watchBody) step() error {
+	if f := w.leg.peeked; f != nil {
+		w.leg.peeked = nil
+		return w.receive(*f)
+	}
+	select {
+	case f := <-w.leg.frames:
+		return w.receive(f)
+	case <-w.wake:
+		w.plan()
+	case <-w.due:
+		if !w.act() {
+			return w.end()
+		}
+	case b := <-w.bookmarks:
+		w.advance(b)
+	case <-w.ctx.Done():
+		return w.cancelled()
+	}
+	return nil
+}
+
+func (w *watchBody) receive(f frame) error {
+	first := !w.leg.started
+	w.leg.started = true
+	switch {
+	case w.ctx.Err() != nil:
+		return w.cancelled()
+	case errors.Is(f.err, wire.ErrEventTooLarge):
+		return f.err
+	case errors.Is(f.err, io.EOF) && (!w.delivered.IsZero() || time.Since(w.opened) > shortWatch || w.cursor.expired()):
+		// The server ended the watch on purpose.
+		return io.EOF
+	case f.err != nil:
+		if w.replace() {
+			return nil
+		}
+		return w.end()
+	case first && f.cannotResume():
+		w.refusedBy = append(w.refusedBy, w.leg.attempt.server)
+		if w.replace() {
+			return nil
+		}
+	}
+	w.deliver(f)
+	return nil
+}
+
+func (w *watchBody) deliver(f frame) {
+	if f.Type != "ERROR" {
+		if f.Type != "BOOKMARK" || !w.cursor.resumable() {
+			w.guard.sawEvent(f.Version)
+		}
+		if w.cursor.advance(f.Event) {
+			w.refusedBy, w.breaks = nil, 0
+		}
+	}
+	if f.Type != "BOOKMARK" || w.cursor.wantsBookmarks {
+		w.pending, w.delivered = f.data, time.Now()
+	}
+}
+
+// end ends the watch in the way that makes a reflector resume.
+func (w *watchBody) end() error {
+	w.leg.stop()
+	if w.delivered.IsZero() {
+		select {
+		case <-time.After(shortWatch - time.Since(w.opened)):
+		case <-w.ctx.Done():
+		}
+	}
+	if w.ctx.Err() != nil {
+		return w.cancelled()
+	}
+	return io.EOF
+}
+
+func (w *watchBody) cancelled() error {
+	if err := w.req.Context().Err(); err != nil {
+		return err
+	}
+	return context.Cause(w.ctx)
+}
+
+// cancelBody releases a context with its body.
+type cancelBody struct {
+	io.ReadCloser
+	cancel context.CancelCauseFunc
+}
+
+func (b *cancelBody) Close() error {
+	defer b.cancel(nil)
+	return b.ReadCloser.Close()
+}
+
+func (w *watchBody) signal(pool.Standing) {
+	select {
+	case w.wake <- struct{}{}:
+	default:
+	}
+}

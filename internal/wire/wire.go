@@ -1,0 +1,51 @@
+// Package wire finds resource versions and watch events in apiserver responses
+// without decoding the objects, in JSON, protobuf and CBOR.
+package wire
+
+import (
+	"bufio"
+	"errors"
+	"strings"
+)
+
+// maxEvent bounds one watch event. client-go's own decoder stops at 16 MiB.
+const maxEvent = 32 << 20
+
+// ErrEventTooLarge means that the stream cannot be a watch that client-go reads.
+var ErrEventTooLarge = errors.New("watch event is larger than 32 MiB")
+
+// Event is what balancing needs to know of a watch event.
+type Event struct {
+	// Type is ADDED, MODIFIED, DELETED, BOOKMARK or ERROR, or empty if unreadable.
+	Type string
+	// Version is the object's resource version, or empty.
+	Version string
+	// Code is the HTTP status in an ERROR event.
+	Code int
+}
+
+// Format is one of the apiserver's encodings.
+type Format interface {
+	// Version returns metadata.resourceVersion from an object or list, or ""
+	// if it is not there. The data may be only the start of the response.
+	Version(data []byte) string
+	// Frames returns a function that reads one whole event at each call. That
+	// returns io.EOF between events and io.ErrUnexpectedEOF inside one.
+	Frames(r *bufio.Reader) func() ([]byte, error)
+	// Event describes a frame.
+	Event(frame []byte) Event
+}
+
+// For returns the format of a Content-Type, or nil if it is none of the three.
+func For(contentType string) Format {
+	mediaType, _, _ := strings.Cut(contentType, ";")
+	switch strings.TrimSpace(mediaType) {
+	case "application/json":
+		return jsonFormat{}
+	case "application/vnd.kubernetes.protobuf":
+		return protobufFormat{}
+	case "application/cbor", "application/cbor-seq":
+		return cborFormat{}
+	}
+	return nil
+}

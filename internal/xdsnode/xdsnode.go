@@ -1,0 +1,103 @@
+// Package xdsnode is how a client describes itself and its load in xDS. Both
+// ends of the stream use it.
+package xdsnode
+
+import (
+	"cmp"
+	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/apilb/apilb/pkg/balancer"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+// The keys in a node's metadata.
+const (
+	IDKey       = "apilb.id"
+	NodeKey     = "apilb.node"
+	AffinityKey = "apilb.affinity"
+)
+
+// KindEnvoy is the user agent that Envoy gives.
+const KindEnvoy = "envoy"
+
+// StreamsMetric names the load metric whose value is the number of a client's
+// requests in progress that are long-lived.
+const StreamsMetric = "apilb.streams"
+
+// maxText bounds what is kept of each text that a peer chose.
+const maxText = 256
+
+// Identity is what a client says about itself.
+type Identity struct {
+	balancer.Client
+	// Kind is the user agent, such as "clientlb".
+	Kind string
+	// Affinity is the client's own choice, if it made one.
+	Affinity balancer.Affinity
+}
+
+// Node returns the xDS node for the identity. A fleet may share one bootstrap
+// file and so one nodeID, which is why the affinity key travels apart from it.
+func (id Identity) Node(nodeID, cluster string) *corev3.Node {
+	fields := map[string]*structpb.Value{}
+	for key, value := range map[string]string{IDKey: id.ID, NodeKey: id.Client.Node, AffinityKey: string(id.Affinity)} {
+		if value != "" {
+			fields[key] = structpb.NewStringValue(valid(value))
+		}
+	}
+	node := &corev3.Node{
+		Id:            valid(cmp.Or(nodeID, id.ID)),
+		Cluster:       cluster,
+		UserAgentName: id.Kind,
+		Metadata:      &structpb.Struct{Fields: fields},
+	}
+	if id.Zone != "" {
+		node.Locality = &corev3.Locality{Zone: valid(id.Zone)}
+	}
+	return node
+}
+
+// Parse returns the identity of any xDS client. An unknown affinity counts as none given.
+func Parse(node *corev3.Node) Identity {
+	field := func(key string) string { return node.GetMetadata().GetFields()[key].GetStringValue() }
+	affinity, _ := balancer.ParseAffinity(field(AffinityKey))
+	return Identity{
+		Client: balancer.Client{
+			ID:   Clip(cmp.Or(field(IDKey), node.GetId())),
+			Node: Clip(field(NodeKey)),
+			Zone: Clip(node.GetLocality().GetZone()),
+		},
+		Kind:     Clip(node.GetUserAgentName()),
+		Affinity: affinity,
+	}
+}
+
+// Effective returns the affinity that applies to the client under a default.
+func (id Identity) Effective(fallback balancer.Affinity) balancer.Affinity {
+	affinity := cmp.Or(id.Affinity, fallback, balancer.AffinityClient)
+	if affinity == balancer.AffinityResource && id.Kind == KindEnvoy {
+		return balancer.AffinityClient
+	}
+	return affinity
+}
+
+// Clip returns a bounded copy of a peer's text.
+func Clip(text string) string {
+	return strings.Clone(valid(text[:min(len(text), maxText)]))
+}
+
+func valid(text string) string { return strings.ToValidUTF8(text, "?") }
+
+// AffinityToProto returns the mode's wire form.
+func AffinityToProto(a balancer.Affinity) apilbv1.Affinity {
+	return apilbv1.Affinity(apilbv1.Affinity_value["AFFINITY_"+strings.ToUpper(string(a))])
+}
+
+// AffinityFromProto returns the zero value for a mode that this release does not know.
+func AffinityFromProto(a apilbv1.Affinity) balancer.Affinity {
+	affinity, _ := balancer.ParseAffinity(strings.TrimPrefix(a.String(), "AFFINITY_"))
+	return affinity
+}

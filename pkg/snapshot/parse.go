@@ -1,0 +1,111 @@
+package snapshot
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/pkg/balancer"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+// ParseCluster returns the affinity in a CDS resource, or the zero value if it
+// has none. It reads nothing else: TLS settings from xDS are never trusted.
+func ParseCluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
+	policy := &apilbv1.Policy{}
+	if err := unpack(cluster.GetMetadata(), policy); err != nil {
+		return "", err
+	}
+	return xdsnode.AffinityFromProto(policy.GetAffinity()), nil
+}
+
+// ParseLoadAssignment returns the members in an EDS resource. It refuses the
+// whole resource if it is empty or any endpoint is invalid.
+func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member, error) {
+	var members []Member
+	for i, group := range assignment.GetEndpoints() {
+		for j, endpoint := range group.GetLbEndpoints() {
+			if len(members) == MaxMembers {
+				return nil, fmt.Errorf("more than %d endpoints", MaxMembers)
+			}
+			m, err := parseEndpoint(endpoint)
+			if err == nil && slices.ContainsFunc(members, func(o Member) bool { return o.Address == m.Address || o.Name == m.Name }) {
+				err = fmt.Errorf("%s is listed twice", m.Name)
+			}
+			if err != nil {
+				return nil, fmt.Errorf("endpoints[%d].lb_endpoints[%d]: %w", i, j, err)
+			}
+			m.Zone = cmp.Or(m.Zone, group.GetLocality().GetZone())
+			members = append(members, m)
+		}
+	}
+	if len(members) == 0 {
+		return nil, errors.New("no endpoints: an empty list never replaces a good one")
+	}
+	return members, nil
+}
+
+func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
+	socket := endpoint.GetEndpoint().GetAddress().GetSocketAddress()
+	hostPort, err := address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
+	if err != nil {
+		return Member{}, err
+	}
+	if ip, err := netip.ParseAddr(address.HostOf(hostPort)); err == nil && (ip.IsUnspecified() || ip.IsMulticast()) {
+		return Member{}, fmt.Errorf("%s is not the address of one machine", ip)
+	}
+	if weight := endpoint.GetLoadBalancingWeight(); weight != nil && weight.GetValue() == 0 {
+		return Member{}, errors.New("load_balancing_weight must be at least 1")
+	}
+	extra := &apilbv1.EndpointMetadata{}
+	if err := unpack(endpoint.GetMetadata(), extra); err != nil {
+		return Member{}, err
+	}
+	return Member{
+		Address: hostPort,
+		Reason:  extra.GetReason(),
+		Endpoint: balancer.Endpoint{
+			Name:         cmp.Or(extra.GetName(), hostPort),
+			Weight:       max(endpoint.GetLoadBalancingWeight().GetValue(), 1),
+			Health:       parseHealth(endpoint.GetHealthStatus()),
+			Node:         extra.GetNode(),
+			Zone:         extra.GetZone(),
+			SpillPercent: extra.GetSpillPercent(),
+		},
+	}, nil
+}
+
+func parseHealth(status corev3.HealthStatus) balancer.Health {
+	switch status {
+	case corev3.HealthStatus_HEALTHY, corev3.HealthStatus_UNKNOWN:
+		return balancer.Healthy
+	case corev3.HealthStatus_DRAINING:
+		return balancer.Draining
+	case corev3.HealthStatus_DEGRADED:
+		return balancer.Degraded
+	default:
+		return balancer.Unhealthy
+	}
+}
+
+func unpack(md *corev3.Metadata, into proto.Message) error {
+	packed := md.GetTypedFilterMetadata()[metadataKey]
+	if packed == nil {
+		return nil
+	}
+	if err := packed.UnmarshalTo(into); err != nil {
+		return fmt.Errorf("metadata %q: %w", metadataKey, err)
+	}
+	return nil
+}

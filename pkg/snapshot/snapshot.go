@@ -1,0 +1,85 @@
+// Package snapshot turns members and policy into xDS resources, and back. Its
+// functions are pure: the same members in any order give the same bytes.
+package snapshot
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// ClusterName names the apiservers' Listener, Cluster and ClusterLoadAssignment.
+const ClusterName = "kube-apiserver"
+
+// The type URLs of the resources.
+const (
+	ListenerType = "type.googleapis.com/envoy.config.listener.v3.Listener"
+	ClusterType  = "type.googleapis.com/envoy.config.cluster.v3.Cluster"
+	EndpointType = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
+)
+
+// MaxMembers is the most members that a client accepts.
+const MaxMembers = 256
+
+// metadataKey is where apilb.v1 messages sit in typed_filter_metadata.
+const metadataKey = "apilb"
+
+// Member is one apiserver as the control plane publishes it.
+type Member struct {
+	// Endpoint is what the choice needs. Its Load does not travel.
+	balancer.Endpoint
+	// Address is where to reach the server, as "host:port".
+	Address string
+	// Reason says why the server is not healthy.
+	Reason string
+}
+
+// Snapshot is everything that the control plane publishes at one moment.
+type Snapshot struct {
+	// Affinity applies to clients that have not chosen their own.
+	Affinity balancer.Affinity
+	// Members may be in any order. Of two with one address, the first by name counts.
+	Members []Member
+}
+
+// Resource is an encoded xDS resource.
+type Resource struct {
+	// Version is a hash of the body, so replicas that agree give the same one.
+	Version string
+	// Body must not be changed.
+	Body *anypb.Any
+}
+
+// Encode encodes a resource deterministically and derives its version.
+func Encode(m proto.Message) (Resource, error) {
+	body := &anypb.Any{}
+	if err := anypb.MarshalFrom(body, m, proto.MarshalOptions{Deterministic: true}); err != nil {
+		return Resource{}, fmt.Errorf("encoding %s: %w", proto.MessageName(m), err)
+	}
+	sum := sha256.Sum256(body.GetValue())
+	return Resource{Version: hex.EncodeToString(sum[:8]), Body: body}, nil
+}
+
+// pack wraps a message that this package built. Only invalid UTF-8 could make
+// that fail, and the builders replace it.
+func pack(m proto.Message) *anypb.Any {
+	r, err := Encode(m)
+	if err != nil {
+		panic(err)
+	}
+	return r.Body
+}
+
+func (s Snapshot) sorted() []Member {
+	members := slices.SortedFunc(slices.Values(s.Members), func(a, b Member) int {
+		return cmp.Or(cmp.Compare(a.Address, b.Address), cmp.Compare(a.Name, b.Name))
+	})
+	return slices.CompactFunc(members, func(a, b Member) bool { return a.Address == b.Address })
+}
