@@ -113,3 +113,25 @@ func ParseServer(text string) (Server, error) {
 	}
 	return Server{Scheme: u.Scheme, HostPort: hostPort, Prefix: strings.TrimRight(u.Path, "/")}, nil
 }
+
+// maxAlternates bounds a list of servers.
+const maxAlternates = 256
+
+// ParseAlternates reads a list of servers that get the credentials meant for primary.
+func ParseAlternates(primary Server, texts []string) ([]Server, error) {
+	if len(texts) > maxAlternates {
+		return nil, fmt.Errorf("%d servers are more than the limit of %d", len(texts), maxAlternates)
+	}
+	var servers []Server
+	for _, text := range texts {
+		server, err := ParseServer(text)
+		if err != nil {
+			return nil, err
+		}
+		if primary.Scheme == "https" && server.Scheme != "https" {
+			return nil, fmt.Errorf("%s would get credentials in plaintext: use https", server)
+		}
+		servers = append(servers, server)
+	}
+	return servers, nil
+}

@@ -4,11 +4,14 @@ package xdsnode
 
 import (
 	"cmp"
+	"net"
+	"strconv"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/pkg/balancer"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
@@ -100,4 +103,19 @@ func AffinityToProto(a balancer.Affinity) apilbv1.Affinity {
 func AffinityFromProto(a apilbv1.Affinity) balancer.Affinity {
 	affinity, _ := balancer.ParseAffinity(strings.TrimPrefix(a.String(), "AFFINITY_"))
 	return affinity
+}
+
+// Address returns the xDS form of a canonical "host:port".
+func Address(hostPort string) *corev3.Address {
+	host, port := address.Split(hostPort)
+	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
+		Address:       host,
+		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
+	}}}
+}
+
+// ParseAddress is the inverse of Address, for an address from a peer.
+func ParseAddress(a *corev3.Address) (string, error) {
+	socket := a.GetSocketAddress()
+	return address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
 }

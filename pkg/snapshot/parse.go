@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -57,8 +55,7 @@ func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member
 }
 
 func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
-	socket := endpoint.GetEndpoint().GetAddress().GetSocketAddress()
-	hostPort, err := address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
+	hostPort, err := xdsnode.ParseAddress(endpoint.GetEndpoint().GetAddress())
 	if err != nil {
 		return Member{}, err
 	}
@@ -75,6 +72,7 @@ func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
 	return Member{
 		Address: hostPort,
 		Reason:  extra.GetReason(),
+		Leader:  extra.GetLeader(),
 		Endpoint: balancer.Endpoint{
 			Name:         cmp.Or(extra.GetName(), hostPort),
 			Weight:       max(endpoint.GetLoadBalancingWeight().GetValue(), 1),

@@ -6,20 +6,39 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	routerv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/router/v3"
+	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
-	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
+// Listener returns the LDS resource, where a gRPC client that dials xds:///NAME starts.
+func (s Snapshot) Listener() *listenerv3.Listener {
+	route := &routev3.Route{
+		Match:  &routev3.RouteMatch{PathSpecifier: &routev3.RouteMatch_Prefix{}},
+		Action: &routev3.Route_Route{Route: &routev3.RouteAction{ClusterSpecifier: &routev3.RouteAction_Cluster{Cluster: s.Name}}},
+	}
+	return &listenerv3.Listener{Name: s.Name, ApiListener: &listenerv3.ApiListener{ApiListener: pack(&hcmv3.HttpConnectionManager{
+		StatPrefix: s.Name,
+		RouteSpecifier: &hcmv3.HttpConnectionManager_RouteConfig{RouteConfig: &routev3.RouteConfiguration{
+			Name:         s.Name,
+			VirtualHosts: []*routev3.VirtualHost{{Name: s.Name, Domains: []string{"*"}, Routes: []*routev3.Route{route}}},
+		}},
+		HttpFilters: []*hcmv3.HttpFilter{{Name: "router", ConfigType: &hcmv3.HttpFilter_TypedConfig{TypedConfig: pack(&routerv3.Router{})}}},
+	})}}
+}
+
 // Cluster returns the CDS resource, which carries the policy.
 func (s Snapshot) Cluster() *clusterv3.Cluster {
 	return &clusterv3.Cluster{
-		Name:                 ClusterName,
+		Name:                 s.Name,
 		ClusterDiscoveryType: &clusterv3.Cluster_Type{Type: clusterv3.Cluster_EDS},
 		EdsClusterConfig: &clusterv3.Cluster_EdsClusterConfig{EdsConfig: &corev3.ConfigSource{
 			ResourceApiVersion:    corev3.ApiVersion_V3,
@@ -33,7 +52,7 @@ func (s Snapshot) Cluster() *clusterv3.Cluster {
 // themselves. Unhealthy members stay in it, marked, as a last resort.
 func (s Snapshot) LoadAssignment() *endpointv3.ClusterLoadAssignment {
 	return &endpointv3.ClusterLoadAssignment{
-		ClusterName: ClusterName,
+		ClusterName: s.Name,
 		Endpoints:   []*endpointv3.LocalityLbEndpoints{locality(0, "", s.sorted())},
 	}
 }
@@ -62,7 +81,7 @@ func (s Snapshot) SidecarAssignment(client balancer.Client, affinity balancer.Af
 			levels = append(levels, []Member{m})
 		}
 	}
-	assignment := &endpointv3.ClusterLoadAssignment{ClusterName: ClusterName}
+	assignment := &endpointv3.ClusterLoadAssignment{ClusterName: s.Name}
 	for priority, level := range levels {
 		// A locality may appear at one priority only.
 		assignment.Endpoints = append(assignment.Endpoints,
@@ -75,7 +94,7 @@ func locality(priority uint32, subZone string, members []Member) *endpointv3.Loc
 	group := &endpointv3.LocalityLbEndpoints{
 		Priority: priority,
 		// gRPC ignores a group that has no locality or no weight.
-		Locality:            &corev3.Locality{Region: ClusterName, SubZone: subZone},
+		Locality:            &corev3.Locality{Region: metadataKey, SubZone: subZone},
 		LoadBalancingWeight: wrapperspb.UInt32(1),
 	}
 	for _, m := range members {
@@ -85,19 +104,14 @@ func locality(priority uint32, subZone string, members []Member) *endpointv3.Loc
 }
 
 func lbEndpoint(m Member) *endpointv3.LbEndpoint {
-	host, port := address.Split(m.Address)
 	text := func(s string) string { return strings.ToValidUTF8(s, "?") }
 	return &endpointv3.LbEndpoint{
-		HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{
-			Address: &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-				Address:       host,
-				PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
-			}}},
-		}},
+		HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsnode.Address(m.Address)}},
 		HealthStatus:        healthStatus(m.Health),
 		LoadBalancingWeight: wrapperspb.UInt32(max(m.Weight, 1)),
 		Metadata: metadata(&apilbv1.EndpointMetadata{
 			Name: text(m.Name), Node: text(m.Node), Zone: text(m.Zone), SpillPercent: m.SpillPercent, Reason: text(m.Reason),
+			Leader: m.Leader,
 		}),
 	}
 }

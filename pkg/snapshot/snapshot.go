@@ -15,8 +15,15 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
-// ClusterName names the apiservers' Listener, Cluster and ClusterLoadAssignment.
-const ClusterName = "kube-apiserver"
+// The clusters. Each name is that of a Listener, a Cluster and a ClusterLoadAssignment.
+const (
+	// APIServers are the kube-apiservers.
+	APIServers = "kube-apiserver"
+	// Etcd are the voting members of the etcd cluster.
+	Etcd = "etcd"
+	// Replicas are the xds-servers that advertise themselves.
+	Replicas = "xds-server"
+)
 
 // The type URLs of the resources.
 const (
@@ -31,7 +38,7 @@ const MaxMembers = 256
 // metadataKey is where apilb.v1 messages sit in typed_filter_metadata.
 const metadataKey = "apilb"
 
-// Member is one apiserver as the control plane publishes it.
+// Member is one server as the control plane publishes it.
 type Member struct {
 	// Endpoint is what the choice needs. Its Load does not travel.
 	balancer.Endpoint
@@ -39,10 +46,14 @@ type Member struct {
 	Address string
 	// Reason says why the server is not healthy.
 	Reason string
+	// Leader marks the leader of an etcd cluster.
+	Leader bool
 }
 
-// Snapshot is everything that the control plane publishes at one moment.
+// Snapshot is everything that the control plane says of one cluster at one moment.
 type Snapshot struct {
+	// Name is the cluster's, such as APIServers.
+	Name string
 	// Affinity applies to clients that have not chosen their own.
 	Affinity balancer.Affinity
 	// Members may be in any order. Of two with one address, the first by name counts.

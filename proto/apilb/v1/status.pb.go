@@ -138,8 +138,12 @@ type GetStatusResponse struct {
 	ClientCount uint32 `protobuf:"varint,6,opt,name=client_count,json=clientCount,proto3" json:"client_count,omitempty"`
 	// How many of them have not accepted the newest version.
 	StaleClientCount uint32 `protobuf:"varint,7,opt,name=stale_client_count,json=staleClientCount,proto3" json:"stale_client_count,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The etcd members, if the replica publishes them.
+	EtcdMembers []*ServerStatus `protobuf:"bytes,8,rep,name=etcd_members,json=etcdMembers,proto3" json:"etcd_members,omitempty"`
+	// The addresses of the replicas that advertise themselves.
+	Replicas      []string `protobuf:"bytes,9,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -221,7 +225,21 @@ func (x *GetStatusResponse) GetStaleClientCount() uint32 {
 	return 0
 }
 
-// ServerStatus describes one apiserver. Its load is the sum of the reports
+func (x *GetStatusResponse) GetEtcdMembers() []*ServerStatus {
+	if x != nil {
+		return x.EtcdMembers
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetReplicas() []string {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
+// ServerStatus describes one apiserver or etcd member. Its load is the sum of the reports
 // from this replica's clients.
 type ServerStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -249,7 +267,9 @@ type ServerStatus struct {
 	// Requests in flight, without watches.
 	RequestsInFlight uint64 `protobuf:"varint,13,opt,name=requests_in_flight,json=requestsInFlight,proto3" json:"requests_in_flight,omitempty"`
 	// Open watches, other long-lived streams and sidecars' connections.
-	OpenStreams   uint64 `protobuf:"varint,14,opt,name=open_streams,json=openStreams,proto3" json:"open_streams,omitempty"`
+	OpenStreams uint64 `protobuf:"varint,14,opt,name=open_streams,json=openStreams,proto3" json:"open_streams,omitempty"`
+	// Whether the member leads its etcd cluster.
+	Leader        bool `protobuf:"varint,15,opt,name=leader,proto3" json:"leader,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -382,6 +402,13 @@ func (x *ServerStatus) GetOpenStreams() uint64 {
 	return 0
 }
 
+func (x *ServerStatus) GetLeader() bool {
+	if x != nil {
+		return x.Leader
+	}
+	return false
+}
+
 // ClientStatus describes one xDS stream. The client chose its own texts.
 type ClientStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -488,7 +515,7 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\x15apilb/v1/status.proto\x12\bapilb.v1\x1a\x15apilb/v1/policy.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"3\n" +
 	"\x10GetStatusRequest\x12\x1f\n" +
 	"\vmax_clients\x18\x01 \x01(\rR\n" +
-	"maxClients\"\xb5\x02\n" +
+	"maxClients\"\x8c\x03\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\baffinity\x18\x02 \x01(\x0e2\x12.apilb.v1.AffinityR\baffinity\x12!\n" +
@@ -496,7 +523,9 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\aservers\x18\x04 \x03(\v2\x16.apilb.v1.ServerStatusR\aservers\x120\n" +
 	"\aclients\x18\x05 \x03(\v2\x16.apilb.v1.ClientStatusR\aclients\x12!\n" +
 	"\fclient_count\x18\x06 \x01(\rR\vclientCount\x12,\n" +
-	"\x12stale_client_count\x18\a \x01(\rR\x10staleClientCount\"\xde\x03\n" +
+	"\x12stale_client_count\x18\a \x01(\rR\x10staleClientCount\x129\n" +
+	"\fetcd_members\x18\b \x03(\v2\x16.apilb.v1.ServerStatusR\vetcdMembers\x12\x1a\n" +
+	"\breplicas\x18\t \x03(\tR\breplicas\"\xf6\x03\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -512,7 +541,8 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\alatency\x18\v \x01(\v2\x19.google.protobuf.DurationR\alatency\x12!\n" +
 	"\frequest_rate\x18\f \x01(\x01R\vrequestRate\x12,\n" +
 	"\x12requests_in_flight\x18\r \x01(\x04R\x10requestsInFlight\x12!\n" +
-	"\fopen_streams\x18\x0e \x01(\x04R\vopenStreams\"\xec\x01\n" +
+	"\fopen_streams\x18\x0e \x01(\x04R\vopenStreams\x12\x16\n" +
+	"\x06leader\x18\x0f \x01(\bR\x06leader\"\xec\x01\n" +
 	"\fClientStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
@@ -555,21 +585,22 @@ var file_apilb_v1_status_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
 }
 var file_apilb_v1_status_proto_depIdxs = []int32{
-	5, // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
-	3, // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
-	4, // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
-	0, // 3: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
-	6, // 4: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
-	7, // 5: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
-	5, // 6: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
-	6, // 7: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
-	1, // 8: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
-	2, // 9: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
-	9, // [9:10] is the sub-list for method output_type
-	8, // [8:9] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	5,  // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
+	3,  // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
+	4,  // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
+	3,  // 3: apilb.v1.GetStatusResponse.etcd_members:type_name -> apilb.v1.ServerStatus
+	0,  // 4: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
+	6,  // 5: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
+	7,  // 6: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
+	5,  // 7: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
+	6,  // 8: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
+	1,  // 9: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
+	2,  // 10: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
+	10, // [10:11] is the sub-list for method output_type
+	9,  // [9:10] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_apilb_v1_status_proto_init() }

@@ -1,0 +1,179 @@
+// Package clientlb makes several kube-apiservers behave like one that never
+// goes down, for any client-go client: a *rest.Config goes in, and a balanced
+// one comes out.
+//
+// While one apiserver that the client can reach is healthy, reads do not fail
+// or stall, writes are applied at most once, watches move without a relist, and
+// cached reads never go back in time. The control plane is never on the request
+// path. Importing the package registers no flags or metrics.
+package clientlb
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/feed"
+	"github.com/apilb/apilb/internal/kubeconfig"
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/statefile"
+	"github.com/apilb/apilb/internal/transport"
+	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+// startPatience is the longest that New waits for the control plane.
+const startPatience = 500 * time.Millisecond
+
+// OutcomeUnknownError ends a write whose server failed after the write may have
+// been sent. It may or may not have been applied, and was not sent again. Its
+// fields are Method, Server and Err, the cause.
+type OutcomeUnknownError = transport.OutcomeUnknownError
+
+// IsOutcomeUnknown reports whether err is or wraps an *OutcomeUnknownError.
+// Read the object to learn what happened, or repeat the write if that is harmless.
+func IsOutcomeUnknown(err error) bool {
+	_, is := errors.AsType[*OutcomeUnknownError](err)
+	return is
+}
+
+// Balancer balances the clients made from its Config. It is safe for concurrent use.
+type Balancer struct {
+	config    *rest.Config
+	pool      *pool.Pool
+	transport *transport.Balancer
+	feed      *feed.Feed
+	metrics   *metrics
+	close     func()
+}
+
+// New returns a balancer for the cluster that config points at. It does not
+// change config. It fails only for bad options: if the control plane does not
+// answer within half a second, the balancer starts with the servers it has.
+//
+// The balancer runs until Close. The end of ctx does not stop it, so that a
+// program can still release its leases while it shuts down.
+func New(ctx context.Context, config *rest.Config, options Options) (*Balancer, error) {
+	options.Bootstrap = cmp.Or(options.Bootstrap, os.Getenv(bootstrap.Env))
+	b, err := start(ctx, config, options)
+	if err != nil {
+		return nil, fmt.Errorf("clientlb: %w", err)
+	}
+	return b, nil
+}
+
+// NewFromClientConfig is New for a kubeconfig, and also reads the "apilb"
+// extension of the chosen cluster. Options win over the extension, and the
+// extension over the environment. If an override such as --server names another
+// server than the cluster's, only the options apply.
+func NewFromClientConfig(ctx context.Context, clientConfig clientcmd.ClientConfig, options Options) (*Balancer, error) {
+	resolved, err := kubeconfig.Resolve(clientConfig)
+	if err != nil {
+		return nil, fmt.Errorf("clientlb: %w", err)
+	}
+	if len(options.Servers) == 0 {
+		options.Servers = resolved.Servers()
+	}
+	if !resolved.Overridden {
+		options.Bootstrap = cmp.Or(options.Bootstrap, resolved.XDSBootstrap, os.Getenv(bootstrap.Env))
+	}
+	b, err := start(ctx, resolved.Config, options)
+	if err != nil {
+		return nil, fmt.Errorf("clientlb: %w", err)
+	}
+	return b, nil
+}
+
+func start(ctx context.Context, config *rest.Config, options Options) (*Balancer, error) {
+	if config == nil {
+		return nil, errors.New("the *rest.Config is nil")
+	}
+	origin, err := transport.OriginOf(config)
+	if err != nil {
+		return nil, fmt.Errorf("the config's host: %w", err)
+	}
+	var xds bootstrap.Config
+	if options.Bootstrap != "" {
+		if xds, err = bootstrap.Load(options.Bootstrap); err != nil {
+			return nil, err
+		}
+	}
+	poolConfig, err := options.poolConfig(origin.Server)
+	if err != nil {
+		return nil, err
+	}
+	poolConfig.Client = feed.Locate(poolConfig.Client, xds)
+	if poolConfig.Log.IsZero() {
+		poolConfig.Log = klog.FromContext(ctx).WithName("apilb")
+	}
+
+	b := &Balancer{metrics: newMetrics()}
+	poolConfig.OnFailover = b.metrics.failover
+	b.pool = pool.New(poolConfig)
+	b.transport = transport.New(b.pool, origin, options.AllowStaleReads)
+	b.config = b.transport.Config(config)
+	if options.Bootstrap != "" && (config.Insecure || origin.Scheme != "https") {
+		poolConfig.Log.Error(trust.ErrUnverifiable, "Not using the control plane")
+	} else if options.Bootstrap != "" {
+		b.feed = feed.Start(context.WithoutCancel(ctx), b.pool, feed.Config{
+			Bootstrap: xds, Cluster: snapshot.APIServers, Log: poolConfig.Log,
+			Identity: xdsnode.Identity{Client: poolConfig.Client, Kind: "clientlb", Affinity: poolConfig.Affinity},
+			State:    statefile.New(options.StateFile, origin.String(), poolConfig.Log),
+		})
+		b.feed.Await(ctx, startPatience)
+	}
+	b.close = sync.OnceFunc(func() {
+		b.metrics.unregister()
+		b.feed.Stop()
+		b.pool.Close()
+		b.transport.CloseIdleConnections()
+	})
+	if err := b.metrics.register(b, options.Registerer); err != nil {
+		b.close()
+		return nil, err
+	}
+	return b, nil
+}
+
+func (o Options) poolConfig(primary address.Server) (pool.Config, error) {
+	config := pool.Config{Primary: primary, Log: o.Logger, Client: balancer.Client{ID: o.ID, Node: o.Node, Zone: o.Zone}}
+	var err error
+	if config.Affinity, err = balancer.ParseAffinity(string(o.Affinity)); err != nil {
+		return config, fmt.Errorf("option Affinity: %w", err)
+	}
+	if config.AddressMap, err = address.NewMap(o.AddressMap); err != nil {
+		return config, fmt.Errorf("option AddressMap: %w", err)
+	}
+	servers := slices.DeleteFunc(slices.Clone(o.Servers), func(s string) bool { return strings.TrimSpace(s) == "" })
+	if config.Servers, err = address.ParseAlternates(primary, servers); err != nil {
+		return config, fmt.Errorf("option Servers (--apiserver-endpoints): %w", err)
+	}
+	return config, nil
+}
+
+// Config returns a new copy of the balanced config, for any client-go
+// constructor. Its Host is unchanged, and must stay so: requests for other
+// hosts are not balanced. To add a transport wrapper, use its Wrap method.
+func (b *Balancer) Config() *rest.Config { return rest.CopyConfig(b.config) }
+
+// Close stops the balancer's goroutines and waits for them. It may be called
+// again, and always returns nil. Clients go on working after it, with the last
+// endpoints and no health checks.
+func (b *Balancer) Close() error {
+	b.close()
+	return nil
+}

@@ -1,0 +1,71 @@
+package clientlb
+
+import (
+	"time"
+
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// Status is the client's own view at one moment.
+type Status struct {
+	// Affinity is the mode in force.
+	Affinity Affinity
+	// Preferred is the URL of the server that gets all requests under
+	// AffinityClient and AffinityLocal.
+	Preferred string
+	// Servers are in order of address.
+	Servers []ServerStatus
+	// ControlPlane is the zero value if there is no bootstrap.
+	ControlPlane ControlPlaneStatus
+}
+
+// ServerStatus describes one apiserver.
+type ServerStatus struct {
+	// URL is where requests for it go.
+	URL string
+	// Advertised is true if the control plane or the saved state named it.
+	Advertised bool
+	// Health merges the control plane's verdict with the client's.
+	Health balancer.Health
+	// Reason says why it is not healthy, for people to read.
+	Reason string
+	// Weight is its share, relative to the others.
+	Weight uint32
+	// Latency is the usual time of a GET, or zero if none has been made.
+	Latency time.Duration
+	// Requests counts those sent to it, with repeats and hedges.
+	Requests int64
+	// InFlight counts open requests, and Watches open watches and logs.
+	InFlight, Watches int64
+}
+
+// ControlPlaneStatus describes the xDS stream.
+type ControlPlaneStatus struct {
+	// Server is the xds-server in use, or being tried.
+	Server string
+	// Connected is true while a stream that has brought endpoints is open.
+	Connected bool
+	// Version is that of the endpoints last accepted.
+	Version string
+	// Err is why the last stream ended or the last update was rejected, or nil.
+	Err error
+}
+
+// Status returns the client's view. It does no I/O.
+func (b *Balancer) Status() Status {
+	xds := b.feed.Status()
+	status := Status{
+		Affinity:     b.pool.Affinity(),
+		Preferred:    b.pool.Home().Target().String(),
+		ControlPlane: ControlPlaneStatus{Server: xds.Server, Connected: xds.Connected, Version: xds.Version, Err: xds.Err},
+	}
+	for _, s := range b.pool.Status() {
+		if !s.Withdrawn {
+			status.Servers = append(status.Servers, ServerStatus{
+				URL: s.Target.String(), Advertised: s.Advertised != "", Health: s.Health, Reason: s.Reason, Weight: s.Weight,
+				Latency: s.Latency, Requests: s.Issued, InFlight: s.InFlight, Watches: s.Streams,
+			})
+		}
+	}
+	return status
+}

@@ -1,0 +1,169 @@
+// Package feed keeps a pool's endpoints current: from the saved state at the
+// start, and from the control plane after.
+package feed
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/statefile"
+	"github.com/apilb/apilb/internal/xdsclient"
+	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+// verdictLife is how long the control plane's verdicts outlast its stream.
+// After that nobody would lift them, and the client judges for itself.
+const verdictLife = 30 * time.Second
+
+// Locate fills in what a client did not say about itself.
+func Locate(client balancer.Client, from bootstrap.Config) balancer.Client {
+	if client.ID == "" {
+		host, _ := os.Hostname()
+		client.ID = fmt.Sprintf("%s/%s", host, filepath.Base(os.Args[0]))
+	}
+	client.Node = cmp.Or(client.Node, os.Getenv("APILB_NODE"), os.Getenv("NODE_NAME"))
+	client.Zone = cmp.Or(client.Zone, from.Zone, os.Getenv("APILB_ZONE"))
+	return client
+}
+
+// Config describes a feed.
+type Config struct {
+	Bootstrap bootstrap.Config
+	Identity  xdsnode.Identity
+	// Cluster names the xDS resources.
+	Cluster string
+	// State may be nil.
+	State *statefile.Store
+	Log   logr.Logger
+}
+
+// Feed is running until Stop. A nil *Feed is one that has stopped.
+type Feed struct {
+	pool    *pool.Pool
+	client  *xdsclient.Client
+	stop    context.CancelFunc
+	running sync.WaitGroup
+	// synced is closed once the pool has advertised endpoints.
+	synced chan struct{}
+
+	mu   sync.Mutex
+	last snapshot.Snapshot
+}
+
+// Start loads the saved state into the pool, and follows the control plane in the background.
+func Start(ctx context.Context, p *pool.Pool, config Config) *Feed {
+	f := &Feed{pool: p, synced: make(chan struct{})}
+	ctx, f.stop = context.WithCancel(ctx)
+	saved := config.State.Load()
+	f.update(saved.Snapshot)
+	f.client = xdsclient.New(xdsclient.Config{
+		Bootstrap: config.Bootstrap, Identity: config.Identity, Cluster: config.Cluster, Log: config.Log,
+		Replicas: saved.Replicas, Load: f.load, HomeHost: f.homeHost,
+		OnUpdate: func(s snapshot.Snapshot, replicas []string) {
+			f.update(s)
+			config.State.Save(statefile.State{Snapshot: s, Replicas: replicas})
+		},
+	})
+	f.running.Go(func() { f.client.Run(ctx) })
+	f.running.Go(func() { config.State.Run(ctx) })
+	f.running.Go(func() { f.expireVerdicts(ctx) })
+	return f
+}
+
+// Await waits until there are advertised endpoints, a replica has failed, or the time is up.
+func (f *Feed) Await(ctx context.Context, limit time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	for ctx.Err() == nil && f.Status().Err == nil {
+		select {
+		case <-f.synced:
+			return
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}
+
+// Stop ends the feed and waits for it.
+func (f *Feed) Stop() {
+	if f != nil {
+		f.stop()
+		f.running.Wait()
+	}
+}
+
+// Status describes the stream.
+func (f *Feed) Status() xdsclient.Status {
+	if f == nil {
+		return xdsclient.Status{}
+	}
+	return f.client.Status()
+}
+
+func (f *Feed) update(s snapshot.Snapshot) {
+	if len(s.Members) == 0 {
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.pool.Update(s)
+	if f.last.Members == nil {
+		close(f.synced)
+	}
+	f.last = s
+}
+
+func (f *Feed) expireVerdicts(ctx context.Context) {
+	ticker := time.NewTicker(verdictLife / 3)
+	defer ticker.Stop()
+	judged := func(m snapshot.Member) bool { return m.Health == balancer.Degraded || m.Health == balancer.Unhealthy }
+	for {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return
+		}
+		f.mu.Lock()
+		if status := f.Status(); !status.Connected && time.Since(status.Since) > verdictLife && slices.ContainsFunc(f.last.Members, judged) {
+			f.last.Members = slices.Clone(f.last.Members)
+			for i, m := range f.last.Members {
+				if judged(m) {
+					f.last.Members[i].Health, f.last.Members[i].Reason = balancer.Healthy, ""
+				}
+			}
+			f.pool.Update(f.last)
+		}
+		f.mu.Unlock()
+	}
+}
+
+func (f *Feed) homeHost() string {
+	if home := f.pool.Home(); home != nil {
+		return address.HostOf(home.Target().HostPort)
+	}
+	return ""
+}
+
+func (f *Feed) load() []xdsclient.Load {
+	var loads []xdsclient.Load
+	for _, s := range f.pool.Status() {
+		//nolint:gosec // Counts are never negative.
+		loads = append(loads, xdsclient.Load{
+			Address: cmp.Or(s.Advertised, s.Target.HostPort),
+			Issued:  uint64(s.Issued), InFlight: uint64(s.InFlight), Streams: uint64(s.Streams),
+		})
+	}
+	return loads
+}

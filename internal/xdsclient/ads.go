@@ -1,0 +1,187 @@
+package xdsclient
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	adsv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+const (
+	// firstAnswer is how long a replica has to send endpoints. gRPC waits as long.
+	firstAnswer = 15 * time.Second
+	// reconsiderEvery is how often, on average, the client checks that it is on the best replica.
+	reconsiderEvery = 4 * time.Second
+	// rejectPause slows a server that answers each NACK with the same update.
+	rejectPause = 100 * time.Millisecond
+)
+
+var errBetterReplica = errors.New("moving to another replica")
+
+// subscription is one stream's state.
+type subscription struct {
+	*Client
+	stream adsv3.AggregatedDiscoveryService_StreamAggregatedResourcesClient
+	// accepted and nonces are by type.
+	accepted, nonces map[string]string
+}
+
+// follow runs one stream to its end, and returns why it ended.
+func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
+	conn, err := server.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	stream, err := adsv3.NewAggregatedDiscoveryServiceClient(conn).StreamAggregatedResources(ctx)
+	if err != nil {
+		return err
+	}
+	node := c.config.Identity.Node(c.config.Bootstrap.NodeID, "apilb")
+	s := &subscription{Client: c, stream: stream, accepted: map[string]string{}, nonces: map[string]string{}}
+	first := s.request(snapshot.ClusterType)
+	first.Node = node
+	// A failed Send says only EOF. Recv has the reason.
+	_ = stream.Send(first)
+	_ = stream.Send(s.request(snapshot.EndpointType))
+
+	responses, ended := make(chan *adsv3.DiscoveryResponse), make(chan error, 1)
+	running.Go(func() {
+		for {
+			resp, err := stream.Recv()
+			if err != nil {
+				ended <- err
+				return
+			}
+			select {
+			case responses <- resp:
+			case <-ctx.Done():
+			}
+		}
+	})
+	if c.config.Load != nil {
+		running.Go(func() { c.report(ctx, conn, node) })
+	}
+
+	start := time.Now()
+	reconsider := time.NewTicker(reconsiderEvery/2 + rand.N(reconsiderEvery)) //nolint:gosec // Spreads load; guards nothing.
+	defer reconsider.Stop()
+	for {
+		select {
+		case err := <-ended:
+			return err
+		case resp := <-responses:
+			s.handle(resp)
+		case <-reconsider.C:
+			if _, served := s.accepted[snapshot.EndpointType]; !served {
+				if time.Since(start) > firstAnswer {
+					return fmt.Errorf("no valid endpoints for %q in %v", c.config.Cluster, firstAnswer)
+				}
+			} else if c.replicas.shouldLeave(server) {
+				return errBetterReplica
+			}
+		}
+	}
+}
+
+func (s *subscription) request(typeURL string) *adsv3.DiscoveryRequest {
+	names := []string{s.config.Cluster}
+	if typeURL == snapshot.EndpointType {
+		names = append(names, snapshot.Replicas)
+	}
+	return &adsv3.DiscoveryRequest{TypeUrl: typeURL, ResourceNames: names, VersionInfo: s.accepted[typeURL], ResponseNonce: s.nonces[typeURL]}
+}
+
+// handle applies a response whole and ACKs it, or applies none of it and NACKs.
+func (s *subscription) handle(resp *adsv3.DiscoveryResponse) {
+	var err error
+	switch resp.GetTypeUrl() {
+	case snapshot.ClusterType:
+		err = s.applyClusters(resp)
+	case snapshot.EndpointType:
+		err = s.applyEndpoints(resp)
+	default:
+		return
+	}
+	s.nonces[resp.GetTypeUrl()] = resp.GetNonce()
+	if err == nil {
+		s.accepted[resp.GetTypeUrl()] = resp.GetVersionInfo()
+	}
+	reply := s.request(resp.GetTypeUrl())
+	if err != nil {
+		reply.ErrorDetail = status.New(codes.InvalidArgument, err.Error()).Proto()
+		if last := s.Status().Err; last == nil || last.Error() != err.Error() {
+			s.config.Log.Error(err, "Rejected an xDS update; the last good one stays", "version", resp.GetVersionInfo())
+		}
+		s.setStatus(func(status *Status) { status.Err = err })
+		time.Sleep(rejectPause)
+	}
+	_ = s.stream.Send(reply) // As in follow.
+}
+
+func (s *subscription) applyClusters(resp *adsv3.DiscoveryResponse) error {
+	next := s.current
+	for _, resource := range resp.GetResources() {
+		cluster := &clusterv3.Cluster{}
+		err := resource.UnmarshalTo(cluster)
+		if err == nil && cluster.GetName() == next.Name {
+			next.Affinity, err = snapshot.ParseCluster(cluster)
+		}
+		if err != nil {
+			return fmt.Errorf("cluster %q: %w", next.Name, err)
+		}
+	}
+	if next.Affinity != s.current.Affinity {
+		if s.current = next; len(next.Members) > 0 {
+			s.config.OnUpdate(next, s.replicas.learned)
+		}
+	}
+	return nil
+}
+
+func (s *subscription) applyEndpoints(resp *adsv3.DiscoveryResponse) error {
+	next, learned := s.current, s.replicas.learned
+	for _, resource := range resp.GetResources() {
+		assignment := &endpointv3.ClusterLoadAssignment{}
+		if err := resource.UnmarshalTo(assignment); err != nil {
+			return fmt.Errorf("endpoints: %w", err)
+		}
+		name := assignment.GetClusterName()
+		members, err := snapshot.ParseLoadAssignment(assignment)
+		switch {
+		case name != next.Name && name != snapshot.Replicas:
+		case err != nil:
+			return fmt.Errorf("endpoints of %q: %w", name, err)
+		case name == next.Name:
+			next.Members = members
+		default:
+			learned = nil
+			for _, m := range members {
+				learned = append(learned, m.Address)
+			}
+		}
+	}
+	if len(next.Members) == 0 {
+		return fmt.Errorf("no endpoints for %q", next.Name)
+	}
+	s.current, s.replicas.learned = next, learned
+	s.config.OnUpdate(next, learned)
+	s.setStatus(func(status *Status) { status.Connected, status.Version, status.Err = true, resp.GetVersionInfo(), nil })
+	return nil
+}

@@ -1,0 +1,125 @@
+// Package xdsclient follows one cluster over ADS (state of the world), reports
+// load over LRS, and moves between xds-server replicas.
+package xdsclient
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+const (
+	// The wait between two streams grows from minBackoff to maxBackoff while they fail.
+	minBackoff = 100 * time.Millisecond
+	maxBackoff = 10 * time.Second
+	// stable is how long a stream must last to reset the wait.
+	stable = 5 * time.Second
+)
+
+// Config describes a client. Its functions are never called concurrently with themselves.
+type Config struct {
+	Bootstrap bootstrap.Config
+	Identity  xdsnode.Identity
+	// Cluster names the resources to follow.
+	Cluster string
+	// Replicas are addresses that were learned earlier.
+	Replicas []string
+	// OnUpdate gets each accepted update, and the replicas then known.
+	OnUpdate func(s snapshot.Snapshot, replicas []string)
+	// Load, if set, is reported to the control plane.
+	Load func() []Load
+	// HomeHost, if set, returns the host of the client's own server. A replica
+	// there would die with it, so the client prefers another.
+	HomeHost func() string
+	Log      logr.Logger
+}
+
+// Status describes the stream.
+type Status struct {
+	// Server is the replica in use or being tried.
+	Server string
+	// Connected is true once the present stream has brought endpoints.
+	Connected bool
+	// Since is when Connected last changed.
+	Since time.Time
+	// Version is that of the endpoints last accepted.
+	Version string
+	// Err is why the last stream ended or the last update was rejected.
+	Err error
+}
+
+// Client is a subscription. Only Status may be called while it runs.
+type Client struct {
+	config   Config
+	replicas replicas
+	current  snapshot.Snapshot
+
+	mu     sync.Mutex
+	status Status
+}
+
+// New returns a client that has not started.
+func New(config Config) *Client {
+	return &Client{
+		config:   config,
+		replicas: replicas{config: config, learned: config.Replicas, failed: map[string]time.Time{}},
+		current:  snapshot.Snapshot{Name: config.Cluster},
+		status:   Status{Since: time.Now()},
+	}
+}
+
+// Status returns the stream's state.
+func (c *Client) Status() Status {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.status
+}
+
+func (c *Client) setStatus(change func(*Status)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	was := c.status.Connected
+	if change(&c.status); c.status.Connected != was {
+		c.status.Since = time.Now()
+	}
+}
+
+// Run keeps a stream open until ctx ends.
+func (c *Client) Run(ctx context.Context) {
+	backoff, reported := minBackoff, false
+	for ctx.Err() == nil {
+		server := c.replicas.best()
+		c.setStatus(func(s *Status) { s.Server = server.Address })
+		start := time.Now()
+		err := c.follow(ctx, server)
+		if ctx.Err() != nil || errors.Is(err, errBetterReplica) {
+			continue
+		}
+		if c.Status().Connected {
+			reported = false
+			if time.Since(start) > stable {
+				backoff = minBackoff
+			}
+		}
+		c.setStatus(func(s *Status) { s.Connected, s.Err = false, err })
+		if !reported {
+			reported = true
+			c.config.Log.Info("No control plane; carrying on with the endpoints known", "xdsServer", server.Address, "cause", err.Error())
+		}
+		c.replicas.fail(server)
+		select {
+		case <-time.After(backoff/2 + rand.N(backoff)): //nolint:gosec // Spreads load; guards nothing.
+		case <-ctx.Done():
+		}
+		backoff = min(backoff*3/2, maxBackoff)
+	}
+	c.setStatus(func(s *Status) { s.Connected = false })
+}

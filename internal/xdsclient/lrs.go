@@ -1,0 +1,79 @@
+package xdsclient
+
+import (
+	"context"
+	"time"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/apilb/apilb/internal/xdsnode"
+)
+
+// Load is the client's use of one endpoint.
+type Load struct {
+	// Address is the endpoint's, as the control plane gave it.
+	Address string
+	// Issued counts all requests so far.
+	Issued uint64
+	// InFlight counts open requests, and Streams open long-lived ones.
+	InFlight, Streams uint64
+}
+
+// report sends load until ctx ends. A server without LRS is no error.
+func (c *Client) report(ctx context.Context, conn *grpc.ClientConn, node *corev3.Node) {
+	stream, err := lrsv3.NewLoadReportingServiceClient(conn).StreamLoadStats(ctx)
+	if err != nil || stream.Send(&lrsv3.LoadStatsRequest{Node: node}) != nil {
+		return
+	}
+	resp, err := stream.Recv()
+	if err != nil {
+		return
+	}
+	ticker := time.NewTicker(max(resp.GetLoadReportingInterval().AsDuration(), time.Second))
+	defer ticker.Stop()
+	issued := map[string]uint64{}
+	for _, load := range c.config.Load() {
+		issued[load.Address] = load.Issued
+	}
+	// The first report goes at once, so that open streams are never missing from a drain's count.
+	for last := time.Now(); ctx.Err() == nil; {
+		group := &endpointv3.UpstreamLocalityStats{}
+		next := map[string]uint64{}
+		for _, load := range c.config.Load() {
+			next[load.Address] = load.Issued
+			if load.Issued -= min(issued[load.Address], load.Issued); load.Issued+load.InFlight+load.Streams > 0 {
+				group.UpstreamEndpointStats = append(group.UpstreamEndpointStats, endpointStats(load))
+				group.TotalIssuedRequests += load.Issued
+				group.TotalRequestsInProgress += load.InFlight + load.Streams
+			}
+		}
+		stats := &endpointv3.ClusterStats{
+			ClusterName:           c.config.Cluster,
+			UpstreamLocalityStats: []*endpointv3.UpstreamLocalityStats{group},
+			LoadReportInterval:    durationpb.New(time.Since(last)),
+		}
+		issued, last = next, time.Now()
+		if stream.Send(&lrsv3.LoadStatsRequest{ClusterStats: []*endpointv3.ClusterStats{stats}}) != nil {
+			return
+		}
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func endpointStats(load Load) *endpointv3.UpstreamEndpointStats {
+	return &endpointv3.UpstreamEndpointStats{
+		Address:                 xdsnode.Address(load.Address),
+		TotalIssuedRequests:     load.Issued,
+		TotalRequestsInProgress: load.InFlight + load.Streams,
+		LoadMetricStats: []*endpointv3.EndpointLoadMetricStats{{
+			MetricName: xdsnode.StreamsMetric, TotalMetricValue: float64(load.Streams),
+		}},
+	}
+}
