@@ -23,8 +23,11 @@ const (
 	AffinityKey = "apilb.affinity"
 )
 
-// KindEnvoy is the user agent that Envoy gives.
-const KindEnvoy = "envoy"
+// The user agents of clients that see connections and not requests.
+const (
+	KindEnvoy = "envoy"
+	KindProxy = "apilb-proxy"
+)
 
 // StreamsMetric names the load metric whose value is the number of a client's
 // requests in progress that are long-lived.
@@ -78,10 +81,13 @@ func Parse(node *corev3.Node) Identity {
 	}
 }
 
+// Sidecar reports whether the client passes TLS through.
+func (id Identity) Sidecar() bool { return id.Kind == KindEnvoy || id.Kind == KindProxy }
+
 // Effective returns the affinity that applies to the client under a default.
 func (id Identity) Effective(fallback balancer.Affinity) balancer.Affinity {
 	affinity := cmp.Or(id.Affinity, fallback, balancer.AffinityClient)
-	if affinity == balancer.AffinityResource && id.Kind == KindEnvoy {
+	if affinity == balancer.AffinityResource && id.Sidecar() {
 		return balancer.AffinityClient
 	}
 	return affinity

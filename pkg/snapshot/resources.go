@@ -53,48 +53,15 @@ func (s Snapshot) Cluster() *clusterv3.Cluster {
 func (s Snapshot) LoadAssignment() *endpointv3.ClusterLoadAssignment {
 	return &endpointv3.ClusterLoadAssignment{
 		ClusterName: s.Name,
-		Endpoints:   []*endpointv3.LocalityLbEndpoints{locality(0, "", s.sorted())},
+		Endpoints:   []*endpointv3.LocalityLbEndpoints{locality(0, s.sorted())},
 	}
 }
 
-// SidecarAssignment returns the EDS resource for one Envoy. All of a sidecar's
-// connections come from loopback, so Envoy has nothing to hash; instead each
-// member gets a priority, in the order that a Go client would prefer them.
-// AffinityResource needs HTTP, and acts as AffinityClient.
-func (s Snapshot) SidecarAssignment(client balancer.Client, affinity balancer.Affinity) *endpointv3.ClusterLoadAssignment {
-	members := s.sorted()
-	endpoints := make([]balancer.Endpoint, len(members))
-	for i, m := range members {
-		endpoints[i] = m.Endpoint
-	}
-	var levels [][]Member
-	for _, i := range balancer.NewPicker(endpoints, affinity, client).Order() {
-		m := members[i]
-		// Envoy has no use for these, and they change often.
-		m.Reason, m.SpillPercent = "", 0
-		if affinity != balancer.AffinityNone {
-			m.Weight = 1
-		}
-		if last := len(levels) - 1; affinity == balancer.AffinityNone && last >= 0 && levels[last][0].Health == m.Health {
-			levels[last] = append(levels[last], m)
-		} else {
-			levels = append(levels, []Member{m})
-		}
-	}
-	assignment := &endpointv3.ClusterLoadAssignment{ClusterName: s.Name}
-	for priority, level := range levels {
-		// A locality may appear at one priority only.
-		assignment.Endpoints = append(assignment.Endpoints,
-			locality(uint32(priority), level[0].Name, Snapshot{Members: level}.sorted()))
-	}
-	return assignment
-}
-
-func locality(priority uint32, subZone string, members []Member) *endpointv3.LocalityLbEndpoints {
+func locality(priority uint32, members []Member) *endpointv3.LocalityLbEndpoints {
 	group := &endpointv3.LocalityLbEndpoints{
 		Priority: priority,
 		// gRPC ignores a group that has no locality or no weight.
-		Locality:            &corev3.Locality{Region: metadataKey, SubZone: subZone},
+		Locality:            &corev3.Locality{Region: metadataKey},
 		LoadBalancingWeight: wrapperspb.UInt32(1),
 	}
 	for _, m := range members {

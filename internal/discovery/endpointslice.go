@@ -1,0 +1,66 @@
+package discovery
+
+import (
+	"context"
+	"errors"
+	"net"
+	"strconv"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/utils/ptr"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/kube"
+)
+
+// SliceName is the one EndpointSlice that counts, in the default namespace.
+// Anyone who may create slices there could copy its label, but not its name.
+const SliceName = "kubernetes"
+
+// ErrNoEndpoints means that the apiservers do not publish themselves.
+var ErrNoEndpoints = errors.New("EndpointSlice default/kubernetes is missing or empty: " +
+	"if the apiservers run with --endpoint-reconciler-type=none, choose another --discovery")
+
+// EndpointSlice follows the addresses that the apiservers publish.
+func EndpointSlice(client kubernetes.Interface) Source {
+	return func(ctx context.Context, update func([]Member)) {
+		empty := kube.Complain(ctx, "Found no apiservers; the last list stays")
+		kube.Follow(ctx, client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault), kube.Follower[*discoveryv1.EndpointSlice]{
+			Example: &discoveryv1.EndpointSlice{},
+			Fields:  "metadata.name=" + SliceName,
+			OnError: kube.Complain(ctx, "Cannot read EndpointSlice default/kubernetes; check the kubeconfig, and that it may get, list and watch it"),
+			OnChange: func(all []*discoveryv1.EndpointSlice) {
+				var members []Member
+				if len(all) > 0 {
+					members = FromSlice(all[0])
+				}
+				if update(members); len(members) == 0 {
+					empty(ErrNoEndpoints)
+				}
+			},
+		})
+	}
+}
+
+// FromSlice returns the ready members of an EndpointSlice.
+func FromSlice(slice *discoveryv1.EndpointSlice) []Member {
+	var port int32
+	for _, p := range slice.Ports {
+		if port == 0 || ptr.Deref(p.Name, "") == "https" {
+			port = ptr.Deref(p.Port, 0)
+		}
+	}
+	var members []Member
+	for _, e := range slice.Endpoints {
+		if len(e.Addresses) == 0 || !ptr.Deref(e.Conditions.Ready, true) {
+			continue
+		}
+		// An endpoint's addresses are interchangeable, so the first will do.
+		if hostPort, err := address.HostPort(net.JoinHostPort(e.Addresses[0], strconv.Itoa(int(port)))); err == nil {
+			members = append(members, Member{Address: hostPort, Node: ptr.Deref(e.NodeName, ""), Zone: ptr.Deref(e.Zone, "")})
+		}
+	}
+	return members
+}

@@ -1,0 +1,115 @@
+package health
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"sync"
+	"syscall"
+
+	"github.com/go-logr/logr"
+	"k8s.io/client-go/rest"
+	clientgotransport "k8s.io/client-go/transport"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/readyz"
+	"github.com/apilb/apilb/internal/transport"
+	"github.com/apilb/apilb/internal/trust"
+)
+
+// readPath is a small object that every cluster has. A GET with no version
+// goes to etcd, and does so even if the answer is 404.
+const readPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes"
+
+// Direct asks one advertised apiserver at a time, with a config's credentials
+// and under the rules of package trust.
+type Direct struct{ transport http.RoundTripper }
+
+// NewDirect returns a client for the config's cluster.
+func NewDirect(config *rest.Config) (*Direct, error) {
+	origin, err := transport.OriginOf(config)
+	if err != nil {
+		return nil, err
+	}
+	if config.Insecure || origin.Scheme != "https" {
+		return nil, trust.ErrUnverifiable
+	}
+	config = rest.CopyConfig(config)
+	// A probe that times out on HTTP/1.1 takes its connection with it. On
+	// HTTP/2 the next probes would go down the same dead one.
+	config.NextProtos = []string{"http/1.1"}
+	config.WrapTransport = clientgotransport.Wrappers(func(next http.RoundTripper) http.RoundTripper {
+		return advertised{trust.NewRoute(next, origin.Server)}
+	}, config.WrapTransport)
+	rt, err := rest.TransportFor(config)
+	return &Direct{transport: rt}, err
+}
+
+type advertised struct{ route *trust.Route }
+
+func (a advertised) RoundTrip(req *http.Request) (*http.Response, error) {
+	target := trust.Target{Server: address.Server{Scheme: "https", HostPort: req.URL.Host}, Origin: trust.Advertised}
+	return a.route.RoundTrip(target, func() (*http.Request, error) { return req, nil })
+}
+
+// Get returns the status and the start of the body. It follows no redirect.
+func (d *Direct) Get(ctx context.Context, hostPort, path string) (int, []byte, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+hostPort+path, nil)
+	if err != nil {
+		return 0, nil, err
+	}
+	resp, err := d.transport.RoundTrip(req)
+	if err != nil {
+		return 0, nil, err
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(resp.Body, readyz.MaxBody))
+	return resp.StatusCode, body, err
+}
+
+// Ready asks /readyz.
+func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
+	status, body, err := d.Get(ctx, hostPort, "/readyz")
+	if err != nil {
+		return FailureOf(err)
+	}
+	return Result{Failure: readyz.Parse(status, body).Reason, Certain: true}
+}
+
+// Checks returns the checks for apiservers. /readyz repeats its last word on
+// etcd and cannot tell a slow one, so the second check is a consistent read.
+func (d *Direct) Checks(log logr.Logger) []Check {
+	var warn sync.Once
+	read := func(ctx context.Context, hostPort string) Result {
+		status, _, err := d.Get(ctx, hostPort, readPath)
+		switch {
+		case err != nil:
+			return FailureOf(err)
+		case status >= http.StatusInternalServerError:
+			return Result{Failure: fmt.Sprintf("a consistent read got status %d", status)}
+		case status == http.StatusUnauthorized || status == http.StatusForbidden:
+			warn.Do(func() {
+				log.Info("A probe's read was refused; if that lasts, a slow etcd will go unseen. Allow get on EndpointSlice default/kubernetes",
+					"server", hostPort, "status", status)
+			})
+		}
+		return Result{Untimed: status != http.StatusOK && status != http.StatusNotFound}
+	}
+	return []Check{{Name: "/readyz", Run: d.Ready}, {Name: "a consistent read", Timed: true, Run: read}}
+}
+
+// FailureOf describes an error in reaching a server, in words that stay the same from one try to the next.
+func FailureOf(err error) Result {
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return Result{Failure: "connection refused", Certain: true}
+	case trust.Refused(err):
+		return Result{Failure: "its certificate is not from the cluster's CA, or lacks the name " + trust.SharedName, Certain: true}
+	}
+	if errno, is := errors.AsType[syscall.Errno](err); is {
+		return Result{Failure: errno.Error()}
+	}
+	return Result{Failure: "the connection failed"}
+}

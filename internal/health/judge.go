@@ -1,0 +1,223 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+const (
+	// minSilence is how long a check may go unanswered while a peer answers.
+	// A shorter pause sends nobody away. It grows with the peers' latency.
+	minSilence = 700 * time.Millisecond
+	// A server is slow if its latency stays above both slowFactor times the best
+	// peer's and slowMargin more than it, for slowFor.
+	slowFactor = 5
+	slowMargin = 100 * time.Millisecond
+	slowFor    = 750 * time.Millisecond
+	// samples is how many latencies the median is taken over.
+	samples = 5
+	// firstRise is how long a server must pass its checks to return. Each
+	// further fall within flapMemory of the last multiplies it by four, up to maxRise.
+	firstRise  = time.Second
+	maxRise    = time.Minute
+	flapMemory = 2 * time.Minute
+	// pause is a gap between two calls that shows that the prober was not running.
+	pause = 250 * time.Millisecond
+)
+
+// Verdict is the judgement on one server.
+type Verdict struct {
+	// Health is Healthy, Degraded or Unhealthy.
+	Health balancer.Health
+	Reason string
+	// Since is when Health last changed. It is zero before the first judgement.
+	Since time.Time
+	// Latency is the median time of the timed check.
+	Latency time.Duration
+	// Leader is what the last answer that spoke of it said.
+	Leader bool
+}
+
+// Judge turns check results into damped verdicts. It does no I/O, reads no
+// clock, and is not safe for concurrent use.
+type Judge struct {
+	checks  []Check
+	members map[string]*record
+	// last is when the judge was last called, and resumed when it last found that it had been paused.
+	last, resumed time.Time
+}
+
+type record struct {
+	Verdict
+	checks    []checkRecord
+	latencies []time.Duration
+	// slowSince and betterSince are when the present state of evidence began, or zero.
+	slowSince, betterSince time.Time
+	falls                  int
+	lastFall               time.Time
+}
+
+type checkRecord struct {
+	// pending is when the unanswered check was sent, or zero.
+	pending time.Time
+	// passed is when the last check that passed was sent.
+	passed   time.Time
+	failures int
+	failure  string
+}
+
+// NewJudge returns a judge of the given checks, with no members.
+func NewJudge(checks []Check) *Judge { return &Judge{checks: checks, members: map[string]*record{}} }
+
+// Add starts a record, as Unhealthy until the checks pass.
+func (j *Judge) Add(name string) {
+	j.members[name] = &record{
+		Verdict: Verdict{Health: balancer.Unhealthy, Reason: "not probed yet"},
+		checks:  make([]checkRecord, len(j.checks)),
+	}
+}
+
+// Remove forgets a member.
+func (j *Judge) Remove(name string) { delete(j.members, name) }
+
+func (j *Judge) tick(now time.Time) {
+	if !j.last.IsZero() && now.Sub(j.last) > pause {
+		j.resumed = now
+	}
+	j.last = now
+}
+
+// Sent records that a check has gone out.
+func (j *Judge) Sent(name string, check int, now time.Time) {
+	j.tick(now)
+	if r := j.members[name]; r != nil {
+		r.checks[check].pending = now
+	}
+}
+
+// Answered records the result of the check that is pending.
+func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
+	j.tick(now)
+	r := j.members[name]
+	if r == nil {
+		return
+	}
+	c := &r.checks[check]
+	sent := c.pending
+	c.pending = time.Time{}
+	// A pause of the prober is not evidence against a server.
+	paused := !j.resumed.Before(sent)
+	switch {
+	case result.Failure == "":
+		c.passed, c.failures, c.failure = sent, 0, ""
+		if result.Leader != nil {
+			r.Leader = *result.Leader
+		}
+		if j.checks[check].Timed && !paused && !result.Untimed {
+			r.latencies = append(r.latencies[max(len(r.latencies)-samples+1, 0):], now.Sub(sent))
+			r.Latency = slices.Sorted(slices.Values(r.latencies))[(len(r.latencies)-1)/2]
+		}
+	case result.Certain:
+		c.failure = result.Failure
+	case !paused:
+		if c.failures++; c.failures >= 2 {
+			c.failure = result.Failure
+		}
+	}
+}
+
+// Verdicts judges every member. Call it more often than every quarter second.
+func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
+	j.tick(now)
+	verdicts := make(map[string]Verdict, len(j.members))
+	for name, r := range j.members {
+		j.judge(r, now)
+		verdicts[name] = r.Verdict
+	}
+	return verdicts
+}
+
+func (j *Judge) judge(r *record, now time.Time) {
+	health, reason, known := j.evidence(r, now)
+	if !known {
+		return
+	}
+	if health >= r.Health {
+		r.betterSince = time.Time{}
+	} else if !r.Since.IsZero() && j.anyHealthy() {
+		r.betterSince = cmp.Or(r.betterSince, now)
+		if rise := min(firstRise<<(2*min(max(r.falls-1, 0), 3)), maxRise); now.Sub(r.betterSince) < rise {
+			r.Reason = fmt.Sprintf("recovering: must pass its checks for %v", rise)
+			return
+		}
+	}
+	if health > balancer.Healthy && r.Health == balancer.Healthy {
+		if now.Sub(r.lastFall) > flapMemory {
+			r.falls = 0
+		}
+		r.falls, r.lastFall = r.falls+1, now
+	}
+	if health == balancer.Unhealthy {
+		r.latencies, r.Leader = nil, false
+	}
+	if health != r.Health || r.Since.IsZero() {
+		r.Health, r.Since, r.betterSince = health, now, time.Time{}
+	}
+	r.Reason = reason
+}
+
+// evidence returns what the checks say at this moment, before damping.
+func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reason string, known bool) {
+	var best time.Duration
+	for _, peer := range j.members {
+		if peer != r && peer.Health == balancer.Healthy && peer.Latency > 0 && (best == 0 || peer.Latency < best) {
+			best = peer.Latency
+		}
+	}
+	known = true
+	for i, c := range r.checks {
+		if c.failure != "" {
+			return balancer.Unhealthy, c.failure, true
+		}
+		since := c.pending
+		if j.resumed.After(since) {
+			since = j.resumed
+		}
+		if !c.pending.IsZero() && now.Sub(since) > max(minSilence, 4*best) && j.passedSince(i, since) {
+			return balancer.Unhealthy, j.checks[i].Name + " is not answered", true
+		}
+		known = known && !c.passed.IsZero()
+	}
+	if best == 0 || r.Latency <= max(slowFactor*best, best+slowMargin) {
+		r.slowSince = time.Time{}
+		return balancer.Healthy, "", known
+	}
+	if r.slowSince = cmp.Or(r.slowSince, now); now.Sub(r.slowSince) < slowFor && r.Health == balancer.Healthy {
+		return balancer.Healthy, "", known
+	}
+	return balancer.Degraded, "far slower than its peers", known
+}
+
+// passedSince reports whether some member passed a check that was sent well
+// after the given moment. If none has, the trouble may be the prober's, or everyone's.
+func (j *Judge) passedSince(check int, since time.Time) bool {
+	for _, r := range j.members {
+		if r.checks[check].passed.After(since.Add(minSilence / 2)) {
+			return true
+		}
+	}
+	return false
+}
+
+func (j *Judge) anyHealthy() bool {
+	for _, r := range j.members {
+		if r.Health == balancer.Healthy {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,71 @@
+package xdsserver
+
+import (
+	"time"
+
+	"google.golang.org/grpc/peer"
+
+	"github.com/apilb/apilb/internal/xdsnode"
+)
+
+// Client describes one ADS stream.
+type Client struct {
+	xdsnode.Identity
+	Peer      string
+	Connected time.Time
+	// UpToDate means that it has accepted the newest of all that it asked for.
+	UpToDate bool
+	// Rejection is the reason that it gave for a NACK that still stands.
+	Rejection string
+}
+
+// Clients describes the streams, in no order.
+func (s *Server) Clients() []Client {
+	streams, current := s.allStreams(), s.state.Load()
+	clients := make([]Client, 0, len(streams))
+	for _, st := range streams {
+		clients = append(clients, st.describe(current))
+	}
+	return clients
+}
+
+// Identities returns who follows a cluster's endpoints.
+func (s *Server) Identities(name string) []xdsnode.Identity {
+	var identities []xdsnode.Identity
+	index := clusterIndex(name)
+	for _, st := range s.allStreams() {
+		st.mu.Lock()
+		if index >= 0 && st.subs[endpointKind].wanted[index] {
+			identities = append(identities, st.identity)
+		}
+		st.mu.Unlock()
+	}
+	return identities
+}
+
+// ClientCount returns the number of ADS streams.
+func (s *Server) ClientCount() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.streams)
+}
+
+func (st *stream) describe(s *state) Client {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	c := Client{Identity: st.identity, Connected: st.connected, UpToDate: st.subs[endpointKind].started}
+	if p, found := peer.FromContext(st.grpc.Context()); found {
+		c.Peer = p.Addr.String()
+	}
+	for k := range kinds {
+		sub := &st.subs[k]
+		_, current, err := st.pendingLocked(s, k)
+		if err != nil || sub.unacked || sub.rejection != "" || current != sub.sent {
+			c.UpToDate = false
+		}
+		if sub.rejection != "" {
+			c.Rejection = sub.rejection
+		}
+	}
+	return c
+}

@@ -1,0 +1,155 @@
+package xdsserver
+
+import (
+	"slices"
+	"sync/atomic"
+	"time"
+
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
+	"golang.org/x/time/rate"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+const (
+	// A client reports every minReportInterval, or less often in a large fleet,
+	// so that a replica gets about reportsPerSecond.
+	minReportInterval = 2 * time.Second
+	maxReportInterval = 30 * time.Second
+	reportsPerSecond  = 250
+	// Figures above these are cut down to them. No one client could reach them.
+	maxRate = 100_000
+	maxOpen = 100_000
+)
+
+// Load is one client's last report on one server.
+type Load struct {
+	Cluster string
+	// Address is the server's, as published.
+	Address string
+	// Rate is in requests a second. A sidecar sees no requests, so each of its
+	// open connections counts as one a second.
+	Rate float64
+	// InFlight counts open requests, and Streams open watches and connections.
+	InFlight, Streams uint64
+}
+
+type reporter struct{ last atomic.Pointer[report] }
+
+type report struct {
+	expires time.Time
+	loads   []Load
+}
+
+// Loads returns the reports on a cluster that are still current.
+func (s *Server) Loads(cluster string) []Load {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var loads []Load
+	now := time.Now()
+	for r := range s.reporters {
+		if last := r.last.Load(); last != nil && now.Before(last.expires) {
+			for _, load := range last.loads {
+				if load.Cluster == cluster {
+					loads = append(loads, load)
+				}
+			}
+		}
+	}
+	return loads
+}
+
+type loadService struct {
+	lrsv3.UnimplementedLoadReportingServiceServer
+	server *Server
+}
+
+func (l loadService) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStatsServer) error {
+	s, r := l.server, &reporter{}
+	leave, err := admit(s, s.reporters, r)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	first, err := g.Recv()
+	if err != nil {
+		return endOf(err)
+	}
+	sidecar := xdsnode.Parse(first.GetNode()).Sidecar()
+	interval := min(max(time.Duration(s.ClientCount())*time.Second/reportsPerSecond, minReportInterval), maxReportInterval)
+	err = g.Send(&lrsv3.LoadStatsResponse{
+		Clusters:                  []string{snapshot.APIServers, snapshot.Etcd},
+		LoadReportingInterval:     durationpb.New(interval),
+		ReportEndpointGranularity: true,
+	})
+	limiter := rate.NewLimiter(requestRate, requestBurst)
+	for err == nil {
+		var req *lrsv3.LoadStatsRequest
+		if req, err = g.Recv(); err != nil {
+			break
+		}
+		if !limiter.Allow() {
+			return s.refuse("a stream may send at most %d load reports a second", requestRate)
+		}
+		if entries(req) > maxReportEntries {
+			return s.refuse("a load report may have at most %d entries", maxReportEntries)
+		}
+		r.last.Store(&report{expires: time.Now().Add(3 * interval), loads: parseReport(req, sidecar, s.state.Load())})
+	}
+	return endOf(err)
+}
+
+func entries(req *lrsv3.LoadStatsRequest) int {
+	n := len(req.GetClusterStats())
+	for _, stats := range req.GetClusterStats() {
+		for _, group := range stats.GetUpstreamLocalityStats() {
+			n += 1 + len(group.GetUpstreamEndpointStats())
+		}
+	}
+	return n
+}
+
+// parseReport keeps one entry for each known server, so that a client cannot
+// pass for many, or make the server remember addresses of its own invention.
+func parseReport(req *lrsv3.LoadStatsRequest, sidecar bool, s *state) []Load {
+	var loads []Load
+	for _, stats := range req.GetClusterStats() {
+		index := clusterIndex(stats.GetClusterName())
+		if index < 0 || s.clusters[index] == nil {
+			continue
+		}
+		seconds := max(stats.GetLoadReportInterval().AsDuration(), time.Second).Seconds()
+		for _, group := range stats.GetUpstreamLocalityStats() {
+			for _, endpoint := range group.GetUpstreamEndpointStats() {
+				load := parseLoad(endpoint, sidecar, seconds)
+				load.Cluster = clusterNames[index]
+				known := slices.ContainsFunc(s.clusters[index].snapshot.Members, func(m snapshot.Member) bool { return m.Address == load.Address })
+				if known && !slices.ContainsFunc(loads, func(l Load) bool { return l.Cluster == load.Cluster && l.Address == load.Address }) {
+					loads = append(loads, load)
+				}
+			}
+		}
+	}
+	return loads
+}
+
+func parseLoad(stats *endpointv3.UpstreamEndpointStats, sidecar bool, seconds float64) Load {
+	var load Load
+	load.Address, _ = xdsnode.ParseAddress(stats.GetAddress())
+	open := min(stats.GetTotalRequestsInProgress(), maxOpen)
+	load.Rate = min(float64(stats.GetTotalIssuedRequests())/seconds, maxRate)
+	for _, m := range stats.GetLoadMetricStats() {
+		// NaN fails the comparison too.
+		if value := m.GetTotalMetricValue(); m.GetMetricName() == xdsnode.StreamsMetric && value > 0 {
+			load.Streams = uint64(min(value, float64(open)))
+		}
+	}
+	if sidecar {
+		load.Streams, load.Rate = open, float64(open)
+	}
+	load.InFlight = open - load.Streams
+	return load
+}

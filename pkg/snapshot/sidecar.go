@@ -1,0 +1,72 @@
+package snapshot
+
+import (
+	"slices"
+
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// Sidecar is a snapshot as one Envoy should see it. All of a sidecar's
+// connections come from loopback, so Envoy has nothing to hash. Instead each
+// member gets a priority, in the order that a Go client would prefer them.
+type Sidecar struct {
+	name    string
+	members []Member
+	order   []int
+	// spread means that equally healthy members share a priority, by weight.
+	spread bool
+}
+
+// Sidecar returns the view of one client. AffinityResource needs HTTP, and acts as AffinityClient.
+func (s Snapshot) Sidecar(client balancer.Client, affinity balancer.Affinity) Sidecar {
+	members := s.sorted()
+	endpoints := make([]balancer.Endpoint, len(members))
+	for i, m := range members {
+		endpoints[i] = m.Endpoint
+	}
+	view := Sidecar{name: s.Name, members: members, spread: affinity == balancer.AffinityNone}
+	view.order = balancer.NewPicker(endpoints, affinity, client).Order()
+	if view.spread {
+		slices.SortFunc(view.order, func(i, j int) int {
+			return (int(members[i].Health)-int(members[j].Health))*len(members) + i - j
+		})
+	}
+	return view
+}
+
+// Key is the same for two views of one snapshot if they give the same resource.
+func (s Sidecar) Key() string {
+	key := make([]rune, 0, len(s.order)+1)
+	for _, i := range s.order {
+		key = append(key, rune(i)) //nolint:gosec // An index of a member.
+	}
+	if s.spread {
+		key = append(key, 0)
+	}
+	return string(key)
+}
+
+// LoadAssignment returns the EDS resource.
+func (s Sidecar) LoadAssignment() *endpointv3.ClusterLoadAssignment {
+	var levels [][]Member
+	for _, i := range s.order {
+		m := s.members[i]
+		// Leaving out what Envoy has no use for spares it most updates.
+		m.Reason, m.SpillPercent = "", 0
+		if !s.spread {
+			m.Weight = 1
+		}
+		if last := len(levels) - 1; s.spread && last >= 0 && levels[last][0].Health == m.Health {
+			levels[last] = append(levels[last], m)
+		} else {
+			levels = append(levels, []Member{m})
+		}
+	}
+	assignment := &endpointv3.ClusterLoadAssignment{ClusterName: s.name}
+	for priority, level := range levels {
+		assignment.Endpoints = append(assignment.Endpoints, locality(uint32(priority), level))
+	}
+	return assignment
+}
