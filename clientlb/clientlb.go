@@ -116,7 +116,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	if err != nil {
 		return nil, err
 	}
-	poolConfig.Client = feed.Locate(poolConfig.Client, xds)
+	poolConfig.Client = feed.Locate(poolConfig.Client, xds.Zone)
 	if poolConfig.Log.IsZero() {
 		poolConfig.Log = klog.FromContext(ctx).WithName("apilb")
 	}

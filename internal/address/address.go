@@ -135,3 +135,9 @@ func ParseAlternates(primary Server, texts []string) ([]Server, error) {
 	}
 	return servers, nil
 }
+
+// IsIP reports whether a host is an address and not a name.
+func IsIP(host string) bool {
+	_, err := netip.ParseAddr(host)
+	return err == nil
+}

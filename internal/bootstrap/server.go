@@ -80,3 +80,12 @@ func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]strin
 }
 
 func (bearer) RequireTransportSecurity() bool { return true }
+
+// CheckFiles reports credentials that cannot be read.
+func (s Server) CheckFiles() error {
+	_, err := s.Files.Client("")
+	if err == nil && s.TokenFile != "" {
+		_, err = s.token()
+	}
+	return err
+}

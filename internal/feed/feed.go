@@ -29,13 +29,13 @@ import (
 const verdictLife = 30 * time.Second
 
 // Locate fills in what a client did not say about itself.
-func Locate(client balancer.Client, from bootstrap.Config) balancer.Client {
+func Locate(client balancer.Client, bootstrapZone string) balancer.Client {
 	if client.ID == "" {
 		host, _ := os.Hostname()
 		client.ID = fmt.Sprintf("%s/%s", host, filepath.Base(os.Args[0]))
 	}
 	client.Node = cmp.Or(client.Node, os.Getenv("APILB_NODE"), os.Getenv("NODE_NAME"))
-	client.Zone = cmp.Or(client.Zone, from.Zone, os.Getenv("APILB_ZONE"))
+	client.Zone = cmp.Or(client.Zone, bootstrapZone, os.Getenv("APILB_ZONE"))
 	return client
 }
 

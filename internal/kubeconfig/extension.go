@@ -99,10 +99,12 @@ func sameServer(cluster *clientcmdapi.Cluster, config *rest.Config) bool {
 	return cluster != nil && cluster.Server == config.Host
 }
 
+func isOurs(name string) bool { return strings.EqualFold(strings.TrimSpace(name), ExtensionName) }
+
 func extensionOf(cluster *clientcmdapi.Cluster) (Extension, error) {
 	var e Extension
 	for name, object := range cluster.Extensions {
-		if !strings.EqualFold(strings.TrimSpace(name), ExtensionName) {
+		if !isOurs(name) {
 			continue
 		}
 		text, err := json.Marshal(object)

@@ -86,6 +86,7 @@ func (s *Server) Outrun(pinger Pinger) {
 	s.accused.Store(true)
 	switch age := s.pool.now() - s.firstOutrun; {
 	case age > strikeLife:
+		s.pool.config.Log.V(1).Info("Hedged a read", "server", s.Target().HostPort, "cause", Slow.String(), "detail", "another server answered first")
 		s.firstOutrun = s.pool.now()
 		s.urgency = Now
 		s.nudge()

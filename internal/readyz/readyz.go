@@ -3,10 +3,13 @@ package readyz
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/apilb/apilb/internal/pool"
 )
 
 // MaxBody is as much of the answer as is worth reading.
@@ -40,5 +43,19 @@ func Parse(status int, body []byte) Result {
 	return Result{
 		NoStorage: slices.Contains(failed, "etcd") || slices.Contains(failed, "etcd-readiness"),
 		Reason:    "/readyz failed: " + strings.Join(failed, ", "),
+	}
+}
+
+// Fault reads and closes a response, and returns it as a ping's result.
+func Fault(resp *http.Response) (pool.Fault, string) {
+	defer resp.Body.Close()
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxBody)) // The status alone will do.
+	switch result := Parse(resp.StatusCode, body); {
+	case result.Ready:
+		return pool.None, ""
+	case result.NoStorage:
+		return pool.NoStorage, result.Reason
+	default:
+		return pool.Unready, result.Reason
 	}
 }

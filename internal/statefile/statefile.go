@@ -4,6 +4,7 @@ package statefile
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -67,6 +68,16 @@ func New(path, owner string, log logr.Logger) *Store {
 		return nil
 	}
 	return &Store{path: path, owner: owner, log: log.WithValues("stateFile", path), latest: make(chan State, 1)}
+}
+
+// DefaultPath returns a file in the user's cache folder that depends on the key.
+func DefaultPath(program, key string) (string, error) {
+	dir, err := os.UserCacheDir()
+	if err != nil {
+		return "", err
+	}
+	sum := sha256.Sum256([]byte(key))
+	return filepath.Join(dir, "apilb", fmt.Sprintf("%s-%x.json", program, sum[:6])), nil
 }
 
 // Load returns the saved state, or an empty one. It logs what is wrong with the

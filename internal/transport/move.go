@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/pool"
-	"github.com/apilb/apilb/internal/wire"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -167,7 +166,7 @@ func (w *watchBody) legOf(out outcome) *leg {
 	if out.resp == nil {
 		return nil
 	}
-	if out.resp.StatusCode != http.StatusOK || wire.For(out.resp.Header.Get("Content-Type")) != w.format {
+	if out.resp.StatusCode != http.StatusOK || formatOf(out.resp) != w.format {
 		out.attempt.end()
 		out.resp.Body.Close()
 		return nil

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"context"
-	"io"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -46,16 +45,7 @@ func (a *attempt) Pinger() pool.Pinger {
 		} else if err != nil {
 			return faultOf(err, conn == nil && route.Traced()), err.Error()
 		}
-		defer resp.Body.Close()
-		body, _ := io.ReadAll(io.LimitReader(resp.Body, readyz.MaxBody))
-		switch result := readyz.Parse(resp.StatusCode, body); {
-		case result.Ready:
-			return pool.None, ""
-		case result.NoStorage:
-			return pool.NoStorage, result.Reason
-		default:
-			return pool.Unready, result.Reason
-		}
+		return readyz.Fault(resp)
 	}
 }
 

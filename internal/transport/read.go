@@ -100,7 +100,7 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		resp.Body.Close()
 		return a.fail(err)
 	}
-	format := wire.For(resp.Header.Get("Content-Type"))
+	format := formatOf(resp)
 	guard.sawData(format, head, query)
 	if whole {
 		resp.Body.Close()
@@ -136,4 +136,12 @@ func readHead(resp *http.Response) (head []byte, whole bool, err error) {
 		}
 	}
 	return head, false, nil
+}
+
+// formatOf returns nil if the body cannot be looked into, as when the caller asked for compression itself.
+func formatOf(resp *http.Response) wire.Format {
+	if resp.Header.Get("Content-Encoding") != "" {
+		return nil
+	}
+	return wire.For(resp.Header.Get("Content-Type"))
 }

@@ -52,7 +52,7 @@ func (c *call) watch() (*http.Response, error) {
 		w.cancel(nil)
 		return resp, out.err
 	}
-	if w.format = wire.For(resp.Header.Get("Content-Type")); w.format == nil || resp.StatusCode != http.StatusOK {
+	if w.format = formatOf(resp); w.format == nil || resp.StatusCode != http.StatusOK {
 		resp.Body = &cancelBody{ReadCloser: out.attempt.streamBody(resp.Body), cancel: w.cancel}
 		return resp, nil
 	}

@@ -141,7 +141,11 @@ type GetStatusResponse struct {
 	// The etcd members, if the replica publishes them.
 	EtcdMembers []*ServerStatus `protobuf:"bytes,8,rep,name=etcd_members,json=etcdMembers,proto3" json:"etcd_members,omitempty"`
 	// The addresses of the replicas that advertise themselves.
-	Replicas      []string `protobuf:"bytes,9,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	Replicas []string `protobuf:"bytes,9,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	// This replica's own entry among them, or empty.
+	AdvertisedAddress string `protobuf:"bytes,10,opt,name=advertised_address,json=advertisedAddress,proto3" json:"advertised_address,omitempty"`
+	// A random name for the process that answered.
+	Instance      string `protobuf:"bytes,11,opt,name=instance,proto3" json:"instance,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -237,6 +241,20 @@ func (x *GetStatusResponse) GetReplicas() []string {
 		return x.Replicas
 	}
 	return nil
+}
+
+func (x *GetStatusResponse) GetAdvertisedAddress() string {
+	if x != nil {
+		return x.AdvertisedAddress
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetInstance() string {
+	if x != nil {
+		return x.Instance
+	}
+	return ""
 }
 
 // ServerStatus describes one apiserver or etcd member. Its load is the sum of the reports
@@ -515,7 +533,7 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\x15apilb/v1/status.proto\x12\bapilb.v1\x1a\x15apilb/v1/policy.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"3\n" +
 	"\x10GetStatusRequest\x12\x1f\n" +
 	"\vmax_clients\x18\x01 \x01(\rR\n" +
-	"maxClients\"\x8c\x03\n" +
+	"maxClients\"\xd7\x03\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\baffinity\x18\x02 \x01(\x0e2\x12.apilb.v1.AffinityR\baffinity\x12!\n" +
@@ -525,7 +543,10 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\fclient_count\x18\x06 \x01(\rR\vclientCount\x12,\n" +
 	"\x12stale_client_count\x18\a \x01(\rR\x10staleClientCount\x129\n" +
 	"\fetcd_members\x18\b \x03(\v2\x16.apilb.v1.ServerStatusR\vetcdMembers\x12\x1a\n" +
-	"\breplicas\x18\t \x03(\tR\breplicas\"\xf6\x03\n" +
+	"\breplicas\x18\t \x03(\tR\breplicas\x12-\n" +
+	"\x12advertised_address\x18\n" +
+	" \x01(\tR\x11advertisedAddress\x12\x1a\n" +
+	"\binstance\x18\v \x01(\tR\binstance\"\xf6\x03\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +

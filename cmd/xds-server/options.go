@@ -1,0 +1,138 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/controlplane"
+	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/kubeconfig"
+	"github.com/apilb/apilb/internal/logging"
+	"github.com/apilb/apilb/internal/serving"
+	"github.com/apilb/apilb/internal/tlsfiles"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+type options struct {
+	kubeconfig, context  string
+	listen, advertise    string
+	affinity             balancer.Affinity
+	addressMap           map[string]string
+	namespace, stateFile string
+	writeBack            bool
+	discovery            discoveryOptions
+	etcd                 etcdOptions
+
+	tls                          tlsfiles.Files
+	tokenAudience                string
+	allowPlaintext               bool
+	maxStreams                   int
+	probeAddress, metricsAddress string
+	profiling                    bool
+	shutdownDelay                time.Duration
+	logging                      logging.Options
+}
+
+func (o *options) addFlags(flags *pflag.FlagSet) {
+	o.affinity = balancer.AffinityClient
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "Path of the kubeconfig. Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.")
+	flags.StringVar(&o.context, "context", "", "The kubeconfig context to use.")
+	flags.StringVar(&o.listen, "listen", "127.0.0.1:18000", "Address for xDS, the status page, /metrics, /livez and /readyz.")
+	flags.StringVar(&o.advertise, "advertise-address", "", "Host, or host and port, at which clients reach this replica. Replicas that set it tell clients of each other.")
+	flags.Var(&o.affinity, "affinity", "Affinity of clients that choose none, unless the policy sets one: one of "+balancer.AffinityChoices+".")
+	flags.StringToStringVar(&o.addressMap, "address-map", nil, "Rewrites advertised addresses, for probes and for clients: ADVERTISED=REACHABLE, each a host or a host and port.")
+	flags.StringVar(&o.namespace, "namespace", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
+	flags.StringVar(&o.stateFile, "state-file", "", "File in which to keep the last members, to start from when the kubeconfig's server is down.")
+	flags.BoolVar(&o.writeBack, "write-endpoints", false, "Keep the kubernetes Service's endpoints equal to the healthy apiservers. For --endpoint-reconciler-type=none.")
+	o.discovery.addFlags(flags)
+	o.etcd.addFlags(flags)
+
+	flags.StringVar(&o.tls.Cert, "tls-cert-file", "", "Serving certificate. Reloaded when it changes.")
+	flags.StringVar(&o.tls.Key, "tls-private-key-file", "", "Key of the serving certificate.")
+	flags.StringVar(&o.tls.CA, "client-ca-file", "", "Accept clients with a certificate from these CAs.")
+	flags.StringVar(&o.tokenAudience, "token-audience", "", "Accept clients with a ServiceAccount token for this audience.")
+	flags.BoolVar(&o.allowPlaintext, "insecure-allow-plaintext", false, "Serve without TLS or credentials on an address other than loopback.")
+	flags.IntVar(&o.maxStreams, "max-streams", 20000, "The most xDS clients to serve. More are refused, and try another replica.")
+	flags.StringVar(&o.probeAddress, "health-probe-bind-address", "", "A further, plaintext, address for /livez and /readyz.")
+	flags.StringVar(&o.metricsAddress, "metrics-bind-address", "", "A further, plaintext, address for /metrics, which needs no credentials there.")
+	flags.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the --listen address.")
+	flags.DurationVar(&o.shutdownDelay, "shutdown-delay-duration", 0, "How long to go on serving after SIGTERM, with /readyz failing.")
+	o.logging.AddFlags(flags)
+}
+
+func (o *options) authenticates() bool { return o.tls.CA != "" || o.tokenAudience != "" }
+
+// servingConfig checks the flags that say who can reach the server.
+func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
+	// The spare connections let clients past the limit be told so.
+	config := serving.Config{Profiling: o.profiling, ShutdownDelay: o.shutdownDelay, MaxConnections: o.maxStreams + 1000}
+	host, _, err := net.SplitHostPort(o.listen)
+	if err != nil {
+		return config, fmt.Errorf("--listen: %q is not HOST:PORT, such as 127.0.0.1:18000", o.listen)
+	}
+	local, secure := address.IsLoopback(host), o.tls.Cert != "" || o.tls.Key != ""
+	switch {
+	case o.maxStreams < 1 || o.shutdownDelay < 0:
+		return config, errors.New("--max-streams must be at least 1, and --shutdown-delay-duration must not be negative")
+	case !secure && o.authenticates():
+		return config, errors.New("--client-ca-file and --token-audience need TLS: set --tls-cert-file and --tls-private-key-file")
+	case !secure && !local && !o.allowPlaintext:
+		return config, fmt.Errorf("--listen %s is not loopback: set --tls-cert-file and --tls-private-key-file, "+
+			"with --client-ca-file or --token-audience, or else --insecure-allow-plaintext", o.listen)
+	case secure && !local && !o.authenticates():
+		return config, fmt.Errorf("--listen %s is not loopback, so clients need credentials: set --client-ca-file or --token-audience", o.listen)
+	case secure:
+		if config.TLS, err = o.tls.Server(serving.Protocols(), kube.Complain(ctx, "Cannot reload the TLS files; the last good ones stay")); err != nil {
+			return config, fmt.Errorf("--tls-cert-file, --tls-private-key-file or --client-ca-file: %w", err)
+		}
+	}
+	return config, nil
+}
+
+func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, error) {
+	config := controlplane.Config{
+		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile,
+		WriteBack: o.writeBack, MaxStreams: o.maxStreams, Log: log,
+	}
+	var err error
+	if problems := validation.IsDNS1123Label(o.namespace); len(problems) > 0 {
+		return config, fmt.Errorf("--namespace: %s", problems[0])
+	}
+	if config.AddressMap, err = address.NewMap(o.addressMap); err != nil {
+		return config, fmt.Errorf("--address-map: %w", err)
+	}
+	if o.advertise != "" {
+		if host, err := address.Host(o.advertise); err == nil {
+			_, port, _ := net.SplitHostPort(o.listen)
+			o.advertise = net.JoinHostPort(host, port)
+		}
+		if config.Advertise, err = address.HostPort(o.advertise); err != nil {
+			return config, fmt.Errorf("--advertise-address: %w", err)
+		}
+		if ip := net.ParseIP(address.HostOf(config.Advertise)); ip.IsUnspecified() {
+			return config, fmt.Errorf("--advertise-address: %s names no machine; give the address that clients reach", ip)
+		}
+	}
+	if config.Source, err = o.discovery.source(o.namespace, o.writeBack); err != nil {
+		return config, err
+	}
+	if config.Etcd, err = o.etcd.backend(); err != nil {
+		return config, err
+	}
+
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = o.kubeconfig
+	resolved, err := kubeconfig.Resolve(clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: o.context}))
+	config.Cluster, config.Alternates = resolved.Config, resolved.Servers()
+	return config, err
+}

@@ -1,0 +1,135 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/controlplane"
+	"github.com/apilb/apilb/internal/discovery"
+	"github.com/apilb/apilb/internal/etcdmember"
+	"github.com/apilb/apilb/internal/lease"
+	"github.com/apilb/apilb/internal/tlsfiles"
+)
+
+type discoveryOptions struct {
+	kind               discovery.Kind
+	servers            []string
+	file               string
+	dnsName, dnsServer string
+	nodeSelector       string
+}
+
+func (o *discoveryOptions) addFlags(flags *pflag.FlagSet) {
+	o.kind = discovery.KindEndpointSlice
+	flags.Var(&o.kind, "discovery", "Where to find the apiservers: one of "+discovery.Choices+".")
+	flags.StringSliceVar(&o.servers, "static-servers", nil, "For --discovery=static: the apiservers' addresses.")
+	flags.StringVar(&o.file, "static-file", "", "For --discovery=static: a file with one apiserver a line. Reloaded when it changes.")
+	flags.StringVar(&o.dnsName, "dns-name", "", "For --discovery=dns: NAME:PORT for A and AAAA records, or _SERVICE._tcp.NAME for SRV.")
+	flags.StringVar(&o.dnsServer, "dns-server", "", "Host and port of the DNS server that resolves apiservers' names. Defaults to the system's.")
+	flags.StringVar(&o.nodeSelector, "node-selector", "", "Label selector of the Nodes among which to look for an apiserver's node and zone.")
+}
+
+func (o *discoveryOptions) check(writeBack bool) error {
+	if _, err := labels.Parse(o.nodeSelector); err != nil {
+		return fmt.Errorf("--node-selector: %w", err)
+	}
+	if _, err := address.HostPort(o.dnsServer); err != nil && o.dnsServer != "" {
+		return fmt.Errorf("--dns-server: %w", err)
+	}
+	switch static := o.kind == discovery.KindStatic; {
+	case static && (len(o.servers) > 0) == (o.file != ""):
+		return errors.New("--discovery=static needs either --static-servers or --static-file")
+	case !static && (len(o.servers) > 0 || o.file != ""):
+		return errors.New("--static-servers and --static-file need --discovery=static")
+	case (o.kind == discovery.KindDNS) != (o.dnsName != ""):
+		return errors.New("--discovery=dns and --dns-name must be given together")
+	case writeBack && o.kind == discovery.KindEndpointSlice:
+		return errors.New("--write-endpoints would read back what it wrote: set --discovery to lease, static or dns")
+	}
+	return nil
+}
+
+func (o *discoveryOptions) source(namespace string, writeBack bool) (func(kubernetes.Interface) discovery.Source, error) {
+	if err := o.check(writeBack); err != nil {
+		return nil, err
+	}
+	resolver := discovery.NewResolver(o.dnsServer)
+	source := discovery.EndpointSlice
+	poll := func(list func(context.Context) ([]discovery.Member, error)) {
+		source = func(kubernetes.Interface) discovery.Source { return discovery.Poll(list) }
+	}
+	switch o.kind {
+	case discovery.KindEndpointSlice:
+	case discovery.KindLease:
+		source = func(client kubernetes.Interface) discovery.Source { return lease.Source(client, namespace, lease.APIServer) }
+	case discovery.KindDNS:
+		if err := discovery.CheckDNSName(o.dnsName); err != nil {
+			return nil, fmt.Errorf("--dns-name: %w", err)
+		}
+		poll(func(ctx context.Context) ([]discovery.Member, error) { return resolver.Lookup(ctx, o.dnsName) })
+	case discovery.KindStatic:
+		if _, err := o.static(); err != nil {
+			return nil, err
+		}
+		poll(func(ctx context.Context) ([]discovery.Member, error) {
+			members, err := o.static()
+			if err != nil {
+				return nil, err
+			}
+			return resolver.Resolve(ctx, members)
+		})
+	}
+	return func(client kubernetes.Interface) discovery.Source {
+		return discovery.WithNodes(source(client), client, o.nodeSelector)
+	}, nil
+}
+
+func (o *discoveryOptions) static() (members []discovery.Member, err error) {
+	flag := "--static-servers"
+	if o.file != "" {
+		flag = "--static-file"
+		members, err = discovery.ReadStatic(o.file)
+	} else {
+		members, err = discovery.ParseStatic(strings.Join(o.servers, "\n"))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", flag, err)
+	}
+	return members, nil
+}
+
+type etcdOptions struct {
+	servers []string
+	tls     tlsfiles.Files
+}
+
+func (o *etcdOptions) addFlags(flags *pflag.FlagSet) {
+	flags.StringSliceVar(&o.servers, "etcd-servers", nil, `URLs of any etcd members. If set, the members are published as the cluster "etcd".`)
+	flags.StringVar(&o.tls.CA, "etcd-cafile", "", "CA of the etcd members' certificates.")
+	flags.StringVar(&o.tls.Cert, "etcd-certfile", "", "Client certificate for etcd.")
+	flags.StringVar(&o.tls.Key, "etcd-keyfile", "", "Key of the client certificate for etcd.")
+}
+
+func (o *etcdOptions) backend() (*controlplane.Backend, error) {
+	if len(o.servers) == 0 {
+		if o.tls != (tlsfiles.Files{}) {
+			return nil, errors.New("--etcd-cafile, --etcd-certfile and --etcd-keyfile need --etcd-servers")
+		}
+		return nil, nil
+	}
+	if _, err := o.tls.Client(""); err != nil {
+		return nil, fmt.Errorf("--etcd-cafile, --etcd-certfile or --etcd-keyfile: %w", err)
+	}
+	cluster, err := etcdmember.NewCluster(etcdmember.Config{Endpoints: o.servers, TLS: o.tls.Client})
+	if err != nil {
+		return nil, fmt.Errorf("--etcd-servers: %w", err)
+	}
+	return &controlplane.Backend{Source: cluster.Source(), Checks: cluster.Checks()}, nil
+}

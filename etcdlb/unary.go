@@ -1,0 +1,169 @@
+package etcdlb
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
+
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// overdue is when an unanswered call has its member pinged, and a read of one key is hedged.
+const overdue = 200 * time.Millisecond
+
+// call is one unary call. Its messages are untyped because gRPC's interceptors are.
+type call struct {
+	rota
+	method     string
+	req, reply any
+	options    []grpc.CallOption
+}
+
+func (r *router) unary(ctx context.Context, method string, req, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	c := &call{
+		rota: rota{router: r, target: targetOf(ctx)}, method: method, req: req, reply: reply,
+		options: append(slices.Clip(options), grpc.WaitForReady(false)),
+	}
+	if _, is := req.(*pb.MoveLeaderRequest); is && c.target.member == "" {
+		c.target.leader = true
+	}
+	if isRead(method, req) {
+		return c.read(ctx)
+	}
+	err := c.write(ctx)
+	if strings.HasPrefix(method, "/etcdserverpb.Cluster/") && err == nil {
+		// The member that was just removed must not get the next call.
+		_ = r.refresh(ctx)
+	}
+	return err
+}
+
+func isRead(method string, req any) bool {
+	switch req := req.(type) {
+	case *pb.TxnRequest:
+		return !slices.ContainsFunc(slices.Concat(req.Success, req.Failure), func(op *pb.RequestOp) bool { return op.GetRequestRange() == nil })
+	case *pb.AlarmRequest:
+		return req.Action == pb.AlarmRequest_GET
+	}
+	return slices.Contains([]string{
+		"Range", "MemberList", "Status", "Hash", "HashKV", "LeaseTimeToLive", "LeaseLeases",
+		"AuthStatus", "UserGet", "UserList", "RoleGet", "RoleList",
+	}, method[strings.LastIndex(method, "/")+1:])
+}
+
+// result is the end of one try.
+type result struct {
+	reply any
+	err   error
+	// memberFault means that another member might do better, and sent that this one may have acted.
+	memberFault, sent bool
+}
+
+func (c *call) try(ctx context.Context, address string, reply any, leaveAt pool.Standing) result {
+	if c.target.member != "" {
+		leaveAt = pool.Keep
+	}
+	u, err := c.router.begin(ctx, address, false, leaveAt)
+	if err != nil {
+		return result{err: err}
+	}
+	defer u.end()
+	if u.server != nil {
+		defer time.AfterFunc(overdue, func() { u.server.Check(pool.Soon, u.Pinger()) }).Stop()
+	}
+	if err := u.connect(); err != nil {
+		return result{err: err, memberFault: true}
+	}
+	// gRPC names the peer only once it has a stream for the call.
+	var reached peer.Peer
+	err = u.conn.Invoke(u.ctx, c.method, c.req, reply, append(slices.Clip(c.options), grpc.Peer(&reached))...)
+	r := result{reply: reply, err: err, memberFault: u.finish(err), sent: reached.Addr != nil && !refusedUnseen(err)}
+	if r.memberFault && u.ctx.Err() != nil {
+		r.err = errMemberDown
+	}
+	return r
+}
+
+// write sends a call to a second member only if the first provably did not act on it.
+func (c *call) write(ctx context.Context) error {
+	if c.target.member == "" {
+		// A member without a leader then refuses at once, instead of holding the write.
+		ctx = clientv3.WithRequireLeader(ctx)
+	}
+	for {
+		address, err := c.next(ctx)
+		if err != nil {
+			return err
+		}
+		switch r := c.try(ctx, address, c.reply, pool.Abandon); {
+		case r.memberFault && r.sent:
+			return fmt.Errorf("etcdlb: %w: member %s failed during %s, which may or may not have been applied: %s",
+				ErrOutcomeUnknown, address, c.method, r.err.Error())
+		case r.memberFault, c.target.leader && errors.Is(rpctypes.Error(r.err), rpctypes.ErrNotLeader):
+			c.problem = r.err
+		default:
+			return r.err
+		}
+	}
+}
+
+// read tries members until one answers. A member that fails a ping is left. A
+// read of one key is also hedged when it is overdue, which a range, being
+// possibly huge, is not.
+func (c *call) read(ctx context.Context) error {
+	tries, cancel := context.WithCancel(ctx)
+	defer cancel()
+	results := make(chan result)
+	running := 0
+	start := func(address string) {
+		running++
+		go func() {
+			r := c.try(tries, address, reflect.New(reflect.TypeOf(c.reply).Elem()).Interface(), pool.Flee)
+			select {
+			case results <- r:
+			case <-tries.Done():
+			}
+		}()
+	}
+	var hedge <-chan time.Time
+	if req, is := c.req.(*pb.RangeRequest); is && len(req.RangeEnd) == 0 && c.target == (target{}) {
+		hedge = time.After(overdue)
+	}
+	for {
+		if running == 0 {
+			address, err := c.next(ctx)
+			if err != nil {
+				return err
+			}
+			start(address)
+		}
+		select {
+		case <-ctx.Done():
+			return c.expired(ctx)
+		case <-hedge:
+			if address := c.untried(balancer.Degraded); address != "" {
+				start(address)
+			}
+		case r := <-results:
+			if running--; r.memberFault {
+				c.problem = r.err
+				continue
+			}
+			if r.err == nil {
+				reflect.ValueOf(c.reply).Elem().Set(reflect.ValueOf(r.reply).Elem())
+			}
+			return r.err
+		}
+	}
+}

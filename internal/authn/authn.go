@@ -1,0 +1,129 @@
+// Package authn decides who may use xds-server: anyone with a client
+// certificate from its CA, or with a token that the cluster vouches for.
+package authn
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/tls"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"golang.org/x/time/rate"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
+	"k8s.io/utils/lru"
+)
+
+const (
+	// reviewEvery is how long a good review is trusted while the cluster answers.
+	reviewEvery = 5 * time.Minute
+	// maxTrust is how long one is trusted while it does not, if the token lives that long.
+	maxTrust = 24 * time.Hour
+	// rejectFor is how long a bad review is remembered.
+	rejectFor     = 10 * time.Second
+	reviewTimeout = 2 * time.Second
+	maxToken      = 16 << 10
+	maxRemembered = 50_000
+)
+
+// What a client is told. None of these repeats the credential.
+var (
+	ErrNoCredentials = errors.New("no credentials: present a client certificate, or a token if this xds-server takes them")
+	ErrRejected      = errors.New("the token is expired, invalid or for another audience")
+	ErrUnavailable   = errors.New("the token cannot be reviewed just now; try again")
+)
+
+// Authenticator is safe for concurrent use. A nil *Authenticator lets everyone in.
+type Authenticator struct {
+	reviews  authenticationclient.TokenReviewInterface
+	audience string
+	onError  func(error)
+	// Bad tokens have their own cache, so that they cannot push out good ones.
+	good, bad *lru.Cache
+	flights   singleflight.Group
+	limiter   *rate.Limiter
+}
+
+// New returns an authenticator. With no audience it takes certificates only.
+func New(reviews authenticationclient.TokenReviewInterface, audience string, onError func(error)) *Authenticator {
+	return &Authenticator{
+		reviews: reviews, audience: audience, onError: onError,
+		good: lru.New(maxRemembered), bad: lru.New(maxRemembered), limiter: rate.NewLimiter(150, 300),
+	}
+}
+
+// Check takes the connection's state and the Authorization header.
+func (a *Authenticator) Check(ctx context.Context, state *tls.ConnectionState, authorization string) error {
+	if a == nil || state != nil && len(state.VerifiedChains) > 0 && time.Now().Before(state.VerifiedChains[0][0].NotAfter) {
+		return nil
+	}
+	scheme, token, _ := strings.Cut(authorization, " ")
+	if a.audience == "" || !strings.EqualFold(scheme, "Bearer") || token == "" {
+		return ErrNoCredentials
+	}
+	if len(token) > maxToken || expired(token) {
+		return ErrRejected
+	}
+	sum := sha256.Sum256([]byte(token))
+	key := string(sum[:])
+	if age(a.good, key) < reviewEvery {
+		return nil
+	}
+	if age(a.bad, key) < rejectFor {
+		return ErrRejected
+	}
+	_, err, _ := a.flights.Do(key, func() (any, error) { return nil, a.review(context.WithoutCancel(ctx), key, token) })
+	if errors.Is(err, ErrUnavailable) && age(a.good, key) < maxTrust {
+		// Clients need the control plane most when the apiservers are in trouble.
+		return nil
+	}
+	return err
+}
+
+func age(cache *lru.Cache, key string) time.Duration {
+	at, _ := cache.Get(key)
+	reviewed, _ := at.(time.Time)
+	return time.Since(reviewed)
+}
+
+func (a *Authenticator) review(ctx context.Context, key, token string) error {
+	if !a.limiter.Allow() {
+		return ErrUnavailable
+	}
+	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
+	defer cancel()
+	review, err := a.reviews.Create(ctx, &authenticationv1.TokenReview{
+		Spec: authenticationv1.TokenReviewSpec{Token: token, Audiences: []string{a.audience}},
+	}, metav1.CreateOptions{})
+	if err != nil {
+		a.onError(err)
+		return ErrUnavailable
+	}
+	if !review.Status.Authenticated || !slices.Contains(review.Status.Audiences, a.audience) {
+		a.good.Remove(key)
+		a.bad.Add(key, time.Now())
+		return ErrRejected
+	}
+	a.good.Add(key, time.Now())
+	return nil
+}
+
+// expired reads a JWT's expiry without checking its signature. It can only refuse.
+func expired(token string) bool {
+	parts := strings.Split(token, ".")
+	if len(parts) != 3 {
+		return false
+	}
+	var claims struct {
+		Expiry float64 `json:"exp"`
+	}
+	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
+	return err == nil && json.Unmarshal(payload, &claims) == nil && claims.Expiry != 0 && float64(time.Now().Unix()) >= claims.Expiry
+}

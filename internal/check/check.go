@@ -1,0 +1,191 @@
+// Package check finds what will go wrong with apilb in a cluster, and names the remedy.
+package check
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/discovery"
+	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/health"
+	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/readyz"
+	"github.com/apilb/apilb/internal/trust"
+)
+
+const dialTimeout = 3 * time.Second
+
+// Outcome is how a check ended.
+type Outcome string
+
+// The outcomes. A warning leaves apilb working, with less than it promises.
+const (
+	Pass Outcome = "pass"
+	Warn Outcome = "warn"
+	Fail Outcome = "fail"
+)
+
+// Result is one finding.
+type Result struct {
+	// Name says what should be so.
+	Name    string  `json:"name"`
+	Outcome Outcome `json:"outcome"`
+	Cause   string  `json:"cause,omitempty"`
+	Remedy  string  `json:"remedy,omitempty"`
+}
+
+// Checker is configured by its fields, and runs once.
+type Checker struct {
+	Client     kubernetes.Interface
+	Config     *rest.Config
+	XDS        bootstrap.Config
+	AddressMap address.Map
+	Namespace  string
+
+	results []Result
+}
+
+// expect records a pass if problem is nil, and reports whether it was.
+func (c *Checker) expect(name string, problem error, otherwise Outcome, remedy string) bool {
+	r := Result{Name: name, Outcome: Pass}
+	if problem != nil {
+		r.Outcome, r.Cause, r.Remedy = otherwise, problem.Error(), remedy
+	}
+	c.results = append(c.results, r)
+	return problem == nil
+}
+
+// Run makes all the checks that it can.
+func (c *Checker) Run(ctx context.Context) []Result {
+	addresses := c.controlPlane(ctx)
+	err := c.Client.Discovery().RESTClient().Get().AbsPath("/version").Do(ctx).Error()
+	if c.expect("the kubeconfig reaches the cluster", err, Fail, "check the kubeconfig's server and credentials") {
+		c.permissions(ctx)
+		c.policy(ctx)
+		if len(addresses) == 0 {
+			addresses = c.slice(ctx)
+		}
+	}
+	if len(addresses) == 1 {
+		c.expect("there are several apiservers", errors.New("there is one"), Warn, "add control-plane nodes; with one there is nowhere to fail over to")
+	}
+	direct, err := health.NewDirect(c.Config)
+	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") {
+		for _, hostPort := range addresses {
+			c.server(ctx, direct, c.AddressMap.Apply(hostPort))
+		}
+	}
+	return c.results
+}
+
+func (c *Checker) controlPlane(ctx context.Context) (addresses []string) {
+	view, err := fleet.Ask(ctx, c.XDS, 1)
+	if !c.expect("xds-server answers", err, Fail, "start xds-server, or say where it is with --xds-server and give its credentials with the other --xds flags") {
+		return nil
+	}
+	if len(view.Replicas) == 1 && len(view.Unreached) == 0 {
+		view.Unreached = []error{errors.New("only one is known")}
+	}
+	c.expect("several xds-server replicas answer", errors.Join(view.Unreached...), Warn,
+		"run one on each control-plane node, with an --advertise-address that clients can reach")
+	for _, s := range view.Status.GetServers() {
+		addresses = append(addresses, s.GetAddress())
+	}
+	if len(addresses) == 0 {
+		err = errors.New("it has found none")
+	}
+	c.expect("xds-server has found the apiservers", err, Fail, "read its log, and check its --discovery")
+	var rejections []error
+	for _, client := range view.Status.GetClients() {
+		if client.GetRejection() != "" {
+			rejections = append(rejections, fmt.Errorf("%s: %s", client.GetId(), client.GetRejection()))
+		}
+	}
+	c.expect("clients accept what xds-server sends", errors.Join(rejections...), Warn, "see apilb status, and check the client's version")
+	return addresses
+}
+
+func (c *Checker) permissions(ctx context.Context) {
+	for _, need := range []struct {
+		what       string
+		attributes authorizationv1.ResourceAttributes
+		verbs      []string
+		otherwise  Outcome
+	}{
+		{"the kubernetes EndpointSlice", authorizationv1.ResourceAttributes{
+			Group: "discovery.k8s.io", Resource: "endpointslices", Namespace: metav1.NamespaceDefault, Name: discovery.SliceName,
+		}, []string{"get", "list", "watch"}, Fail},
+		{"the policy ConfigMap", authorizationv1.ResourceAttributes{Resource: "configmaps", Namespace: c.Namespace, Name: policy.Name}, []string{"list", "watch"}, Fail},
+		{"Leases, for replicas", authorizationv1.ResourceAttributes{
+			Group: "coordination.k8s.io", Resource: "leases", Namespace: c.Namespace,
+		}, []string{"get", "list", "watch", "create", "update", "delete"}, Warn},
+		{"Nodes, for local affinity", authorizationv1.ResourceAttributes{Resource: "nodes"}, []string{"list", "watch"}, Warn},
+	} {
+		var problem error
+		denied := slices.DeleteFunc(need.verbs, func(verb string) bool {
+			need.attributes.Verb = verb
+			review, err := c.Client.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx,
+				&authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &need.attributes}}, metav1.CreateOptions{})
+			problem = cmp.Or(problem, err)
+			return err != nil || review.Status.Allowed
+		})
+		if len(denied) > 0 {
+			problem = fmt.Errorf("RBAC denies %v on %s", denied, need.attributes.Resource)
+		}
+		c.expect("this user may use "+need.what, problem, need.otherwise, "bind the roles in deploy/base/rbac.yaml to the user that xds-server runs as")
+	}
+}
+
+func (c *Checker) policy(ctx context.Context) {
+	cm, err := c.Client.CoreV1().ConfigMaps(c.Namespace).Get(ctx, policy.Name, metav1.GetOptions{})
+	if err == nil {
+		_, err = policy.FromConfigMap(cm)
+	} else if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+		return
+	}
+	c.expect("the policy is valid", err, Fail, fmt.Sprintf("kubectl -n %s edit configmap %s", c.Namespace, policy.Name))
+}
+
+func (c *Checker) slice(ctx context.Context) (addresses []string) {
+	slice, err := c.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, discovery.SliceName, metav1.GetOptions{})
+	if err == nil {
+		for _, m := range discovery.FromSlice(slice) {
+			addresses = append(addresses, m.Address)
+		}
+		if len(addresses) == 0 {
+			err = discovery.ErrNoEndpoints
+		}
+	}
+	c.expect("the apiservers publish themselves", err, Warn, "if they cannot, run xds-server with --discovery set to lease, static or dns")
+	return addresses
+}
+
+func (c *Checker) server(ctx context.Context, direct *health.Direct, hostPort string) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	name := "apiserver " + hostPort + " is reachable, proves a shared name and is ready"
+	switch status, body, err := direct.Get(ctx, hostPort, "/readyz"); {
+	case trust.Refused(err):
+		c.expect(name, err, Fail, "reissue its certificate from the cluster's CA with the name "+trust.SharedName+
+			", or set the kubeconfig's tls-server-name to a name that all the apiservers have")
+	case err != nil:
+		c.expect(name, err, Fail, "start it, or open the way to it; behind NAT, rewrite its address with --address-map")
+	case status >= http.StatusInternalServerError:
+		c.expect(name, errors.New(readyz.Parse(status, body).Reason), Warn, "read the apiserver's log; clients avoid it until it is ready")
+	default:
+		c.expect(name, nil, Pass, "")
+	}
+}

@@ -1,0 +1,228 @@
+// Package controlplane is one xds-server replica: it joins discovery, health,
+// weights and policy into snapshots, and describes itself. It needs no leader
+// and no other replica.
+package controlplane
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/go-logr/logr"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/discovery"
+	"github.com/apilb/apilb/internal/feed"
+	"github.com/apilb/apilb/internal/health"
+	"github.com/apilb/apilb/internal/lease"
+	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/statefile"
+	"github.com/apilb/apilb/internal/transport"
+	"github.com/apilb/apilb/internal/writeback"
+	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+// Config describes a replica.
+type Config struct {
+	// Cluster and Alternates reach the cluster until its members are known.
+	Cluster    *rest.Config
+	Alternates []string
+	// Source makes the source of apiservers from the replica's own, balanced, client.
+	Source     func(kubernetes.Interface) discovery.Source
+	AddressMap address.Map
+	// Affinity is the default, unless the policy sets one.
+	Affinity balancer.Affinity
+	// Namespace holds the policy and the Leases.
+	Namespace string
+	// Advertise, if set, is the "host:port" at which clients can reach this replica.
+	Advertise string
+	StateFile string
+	// WriteBack keeps the kubernetes Service's endpoints equal to the healthy members.
+	WriteBack bool
+	// Etcd, if set, is published as a second cluster.
+	Etcd       *Backend
+	MaxStreams int
+	Log        logr.Logger
+}
+
+// Backend is a kind of server other than the apiservers.
+type Backend struct {
+	Source discovery.Source
+	Checks []health.Check
+}
+
+// ControlPlane is a replica. It implements the status service.
+type ControlPlane struct {
+	apilbv1.UnimplementedStatusServiceServer
+	// XDS is the service to register.
+	XDS *xdsserver.Server
+	// Client reaches the cluster through the replica's own endpoints, so it
+	// outlives the apiserver in the kubeconfig.
+	Client kubernetes.Interface
+
+	config           Config
+	instance string
+	pool             *pool.Pool
+	state            *statefile.Store
+	apiservers, etcd *pipeline
+	writer           *writeback.Writer
+
+	mu          sync.Mutex
+	policy      policy.Policy
+	policyErr   error
+	policyKnown bool
+	replicas    []string
+}
+
+// New checks the config. The caller must call Run.
+func New(config Config) (*ControlPlane, error) {
+	origin, err := transport.OriginOf(config.Cluster)
+	if err != nil {
+		return nil, fmt.Errorf("the kubeconfig's server: %w", err)
+	}
+	alternates, err := address.ParseAlternates(origin.Server, config.Alternates)
+	if err != nil {
+		return nil, fmt.Errorf("the kubeconfig's alternateServers: %w", err)
+	}
+	direct, err := health.NewDirect(config.Cluster)
+	if err != nil {
+		return nil, fmt.Errorf("the kubeconfig: %w", err)
+	}
+	c := &ControlPlane{
+		config: config,
+		instance: rand.Text(),
+		XDS:    xdsserver.New(config.MaxStreams, config.Log),
+		state:  statefile.New(config.StateFile, origin.String(), config.Log),
+	}
+	client := feed.Locate(balancer.Client{ID: config.Advertise}, "")
+	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})
+	balanced := transport.New(c.pool, origin, false).Config(config.Cluster)
+	balanced.QPS, balanced.Burst = 200, 400 // A fleet that reconnects brings as many tokens to review.
+	if c.Client, err = kubernetes.NewForConfig(balanced); err != nil {
+		c.pool.Close()
+		return nil, fmt.Errorf("the kubeconfig: %w", err)
+	}
+	if config.WriteBack {
+		c.writer = writeback.New(c.Client, config.Namespace)
+	}
+	c.apiservers = c.newPipeline(snapshot.APIServers, Backend{config.Source(c.Client), direct.Checks(config.Log)}, c.currentPolicy)
+	c.apiservers.addressMap, c.apiservers.onPublish = config.AddressMap, c.onPublish
+	if config.Etcd != nil {
+		// The policy speaks of apiservers, which often share their hosts with etcd.
+		c.etcd = c.newPipeline(snapshot.Etcd, *config.Etcd, func() (policy.Policy, bool) {
+			return policy.Policy{Affinity: balancer.AffinityClient}, true
+		})
+	}
+	return c, nil
+}
+
+func (c *ControlPlane) newPipeline(name string, backend Backend, rules func() (policy.Policy, bool)) *pipeline {
+	return &pipeline{
+		name: name, source: backend.Source, prober: health.NewProber(backend.Checks), policy: rules,
+		xds: c.XDS, log: c.config.Log.WithValues("cluster", name),
+	}
+}
+
+// Run works until ctx ends, and returns when all of it has stopped.
+func (c *ControlPlane) Run(ctx context.Context) {
+	defer c.pool.Close()
+	ctx = klog.NewContext(ctx, c.config.Log)
+	c.restore(ctx)
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(func() { c.apiservers.run(ctx) })
+	running.Go(func() { c.state.Run(ctx) })
+	running.Go(func() { policy.Watch(ctx, c.Client, c.config.Namespace, c.setPolicy) })
+	if c.etcd != nil {
+		running.Go(func() { c.etcd.run(ctx) })
+	}
+	if c.writer != nil {
+		running.Go(func() { c.writer.Run(ctx) })
+	}
+	if c.config.Advertise != "" {
+		running.Go(func() { lease.Source(c.Client, c.config.Namespace, lease.Replica)(ctx, c.setReplicas) })
+		running.Go(func() { c.advertise(ctx) })
+	}
+}
+
+// restore starts from the saved members and drains, so that the replica can
+// serve, and find the cluster, while the kubeconfig's server is down.
+func (c *ControlPlane) restore(ctx context.Context) {
+	saved := c.state.Load().Snapshot
+	c.policy = policy.Policy{Affinity: saved.Affinity, Servers: map[string]policy.Server{}}
+	var members []discovery.Member
+	for _, m := range saved.Members {
+		if hostPort, err := address.HostPort(m.Name); err == nil {
+			members = append(members, discovery.Member{Address: hostPort, Node: m.Node, Zone: m.Zone})
+			c.policy.Servers[hostPort] = policy.Server{Drain: m.Health == balancer.Draining}
+		}
+	}
+	c.pool.Update(saved)
+	c.apiservers.setMembers(ctx, members)
+}
+
+func (c *ControlPlane) onPublish(s snapshot.Snapshot) {
+	c.pool.Update(s)
+	c.state.Save(statefile.State{Snapshot: s})
+	if c.writer != nil {
+		c.writer.Set(s)
+	}
+}
+
+func (c *ControlPlane) setPolicy(p policy.Policy, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.policyErr, c.policyKnown = err, true; err == nil {
+		c.policy = p
+	}
+}
+
+func (c *ControlPlane) currentPolicy() (policy.Policy, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	p := c.policy
+	p.Affinity = cmp.Or(p.Affinity, c.config.Affinity)
+	return p, c.policyKnown
+}
+
+func (c *ControlPlane) setReplicas(members []discovery.Member) {
+	s := snapshot.Snapshot{Name: snapshot.Replicas}
+	var addresses []string
+	for _, m := range members[:min(len(members), snapshot.MaxMembers)] {
+		s.Members = append(s.Members, snapshot.Member{Address: m.Address, Endpoint: balancer.Endpoint{Name: m.Address}})
+		addresses = append(addresses, m.Address)
+	}
+	if _, err := c.XDS.Publish(s); err != nil {
+		c.config.Log.Error(err, "Cannot publish the replicas")
+	}
+	slices.Sort(addresses)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.replicas = addresses
+}
+
+func (c *ControlPlane) advertise(ctx context.Context) {
+	err := lease.Holder{
+		Client: c.Client, Namespace: c.config.Namespace, Role: lease.Replica, Member: discovery.Member{Address: c.config.Advertise},
+		Ready: func(context.Context) error {
+			if !c.XDS.Ready() {
+				return errors.New("no apiservers to serve yet")
+			}
+			return nil
+		},
+	}.Run(ctx)
+	if err != nil {
+		c.config.Log.Error(err, "Cannot withdraw this replica's Lease; it will expire")
+	}
+}

@@ -1,0 +1,50 @@
+package controlplane
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/apilb/apilb/internal/metric"
+	"github.com/apilb/apilb/internal/version"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+// Metrics returns the replica's metrics.
+func (c *ControlPlane) Metrics() prometheus.Collector {
+	perServer := func(name, help string, value func(*apilbv1.ServerStatus) float64) prometheus.Collector {
+		return metric.Gauge(name, help, func(emit metric.Emit) {
+			for _, p := range []*pipeline{c.apiservers, c.etcd} {
+				for _, s := range c.describe(p) {
+					emit(value(s), p.name, s.GetName())
+				}
+			}
+		}, "xds_cluster", "server")
+	}
+	counters := &c.XDS.Counters
+	return &metric.Set{
+		metric.Gauge("apilb_build_info", "Always 1, labelled with the version.", func(emit metric.Emit) { emit(1, version.String()) }, "version"),
+		perServer("apilb_server_healthy", "Whether a server passes its probes.",
+			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY) }),
+		perServer("apilb_server_draining", "Whether the policy drains a server.",
+			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetDraining()) }),
+		perServer("apilb_server_weight", "The weight that clients are given for a server.",
+			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetWeight()) }),
+		perServer("apilb_server_probe_latency_seconds", "The median time of the last five consistent reads from a server.",
+			func(s *apilbv1.ServerStatus) float64 { return s.GetLatency().AsDuration().Seconds() }),
+		perServer("apilb_server_reported_request_rate", "Requests a second to a server, as this replica's clients report them.",
+			(*apilbv1.ServerStatus).GetRequestRate),
+		perServer("apilb_server_reported_streams", "Watches and sidecar connections open on a server, as this replica's clients report them.",
+			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetOpenStreams()) }),
+		metric.Gauge("apilb_policy_valid", "Whether the policy ConfigMap, if there is one, is in force.", func(emit metric.Emit) {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			emit(metric.Bool(c.policyErr == nil))
+		}),
+		metric.Gauge("apilb_writeback_standing_back", "Whether write-back has stopped because something else writes the endpoints.",
+			func(emit metric.Emit) { emit(metric.Bool(c.writer != nil && c.writer.StandingBack())) }),
+		metric.Gauge("apilb_xds_clients", "Open ADS streams.", func(emit metric.Emit) { emit(float64(c.XDS.ClientCount())) }),
+		metric.Counter("apilb_xds_updates_total", "Snapshots that differed from the one before.", metric.Int(&counters.Updates)),
+		metric.Counter("apilb_xds_responses_total", "Responses sent to clients.", metric.Int(&counters.Responses)),
+		metric.Counter("apilb_xds_nacks_total", "Responses that a client rejected.", metric.Int(&counters.NACKs)),
+		metric.Counter("apilb_xds_refusals_total", "Streams ended for passing a limit.", metric.Int(&counters.Refusals)),
+	}
+}

@@ -1,0 +1,224 @@
+package controlplane
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/discovery"
+	"github.com/apilb/apilb/internal/health"
+	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/weights"
+	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+const (
+	// tick bounds the delay between a verdict and its push.
+	tick = 50 * time.Millisecond
+	// firstVerdicts is how long the first snapshot waits for probes and for the policy.
+	firstVerdicts = 2 * time.Second
+	// together is how close in time failures must be to point at the prober.
+	together = 2 * time.Second
+)
+
+// pipeline takes one cluster from discovery, through health and weights, to a snapshot.
+type pipeline struct {
+	name       string
+	source     discovery.Source
+	prober     *health.Prober
+	addressMap address.Map
+	// policy returns what is in force, and false until that is known.
+	policy func() (policy.Policy, bool)
+	xds    *xdsserver.Server
+	// onPublish gets each snapshot that differs from the last.
+	onPublish func(snapshot.Snapshot)
+	log       logr.Logger
+
+	// These belong to run.
+	weights   weights.Controller
+	published snapshot.Snapshot
+	observed  time.Time
+	local     []balancer.Client
+	clients   int
+
+	mu      sync.Mutex
+	members []discovery.Member
+	found   time.Time
+	servers []server
+}
+
+// server is all that is known of one member.
+type server struct {
+	// Member is as published, and verdict as probed. They differ in a drain, and when all look bad.
+	snapshot.Member
+	verdict  health.Verdict
+	draining bool
+	operator uint32
+}
+
+func (p *pipeline) run(ctx context.Context) {
+	var running sync.WaitGroup
+	defer p.prober.Wait()
+	defer running.Wait()
+	running.Go(func() { p.source(ctx, func(members []discovery.Member) { p.setMembers(ctx, members) }) })
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			p.step(time.Now())
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member) {
+	// An empty list never replaces a good one.
+	if len(members) == 0 {
+		return
+	}
+	members = slices.SortedFunc(slices.Values(members), func(a, b discovery.Member) int {
+		return cmp.Or(cmp.Compare(a.Address, b.Address), cmp.Compare(a.Node, b.Node))
+	})
+	members = slices.CompactFunc(members, func(a, b discovery.Member) bool { return a.Address == b.Address })
+	members = members[:min(len(members), snapshot.MaxMembers)]
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if slices.Equal(members, p.members) {
+		return
+	}
+	var addresses []string
+	for _, m := range members {
+		addresses = append(addresses, p.addressMap.Apply(m.Address))
+	}
+	p.members, p.found = members, cmp.Or(p.found, time.Now())
+	p.prober.Set(ctx, addresses)
+	p.log.Info("Members changed", "addresses", addresses)
+}
+
+func (p *pipeline) step(now time.Time) {
+	p.mu.Lock()
+	members, found, before := p.members, p.found, p.servers
+	verdicts := p.prober.Verdicts()
+	p.mu.Unlock()
+	rules, known := p.policy()
+
+	servers := make([]server, len(members))
+	for i, m := range members {
+		s := &servers[i]
+		s.Name, s.Address, s.Node, s.Zone = m.Address, p.addressMap.Apply(m.Address), m.Node, m.Zone
+		s.verdict = verdicts[s.Address]
+		s.Health, s.Reason, s.Leader = s.verdict.Health, s.verdict.Reason, s.verdict.Leader
+		s.operator, s.draining = rules.For(m.Address, m.Node)
+		s.operator = cmp.Or(s.operator, m.Weight, policy.DefaultWeight)
+		known = known && !s.verdict.Since.IsZero()
+	}
+	if len(servers) == 0 || before == nil && !known && now.Sub(found) < firstVerdicts {
+		return
+	}
+	spareTheLast(servers)
+	for i, s := range servers {
+		if s.draining && s.Health == balancer.Healthy {
+			servers[i].Health, servers[i].Reason = balancer.Draining, "drained by the policy"
+		}
+	}
+	p.weigh(now, servers, rules.Affinity)
+	p.logVerdicts(before, servers)
+	p.mu.Lock()
+	p.servers = servers
+	p.mu.Unlock()
+	p.publish(servers, rules.Affinity)
+}
+
+// spareTheLast handles a cluster in which every server looks bad. The fault may
+// be this replica's, so the servers that failed last are published as healthy,
+// and clients judge those for themselves.
+func spareTheLast(servers []server) {
+	var last time.Time
+	for _, s := range servers {
+		if s.Health != balancer.Unhealthy {
+			return
+		}
+		if s.verdict.Since.After(last) {
+			last = s.verdict.Since
+		}
+	}
+	for i, s := range servers {
+		if last.Sub(s.verdict.Since) <= together {
+			servers[i].Health, servers[i].Reason = balancer.Healthy, ""
+		}
+	}
+}
+
+func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affinity) {
+	inputs := make([]weights.Server, len(servers))
+	endpoints := make([]*balancer.Endpoint, len(servers))
+	names := map[string]string{}
+	for i, s := range servers {
+		inputs[i] = weights.Server{Name: s.Name, Operator: s.operator, Serving: s.Health == balancer.Healthy, Latency: s.verdict.Latency}
+		endpoints[i], names[s.Address] = &servers[i].Endpoint, s.Name
+	}
+	for name, weight := range p.weights.Weights(now, inputs) {
+		endpoints[slices.IndexFunc(endpoints, func(e *balancer.Endpoint) bool { return e.Name == name })].Weight = weight
+	}
+	if now.Sub(p.observed) >= time.Second {
+		p.observed = now
+		var reports []weights.Report
+		for _, load := range p.xds.Loads(p.name) {
+			reports = append(reports, weights.Report{Server: names[load.Address], Rate: load.Rate})
+		}
+		p.weights.Observe(now, reports)
+		identities := p.xds.Identities(p.name)
+		p.local, p.clients = nil, len(identities)
+		for _, id := range identities {
+			if id.Effective(affinity) == balancer.AffinityLocal {
+				p.local = append(p.local, id.Client)
+			}
+		}
+	}
+	weights.Spill(endpoints, p.local, p.clients)
+}
+
+func (p *pipeline) logVerdicts(before, after []server) {
+	for _, s := range after {
+		i := slices.IndexFunc(before, func(old server) bool { return old.Name == s.Name })
+		if !s.verdict.Since.IsZero() && (i < 0 || !before[i].verdict.Since.Equal(s.verdict.Since) || before[i].draining != s.draining) {
+			p.log.Info("Health changed", "server", s.Name, "health", s.verdict.Health.String(), "reason", s.verdict.Reason, "draining", s.draining)
+		}
+	}
+}
+
+func (p *pipeline) publish(servers []server, affinity balancer.Affinity) {
+	next := snapshot.Snapshot{Name: p.name, Affinity: affinity}
+	for _, s := range servers {
+		next.Members = append(next.Members, s.Member)
+	}
+	if next.Affinity == p.published.Affinity && slices.Equal(next.Members, p.published.Members) {
+		return
+	}
+	p.published = next
+	if _, err := p.xds.Publish(next); err != nil {
+		p.log.Error(err, "Cannot publish the endpoints")
+	}
+	if p.onPublish != nil {
+		p.onPublish(next)
+	}
+}
+
+// view returns the servers as last published. A nil pipeline has none.
+func (p *pipeline) view() []server {
+	if p == nil {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.servers
+}

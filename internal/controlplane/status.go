@@ -1,0 +1,101 @@
+package controlplane
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+const maxListedClients = 1000
+
+// GetStatus implements the status service.
+func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusRequest) (*apilbv1.GetStatusResponse, error) {
+	rules, _ := c.currentPolicy()
+	resp := &apilbv1.GetStatusResponse{
+		Version:     c.XDS.Version(snapshot.APIServers),
+		Affinity:    xdsnode.AffinityToProto(rules.Affinity),
+		Servers:     c.describe(c.apiservers),
+		EtcdMembers: c.describe(c.etcd),
+
+		AdvertisedAddress: c.config.Advertise, Instance: c.instance,
+	}
+	c.mu.Lock()
+	if resp.Replicas = c.replicas; c.policyErr != nil {
+		resp.PolicyError = c.policyErr.Error()
+	}
+	c.mu.Unlock()
+
+	clients := c.XDS.Clients()
+	attention := func(client xdsserver.Client) int {
+		return slices.Index([]bool{client.Rejection != "", !client.UpToDate, true}, true)
+	}
+	slices.SortFunc(clients, func(a, b xdsserver.Client) int {
+		return cmp.Or(cmp.Compare(attention(a), attention(b)), cmp.Compare(a.ID, b.ID), cmp.Compare(a.Peer, b.Peer))
+	})
+	for _, client := range clients {
+		if resp.ClientCount++; !client.UpToDate {
+			resp.StaleClientCount++
+		}
+		if resp.GetClientCount() <= min(req.GetMaxClients(), maxListedClients) {
+			resp.Clients = append(resp.Clients, &apilbv1.ClientStatus{
+				Id: client.ID, Kind: client.Kind, Peer: client.Peer, UpToDate: client.UpToDate, Rejection: client.Rejection,
+				Affinity: xdsnode.AffinityToProto(client.Effective(rules.Affinity)), Connected: timestamppb.New(client.Connected),
+			})
+		}
+	}
+	return resp, nil
+}
+
+func (c *ControlPlane) describe(p *pipeline) []*apilbv1.ServerStatus {
+	var all []*apilbv1.ServerStatus
+	byAddress := map[string]*apilbv1.ServerStatus{}
+	for _, s := range p.view() {
+		status := &apilbv1.ServerStatus{
+			Name: s.Name, Address: s.Address, Node: s.Node, Zone: s.Zone, Leader: s.Leader,
+			Health: healthToProto(s.verdict.Health), Reason: s.verdict.Reason, Latency: durationpb.New(s.verdict.Latency),
+			Draining: s.draining, OperatorWeight: s.operator, Weight: s.Weight,
+		}
+		if !s.verdict.Since.IsZero() {
+			status.Since = timestamppb.New(s.verdict.Since)
+		}
+		all, byAddress[s.Address] = append(all, status), status
+	}
+	if len(all) == 0 {
+		return nil
+	}
+	for _, load := range c.XDS.Loads(p.name) {
+		if status := byAddress[load.Address]; status != nil {
+			status.RequestRate += load.Rate
+			status.RequestsInFlight += load.InFlight
+			status.OpenStreams += load.Streams
+		}
+	}
+	for _, status := range all {
+		status.RequestRate = math.Round(status.GetRequestRate()*100) / 100
+	}
+	return all
+}
+
+func healthToProto(h balancer.Health) apilbv1.Health {
+	switch h {
+	case balancer.Healthy:
+		return apilbv1.Health_HEALTH_HEALTHY
+	case balancer.Degraded:
+		return apilbv1.Health_HEALTH_SLOW
+	default:
+		return apilbv1.Health_HEALTH_UNHEALTHY
+	}
+}
+
+// Servers describes the apiservers, without the cost of describing the clients.
+func (c *ControlPlane) Servers() []*apilbv1.ServerStatus { return c.describe(c.apiservers) }

@@ -1,0 +1,112 @@
+// Package fleet asks every xds-server replica for its status. Each knows only
+// its own clients, so only their sum says how loaded a server is.
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/apilb/apilb/internal/bootstrap"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+const timeout = 3 * time.Second
+
+// View is what the replicas say.
+type View struct {
+	// Status has the first replica's verdicts, and the load and clients of all.
+	Status *apilbv1.GetStatusResponse
+	// Replicas are the answers as they came.
+	Replicas []*apilbv1.GetStatusResponse
+	// Unreached says why each of the other replicas is missing.
+	Unreached []error
+}
+
+// Ask asks the replicas in the bootstrap, and those they advertise. It fails only if none answers.
+func Ask(ctx context.Context, config bootstrap.Config, maxClients uint32) (View, error) {
+	var v View
+	v.ask(ctx, config.Servers, maxClients)
+	if len(v.Replicas) == 0 {
+		return v, fmt.Errorf("no xds-server answered; name one with --xds-server: %w", errors.Join(v.Unreached...))
+	}
+	var others []bootstrap.Server
+	for _, hostPort := range v.Replicas[0].GetReplicas() {
+		asked := slices.ContainsFunc(config.Servers, func(s bootstrap.Server) bool { return s.Address == hostPort }) ||
+			slices.ContainsFunc(v.Replicas, func(r *apilbv1.GetStatusResponse) bool { return r.GetAdvertisedAddress() == hostPort })
+		if sibling, allowed := config.Servers[0].Sibling(hostPort); allowed && !asked {
+			others = append(others, sibling)
+		}
+	}
+	v.ask(ctx, others, maxClients)
+	v.merge()
+	return v, nil
+}
+
+func (v *View) ask(ctx context.Context, servers []bootstrap.Server, maxClients uint32) {
+	answers, errs := make([]*apilbv1.GetStatusResponse, len(servers)), make([]error, len(servers))
+	var asking sync.WaitGroup
+	for i, s := range servers {
+		asking.Go(func() { answers[i], errs[i] = askOne(ctx, s, maxClients) })
+	}
+	asking.Wait()
+	for i, answer := range answers {
+		if errs[i] != nil {
+			v.Unreached = append(v.Unreached, fmt.Errorf("xds-server %s: %s", servers[i].Address, status.Convert(errs[i]).Message()))
+			continue
+		}
+		// One replica may answer at two addresses.
+		same := func(r *apilbv1.GetStatusResponse) bool { return r.GetInstance() == answer.GetInstance() }
+		if !slices.ContainsFunc(v.Replicas, same) {
+			v.Replicas = append(v.Replicas, answer)
+		}
+	}
+}
+
+func askOne(ctx context.Context, server bootstrap.Server, maxClients uint32) (*apilbv1.GetStatusResponse, error) {
+	conn, err := server.Dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return apilbv1.NewStatusServiceClient(conn).GetStatus(ctx, &apilbv1.GetStatusRequest{MaxClients: maxClients})
+}
+
+func (v *View) merge() {
+	v.Status = proto.CloneOf(v.Replicas[0])
+	for _, r := range v.Replicas[1:] {
+		v.Status.Clients = append(v.Status.Clients, r.GetClients()...)
+		v.Status.ClientCount += r.GetClientCount()
+		v.Status.StaleClientCount += r.GetStaleClientCount()
+		addLoad(v.Status.GetServers(), r.GetServers())
+		addLoad(v.Status.GetEtcdMembers(), r.GetEtcdMembers())
+	}
+}
+
+func addLoad(sums, more []*apilbv1.ServerStatus) {
+	for _, sum := range sums {
+		if s := Find(more, sum.GetName()); s != nil {
+			sum.RequestRate += s.GetRequestRate()
+			sum.RequestsInFlight += s.GetRequestsInFlight()
+			sum.OpenStreams += s.GetOpenStreams()
+		}
+	}
+}
+
+// Find returns the server with a name, or nil.
+func Find(servers []*apilbv1.ServerStatus, name string) *apilbv1.ServerStatus {
+	for _, s := range servers {
+		if s.GetName() == name {
+			return s
+		}
+	}
+	return nil
+}

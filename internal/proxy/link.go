@@ -1,0 +1,144 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/apilb/apilb/internal/pool"
+)
+
+const (
+	// leaveSpread is the time over which a draining server's connections are closed.
+	leaveSpread = 10 * time.Second
+	// A connection that is moved by choice is closed after lull without
+	// traffic, so as not to cut a request, or in any case after lullPatience.
+	lull         = 100 * time.Millisecond
+	lullPatience = 10 * time.Second
+)
+
+// link is one client connection and its upstream. It is the server's user in the pool.
+type link struct {
+	proxy            *Proxy
+	server           *pool.Server
+	client, upstream *net.TCPConn
+	stream           uint64
+	traffic          *atomic.Int64
+	// active is when bytes last passed, in Unix nanoseconds. Those sent to a failed server do not count.
+	active atomic.Int64
+	// directions counts those that are still open.
+	directions atomic.Int32
+
+	mu sync.Mutex
+	// abort is set while the link is being opened.
+	abort context.CancelFunc
+	// timer closes the link for the standing in planned.
+	timer   *time.Timer
+	planned pool.Standing
+	closed  bool
+	// finish is called once both directions have ended.
+	finish func()
+}
+
+func (p *Proxy) newLink(client *net.TCPConn, s *pool.Server, stream uint64) *link {
+	traffic, _ := p.traffic.LoadOrStore(s.Target().HostPort, &atomic.Int64{})
+	return &link{proxy: p, server: s, client: client, traffic: traffic.(*atomic.Int64), stream: stream}
+}
+
+func (l *link) start(ctx context.Context, done func()) {
+	stop := context.AfterFunc(ctx, l.close)
+	l.finish = func() {
+		stop()
+		l.close()
+		l.server.End(l, true)
+		done()
+	}
+	l.directions.Store(2)
+	go l.pump(l.client, l.upstream)
+	go l.pump(l.upstream, l.client)
+	l.Reconsider(l.server.Standing())
+}
+
+// pump copies one direction. An EOF is passed on as a half-close, and an error ends both.
+func (l *link) pump(to, from *net.TCPConn) {
+	err := copyBytes(to, from, func() {
+		if from == l.upstream || l.server.Standing() < pool.Flee {
+			l.active.Store(time.Now().UnixNano())
+		}
+		if from == l.upstream {
+			l.traffic.Add(1)
+			l.server.Heard(true)
+		}
+	})
+	if !errors.Is(err, io.EOF) || to.CloseWrite() != nil {
+		l.close()
+	}
+	if l.directions.Add(-1) == 0 {
+		l.finish()
+	}
+}
+
+func (l *link) close() {
+	l.mu.Lock()
+	l.closed = true
+	l.cancelLocked()
+	l.mu.Unlock()
+	l.client.Close()
+	l.upstream.Close()
+}
+
+func (l *link) cancelLocked() {
+	if l.timer != nil {
+		l.timer.Stop()
+		l.timer = nil
+	}
+}
+
+// Reconsider implements pool.User. Closing is the only way to move a
+// connection: the client then dials again, and gets the best server.
+func (l *link) Reconsider(standing pool.Standing) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	spread, patience := leaveSpread, lullPatience
+	switch {
+	case l.abort != nil && standing >= pool.Flee:
+		l.abort()
+		return
+	case l.abort != nil || l.closed:
+		return
+	case standing >= pool.Flee:
+		// A server that is dead sends nothing, so this is at once unless it is still answering.
+		spread, patience = 0, lull
+	case standing == pool.Leave:
+	case l.proxy.Rebalance > 0 && l.proxy.Pool.Pick(pool.Choice{Stream: l.stream}) != l.server:
+		spread = l.proxy.Rebalance
+	default:
+		l.cancelLocked()
+		return
+	}
+	if l.timer != nil && standing == l.planned {
+		return
+	}
+	l.cancelLocked()
+	delay := rand.N(spread + 1) //nolint:gosec // Spreads load; guards nothing.
+	deadline := time.Now().Add(delay + patience)
+	var timer *time.Timer
+	timer = time.AfterFunc(delay, func() {
+		l.mu.Lock()
+		current := l.timer == timer
+		wait := min(lull-time.Since(time.Unix(0, l.active.Load())), time.Until(deadline))
+		if current && wait > 0 {
+			timer.Reset(wait)
+		}
+		l.mu.Unlock()
+		if current && wait <= 0 {
+			l.close()
+		}
+	})
+	l.timer, l.planned = timer, standing
+}

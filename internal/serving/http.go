@@ -1,0 +1,126 @@
+package serving
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"net/url"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	grpchealth "google.golang.org/grpc/health"
+	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/authn"
+)
+
+type connKey struct{}
+
+func newHTTPServer(handler http.Handler) *http.Server {
+	return &http.Server{
+		Handler: handler, ReadHeaderTimeout: greetingTimeout, IdleTimeout: time.Minute, WriteTimeout: 2 * time.Minute, MaxHeaderBytes: 32 << 10,
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return context.WithValue(ctx, connKey{}, conn) },
+	}
+}
+
+func (s *server) routes() http.Handler {
+	private := s.metricsRoutes()
+	private.Handle("GET /", s.Page)
+	if s.Profiling {
+		private.HandleFunc("GET /debug/pprof/", pprof.Index)
+		private.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+		private.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+	}
+	mux := s.probeRoutes()
+	mux.Handle("/", s.protect(private))
+	return mux
+}
+
+func (s *server) protect(next http.Handler) http.Handler {
+	loopback := address.IsLoopback(address.HostOf(s.Listener.Addr().String()))
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if s.TLS == nil && loopback && !address.IsLoopback((&url.URL{Host: r.Host}).Hostname()) {
+			// A web page could otherwise reach loopback by pointing its own name at it.
+			http.Error(w, "ask for this page by a loopback address, such as 127.0.0.1", http.StatusForbidden)
+			return
+		}
+		conn, _ := r.Context().Value(connKey{}).(net.Conn)
+		switch err := s.Auth.Check(r.Context(), tlsState(conn), r.Header.Get("Authorization")); {
+		case err == nil:
+			next.ServeHTTP(w, r)
+		case errors.Is(err, authn.ErrUnavailable):
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		default:
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			http.Error(w, err.Error(), http.StatusUnauthorized)
+		}
+	})
+}
+
+func (s *server) metricsRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", s.Metrics)
+	return mux
+}
+
+type check struct {
+	name string
+	ok   func() bool
+}
+
+// probeRoutes answers as kube-apiserver does. /livez covers only the process,
+// so that an outage of the cluster never restarts it.
+func (s *server) probeRoutes() *http.ServeMux {
+	ping := check{"ping", func() bool { return true }}
+	mux := http.NewServeMux()
+	mux.Handle("GET /livez", probe("livez", ping))
+	mux.Handle("GET /healthz", probe("healthz", ping))
+	mux.Handle("GET /readyz", probe("readyz", ping, check{"snapshot", s.Ready}, check{"shutdown", func() bool { return !s.stopping.Load() }}))
+	return mux
+}
+
+func probe(name string, checks ...check) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var report strings.Builder
+		passed := true
+		for _, c := range checks {
+			switch {
+			case slices.Contains(r.URL.Query()["exclude"], c.name):
+				fmt.Fprintf(&report, "[+]%s excluded: ok\n", c.name)
+			case c.ok():
+				fmt.Fprintf(&report, "[+]%s ok\n", c.name)
+			default:
+				passed = false
+				fmt.Fprintf(&report, "[-]%s failed\n", c.name)
+			}
+		}
+		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+		switch {
+		case !passed:
+			http.Error(w, report.String()+name+" check failed", http.StatusInternalServerError)
+		case r.URL.Query().Has("verbose"):
+			fmt.Fprintf(w, "%s%s check passed\n", report.String(), name)
+		default:
+			fmt.Fprint(w, "ok")
+		}
+	}
+}
+
+// followReadiness returns the gRPC health service. Readiness comes once, and stays until shutdown.
+func (s *server) followReadiness(ctx context.Context, running *sync.WaitGroup) *grpchealth.Server {
+	health := grpchealth.NewServer()
+	health.SetServingStatus("", healthv1.HealthCheckResponse_NOT_SERVING)
+	running.Go(func() {
+		if wait.PollUntilContextCancel(ctx, 20*time.Millisecond, true, func(context.Context) (bool, error) { return s.Ready(), nil }) == nil {
+			health.SetServingStatus("", healthv1.HealthCheckResponse_SERVING)
+		}
+	})
+	return health
+}

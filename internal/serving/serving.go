@@ -1,0 +1,124 @@
+// Package serving runs xds-server's ports. One port carries gRPC and HTTP, so
+// the status page has the same TLS and the same credentials as xDS.
+package serving
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/net/netutil"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+
+	"github.com/apilb/apilb/internal/authn"
+	"github.com/apilb/apilb/internal/xdsserver"
+)
+
+// Protocols is the ALPN list for Config.TLS. A browser offers both and gets the
+// first, while gRPC offers only the second.
+func Protocols() []string { return []string{"http/1.1", "h2"} }
+
+// Config describes what to serve.
+type Config struct {
+	Listener net.Listener
+	// ProbeListener and MetricsListener, if set, are plaintext ports for those alone.
+	ProbeListener, MetricsListener net.Listener
+	// TLS is nil for plaintext.
+	TLS  *tls.Config
+	Auth *authn.Authenticator
+	// MaxConnections bounds the main port. More wait in the kernel's queue.
+	MaxConnections int
+	// Register adds the gRPC services.
+	Register func(*grpc.Server)
+	// Ready reports whether there is anything to serve.
+	Ready         func() bool
+	Page, Metrics http.Handler
+	Profiling     bool
+	// ShutdownDelay is how long to go on serving, while unready, after ctx ends.
+	ShutdownDelay time.Duration
+}
+
+type server struct {
+	Config
+	stopping atomic.Bool
+}
+
+// Run serves until ctx ends and the delay has passed, and closes the listeners.
+func Run(ctx context.Context, config Config) {
+	s := &server{Config: config}
+	g := grpc.NewServer(append(xdsserver.ServerOptions(),
+		grpc.Creds(handshaken{insecure.NewCredentials()}),
+		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+			if err := s.admit(ctx, info.FullMethod); err != nil {
+				return nil, err
+			}
+			return next(ctx, req)
+		}),
+		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
+			if err := s.admit(stream.Context(), info.FullMethod); err != nil {
+				return err
+			}
+			return next(service, stream)
+		}),
+	)...)
+	s.Register(g)
+
+	var running sync.WaitGroup
+	defer running.Wait()
+	health := s.followReadiness(ctx, &running)
+	healthv1.RegisterHealthServer(g, health)
+
+	toGRPC, toHTTP := newQueue(s.Listener.Addr()), newQueue(s.Listener.Addr())
+	listener := netutil.LimitListener(s.Listener, s.MaxConnections)
+	running.Go(func() { split(context.WithoutCancel(ctx), listener, s.TLS, toGRPC, toHTTP) })
+	running.Go(func() { _ = g.Serve(toGRPC) })
+	// xDS streams never end by themselves, so there is nothing to wait for.
+	defer g.Stop()
+	defer listener.Close()
+	for l, handler := range map[net.Listener]http.Handler{toHTTP: s.routes(), s.ProbeListener: s.probeRoutes(), s.MetricsListener: s.metricsRoutes()} {
+		if l != nil {
+			h := newHTTPServer(handler)
+			defer h.Close()
+			running.Go(func() { _ = h.Serve(l) })
+		}
+	}
+
+	<-ctx.Done()
+	s.stopping.Store(true)
+	health.Shutdown()
+	time.Sleep(s.ShutdownDelay)
+}
+
+// admit lets health checks through, as it does /livez and /readyz.
+func (s *server) admit(ctx context.Context, method string) error {
+	if s.Auth == nil || strings.HasPrefix(method, "/grpc.health.v1.Health/") {
+		return nil
+	}
+	var state *tls.ConnectionState
+	if p, found := peer.FromContext(ctx); found {
+		if info, is := p.AuthInfo.(credentials.TLSInfo); is {
+			state = &info.State
+		}
+	}
+	switch err := s.Auth.Check(ctx, state, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")); {
+	case err == nil:
+		return nil
+	case errors.Is(err, authn.ErrUnavailable):
+		return status.Error(codes.Unavailable, err.Error())
+	default:
+		return status.Error(codes.Unauthenticated, err.Error())
+	}
+}
