@@ -35,6 +35,8 @@ type ServerStatus struct {
 	Latency time.Duration
 	// Requests counts those sent to it, with repeats and hedges.
 	Requests int64
+	// Pings counts the client's own checks of it, which Requests leaves out.
+	Pings int64
 	// InFlight counts open requests, and Watches open watches and logs.
 	InFlight, Watches int64
 }
@@ -63,7 +65,7 @@ func (b *Balancer) Status() Status {
 		if !s.Withdrawn {
 			status.Servers = append(status.Servers, ServerStatus{
 				URL: s.Target.String(), Advertised: s.Advertised != "", Health: s.Health, Reason: s.Reason, Weight: s.Weight,
-				Latency: s.Latency, Requests: s.Issued, InFlight: s.InFlight, Watches: s.Streams,
+				Latency: s.Latency, Requests: s.Issued, Pings: s.Pings, InFlight: s.InFlight, Watches: s.Streams,
 			})
 		}
 	}

@@ -75,6 +75,7 @@ func (s *Server) Check(urgency Urgency, pinger Pinger) {
 func (s *Server) Vet(ctx context.Context, pinger Pinger) bool {
 	// Marked first, so that a burst of errors costs one ping.
 	s.vetted.Store(true)
+	s.pings.Add(1)
 	ctx, cancel := context.WithTimeout(ctx, maxPatience)
 	defer cancel()
 	fault, detail := pinger(ctx)
@@ -182,6 +183,7 @@ func (s *Server) ping() {
 
 	ctx, cancel := context.WithCancel(p.ctx)
 	defer cancel()
+	s.pings.Add(1)
 	results := make(chan pingResult, 1)
 	go func() {
 		fault, detail := pinger(ctx)

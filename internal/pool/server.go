@@ -35,7 +35,7 @@ type Server struct {
 	events atomic.Int64
 	// stale counts answers since the last fresh one.
 	stale           atomic.Int64
-	issued, streams atomic.Int64
+	issued, streams, pings atomic.Int64
 	vetted          atomic.Bool
 	accused         atomic.Bool
 

@@ -22,6 +22,8 @@ type Status struct {
 	Withdrawn bool
 	// Issued counts all users so far. InFlight and Streams count those still open.
 	Issued, InFlight, Streams int64
+	// Pings counts the checks made.
+	Pings int64
 }
 
 // Status describes the servers, in order of address.
@@ -35,7 +37,7 @@ func (p *Pool) Status() []Status {
 		status := Status{
 			Target: l.target, Advertised: l.member.Address, Health: s.Health(), Weight: max(l.member.Weight, 1),
 			Latency: s.Load.Latency(), Withdrawn: s.withdrawn != 0,
-			Issued: s.issued.Load(), InFlight: s.Load.InFlight(), Streams: s.streams.Load(),
+			Issued: s.issued.Load(), InFlight: s.Load.InFlight(), Streams: s.streams.Load(), Pings: s.pings.Load(),
 		}
 		if cause, detail := s.causeLocked(); cause != "" {
 			status.Reason = cause + ": " + detail

@@ -1,0 +1,54 @@
+BUF_VERSION      := v1.75.0
+LINT_VERSION     := v2.15.0
+PROTOC_GO        := v1.36.12
+PROTOC_GO_GRPC   := v1.6.2
+
+APILB_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/apilb
+export APILB_CACHE
+TOOLS := $(APILB_CACHE)/tools
+
+ifeq ($(shell command -v go),)
+$(error Go is not on PATH: install Go 1.26 or later)
+endif
+
+.PHONY: build demo test bench lint generate check-generated
+
+build: ## Build bin/xds-server and bin/apilb.
+	go build -o bin/ ./cmd/...
+
+demo: ## Show a plain and a balanced client side by side while their apiserver fails.
+	@echo "==> Building the demo"
+	@go build -C e2e -o ../bin/demo ./cmd/demo
+	@bin/demo
+
+test: ## Run the unit and end-to-end tests.
+	go test -race ./...
+	go test -C e2e -race -count=1 -timeout 30m -v . $(TESTFLAGS)
+
+bench: ## Compare apilb with its peers. ONLY=hang,kill runs some; ONLY=list names them all.
+	@go build -C e2e -o ../bin/bench ./cmd/bench
+	@bin/bench -only '$(ONLY)' $(BENCHFLAGS)
+
+# $(call tool,NAME,PACKAGE,VERSION) installs a pinned tool once.
+define tool
+	@test -e $(TOOLS)/.$(1)-$(3) || { echo "==> Fetching and building $(1) $(3)"; \
+		GOBIN=$(TOOLS) go install $(2)@$(3) && rm -f $(TOOLS)/.$(1)-v* && touch $(TOOLS)/.$(1)-$(3); }
+endef
+
+.PHONY: buf
+buf:
+	$(call tool,buf,github.com/bufbuild/buf/cmd/buf,$(BUF_VERSION))
+	$(call tool,protoc-gen-go,google.golang.org/protobuf/cmd/protoc-gen-go,$(PROTOC_GO))
+	$(call tool,protoc-gen-go-grpc,google.golang.org/grpc/cmd/protoc-gen-go-grpc,$(PROTOC_GO_GRPC))
+
+generate: buf ## Regenerate the Go code in proto/.
+	PATH="$(TOOLS):$$PATH" buf generate
+
+check-generated: buf ## Fail if the Go code in proto/ is stale.
+	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && PATH="$(TOOLS):$$PATH" buf generate -o "$$out" && \
+		diff -r -x '*.proto' proto "$$out/proto" || { echo "The generated code is stale: run make generate"; exit 1; }
+
+lint: check-generated ## Run buf lint, go vet and golangci-lint on both modules.
+	$(call tool,golangci-lint,github.com/golangci/golangci-lint/v2/cmd/golangci-lint,$(LINT_VERSION))
+	$(TOOLS)/buf lint
+	for module in . e2e; do (cd $$module && go mod tidy -diff && go vet ./... && $(TOOLS)/golangci-lint run) || exit 1; done

@@ -1,0 +1,153 @@
+package cluster
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/internal/testpki"
+)
+
+// Etcd is an etcd cluster.
+type Etcd struct {
+	// Members are all that were ever started.
+	Members []*EtcdMember
+	// TLS is a client's config, or nil for plaintext.
+	TLS *tls.Config
+
+	ca    *testpki.Pair
+	token string
+}
+
+// EtcdMember is one etcd process.
+type EtcdMember struct {
+	*Process
+	// Address and URL are for clients.
+	Address, URL    string
+	PeerIP, PeerURL string
+	// Client talks to this member alone.
+	Client *clientv3.Client
+	name   string
+}
+
+var etcdMembers atomic.Int32
+
+// StartEtcd runs a cluster until the test ends. With a CA, clients need mutual TLS.
+func StartEtcd(t T, size int, ca *testpki.Pair) *Etcd {
+	e := &Etcd{ca: ca, token: rand.Text()}
+	if ca != nil {
+		e.TLS = ca.Config(ca.Issue("client"))
+	}
+	var peers []string
+	for range size {
+		m := e.Plan()
+		peers = append(peers, m.name+"="+m.PeerURL)
+	}
+	for _, m := range e.Members {
+		e.start(t, m, "new", peers)
+	}
+	for _, m := range e.Members {
+		m.AwaitReady(t)
+	}
+	return e
+}
+
+// Plan chooses a new member's name and addresses. The name has dots, as a node's may.
+func (e *Etcd) Plan() *EtcdMember {
+	n := int(etcdMembers.Add(1))
+	m := &EtcdMember{name: fmt.Sprintf("cp%d.example", n), Address: Address(IP(100 + n%50)), PeerIP: IP(150 + n%50)}
+	m.URL, m.PeerURL = "http://"+m.Address, "http://"+Address(m.PeerIP)
+	if e.ca != nil {
+		m.URL = "https://" + m.Address
+	}
+	e.Members = append(e.Members, m)
+	return m
+}
+
+// Join starts a planned member that the cluster has been told of.
+func (e *Etcd) Join(t T, m *EtcdMember, added *clientv3.MemberAddResponse) {
+	var peers []string
+	for _, other := range added.Members {
+		if other.ID == added.Member.ID {
+			other.Name = m.name
+		}
+		peers = append(peers, other.Name+"="+other.PeerURLs[0])
+	}
+	e.start(t, m, "existing", peers)
+	m.AwaitPort(t, m.Address)
+}
+
+func (e *Etcd) start(t T, m *EtcdMember, state string, peers []string) {
+	dir := Dir(t)
+	args := []string{
+		Program(t, programs.Etcd), "--name=" + m.name, "--data-dir=" + filepath.Join(dir, "data"), "--log-level=warn",
+		"--listen-client-urls=" + m.URL, "--advertise-client-urls=" + m.URL,
+		"--listen-peer-urls=" + m.PeerURL, "--initial-advertise-peer-urls=" + m.PeerURL,
+		"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=" + state, "--initial-cluster-token=" + e.token,
+		// Only processes are killed here, and the page cache outlives them.
+		"--unsafe-no-fsync",
+		// This check makes each change of membership wait five seconds.
+		"--strict-reconfig-check=false",
+	}
+	if e.ca != nil {
+		ca, _ := e.ca.Write(dir, "ca")
+		cert, key := e.ca.Issue(m.name, "localhost", m.Address[:strings.Index(m.Address, ":")]).Write(dir, "server")
+		args = append(args, "--client-cert-auth", "--trusted-ca-file="+ca, "--cert-file="+cert, "--key-file="+key)
+	}
+	m.Process = Spawn(t, m.name, args...)
+	var err error
+	m.Client, err = clientv3.New(clientv3.Config{Endpoints: []string{m.URL}, TLS: e.TLS, Logger: zap.NewNop()})
+	Must(t, err)
+	t.Cleanup(func() { m.Client.Close() })
+}
+
+// AwaitReady waits until the member can read through the quorum.
+func (m *EtcdMember) AwaitReady(t T) {
+	m.AwaitPort(t, m.Address)
+	m.Await(t, "serves", func() error {
+		m.Client.ActiveConnection().ResetConnectBackoff()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err := m.Client.Get(ctx, "health")
+		return err
+	})
+}
+
+// Roles waits for a leader, and returns it and the other members that run.
+func (e *Etcd) Roles(t T) (leader *EtcdMember, followers []*EtcdMember) {
+	Eventually(t, "etcd has a leader", func() error {
+		leader, followers = nil, nil
+		for _, m := range e.Members {
+			if m.Process == nil || !m.Running() {
+				continue
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			status, err := m.Client.Status(ctx, m.URL)
+			if cancel(); err == nil && status.Leader == status.Header.MemberId {
+				leader = m
+			} else if err == nil {
+				followers = append(followers, m)
+			}
+		}
+		return Expect(leader != nil, "none says so")
+	})
+	return leader, followers
+}
+
+// URLs lists the client URLs of all the members.
+func (e *Etcd) URLs() []string {
+	var urls []string
+	for _, m := range e.Members {
+		urls = append(urls, m.URL)
+	}
+	return urls
+}

@@ -1,0 +1,140 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/peers"
+	"github.com/apilb/apilb/e2e/traffic"
+	"github.com/apilb/apilb/internal/weights"
+)
+
+func affinityScenarios() []scenario {
+	return []scenario{{"spread", "affinity", spread}, {"heavy-client", "affinity", heavyClient}, {"weights", "affinity", weighted}}
+}
+
+// fleet starts clients whose IDs are left to chance, as a real fleet's are.
+func fleet(b *bench, c *cluster.Cluster, x *cluster.XDS, run *traffic.Run, size int, mix traffic.Mix) []*clientlb.Balancer {
+	var all []*clientlb.Balancer
+	for n := range size {
+		lb := cluster.Balance(b, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: fmt.Sprintf("%s/node-%d", run.Namespace, n)})
+		run.Add(balanced, lb.Config(), mix)
+		all = append(all, lb)
+	}
+	return all
+}
+
+// spread is a rolling restart under 300 clients, and then ten calm minutes.
+func spread(b *bench) {
+	c := b.cluster()
+	x, run, mix := c.XDS(b), traffic.Start(b, c), traffic.Mix{ReadEvery: 2 * time.Second}
+	clients := fleet(b, c, x, run, 300, mix)
+	names := []string{balanced}
+	for name, address := range map[string]string{guide: peers.HAProxyGuide(b, c), tuned: peers.HAProxyTuned(b, c), nginx: peers.Nginx(b, c), envoyStatic: peers.EnvoyStatic(b, c)} {
+		names = append(names, name)
+		for range 24 {
+			run.Add(name, c.Config(address), traffic.Mix{ReadEvery: 5 * time.Second, NoInformer: true})
+		}
+	}
+	run.Await()
+	cluster.Sleep(b, 10*time.Second)
+	start := time.Now().Add(-5 * time.Second)
+	roll(b, c)
+	rolled := time.Now()
+	b.note("length of the restart, s", rolled.Sub(start).Seconds())
+
+	cluster.Sleep(b, time.Minute)
+	h := run.Peek()
+	f := figure{Scenario: b.name, Name: "busiest ÷ mean requests, a minute later", Values: map[string]float64{}, Limits: limits{balanced: 1.15}, Series: map[string][]float64{}}
+	for _, name := range names {
+		f.Values[name] = h.Between(name, h.End.Add(-10*time.Second), h.End).Busiest(3)
+		for at := start; at.Add(5 * time.Second).Before(h.End); at = at.Add(5 * time.Second) {
+			f.Series[name] = append(f.Series[name], h.Between(name, at, at.Add(5*time.Second)).Busiest(3))
+		}
+	}
+	b.figures = append(b.figures, f)
+
+	// The calm minutes start here, and overlap the wait for the watches.
+	homes, moved := map[*clientlb.Balancer]string{}, map[*clientlb.Balancer]bool{}
+	calm := time.Now()
+	watchUntil := func(end time.Time) {
+		for ; time.Now().Before(end); cluster.Sleep(b, 100*time.Millisecond) {
+			for _, lb := range clients {
+				home := lb.Status().Preferred
+				if was, known := homes[lb]; known && was != home {
+					moved[lb] = true
+				}
+				homes[lb] = home
+			}
+		}
+	}
+	watchUntil(rolled.Add(3 * time.Minute))
+	b.solo("busiest ÷ mean watches, three minutes later", busiestWatches(b, c), 1.15)
+	watchUntil(calm.Add(10 * time.Minute))
+	b.solo("clients that changed server in ten calm minutes, %", 100*float64(len(moved))/float64(len(clients)), 0.99)
+	h = run.Finish()
+	b.solo("relists", float64(h.Judge(balanced).Relists), 0)
+	h.Keeps(b, balanced)
+}
+
+var openWatches = regexp.MustCompile(`(?m)^apiserver_longrunning_requests\{[^}]*resource="configmaps"[^}]*verb="WATCH"[^}]*\} (\d+)`)
+
+// busiestWatches goes by the apiservers' own count.
+func busiestWatches(b *bench, c *cluster.Cluster) float64 {
+	var most, total int
+	for _, s := range c.Servers {
+		text, err := s.Admin.Discovery().RESTClient().Get().AbsPath("/metrics").DoRaw(b.Context())
+		cluster.Must(b, err)
+		var open int
+		for _, match := range openWatches.FindAllSubmatch(text, -1) {
+			n, _ := strconv.Atoi(string(match[1]))
+			open += n
+		}
+		most, total = max(most, open), total+open
+	}
+	return float64(most*len(c.Servers)) / float64(total)
+}
+
+func heavyClient(b *bench) {
+	c := b.cluster()
+	x, run := c.XDS(b), traffic.Start(b, c)
+	fleet(b, c, x, run, 10, traffic.Mix{ReadEvery: 200 * time.Millisecond, NoInformer: true})
+	heavy := cluster.Balance(b, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, Affinity: clientlb.AffinityNone})
+	run.Add("heavy", heavy.Config(), traffic.Mix{ReadEvery: 5 * time.Millisecond, NoInformer: true})
+	cluster.Sleep(b, 10*time.Second)
+	h := run.Finish()
+	s := h.Judge("heavy")
+	b.note("its part of all requests", float64(s.Reads)/float64(s.Reads+h.Judge(balanced).Reads))
+	b.solo("busiest ÷ mean of its requests", s.Busiest(3), 1.15)
+	for server, count := range h.Judge(balanced).Served {
+		s.Served[server] += count
+	}
+	b.note("busiest ÷ mean of all requests", s.Busiest(3))
+}
+
+func weighted(b *bench) {
+	c := b.cluster()
+	x, run := c.XDS(b), traffic.Start(b, c)
+	want := []float64{1, 2, 5}
+	for i, s := range c.Servers {
+		c.Operate(b, x, "weight", s.Advertised, fmt.Sprint(want[i])).OK(b)
+	}
+	fleet(b, c, x, run, 300, traffic.Mix{ReadEvery: time.Second, NoInformer: true})
+	none := cluster.Balance(b, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, Affinity: clientlb.AffinityNone})
+	run.Add("none", none.Config(), traffic.Mix{ReadEvery: 10 * time.Millisecond, NoInformer: true})
+	cluster.Sleep(b, weights.Ramp+25*time.Second)
+	h := run.Finish()
+	for _, group := range [][2]string{{balanced, "client"}, {"none", "none"}} {
+		s := h.Between(group[0], h.End.Add(-10*time.Second), h.End)
+		var off float64
+		for i, server := range c.Servers {
+			off = max(off, 100*math.Abs(float64(s.Served[server.Name])/float64(s.Reads)-want[i]/8))
+		}
+		b.solo("points off 1:2:5 under "+group[1], off, 5)
+	}
+}

@@ -1,0 +1,123 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/peers"
+)
+
+func costScenarios() []scenario {
+	return []scenario{{"overhead", "cost", overhead}, {"big-list", "memory", bigList}, {"proxy-connections", "memory", proxyConnections}}
+}
+
+// overhead sends every contender to one server, and has them take turns in a
+// random order, so that all see the same noise.
+func overhead(b *bench) {
+	c := b.cluster()
+	first, x := c.Servers[0], c.XDS(b)
+	one, id := &cluster.Cluster{Servers: c.Servers[:1], CAFile: c.CAFile}, c.IDFor(0, true, first)
+	configs := map[string]*rest.Config{
+		plain: c.Config(first.Address), tuned: c.Config(peers.HAProxyTuned(b, one)), nginx: c.Config(peers.Nginx(b, one)),
+		envoySidecar: c.Config(cluster.Envoy(b, "--xds-server", x.Address, "--id", id).Address),
+		proxy:        c.Config(cluster.Proxy(b, "--xds-server", x.Address, "--id", id).Address),
+		balanced:     cluster.Balance(b, c.Config(first.Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: id}).Config(),
+	}
+	namespace := c.Namespace(b)
+	_, err := first.Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "small"}}, metav1.CreateOptions{})
+	cluster.Must(b, err)
+	cluster.Sleep(b, 500*time.Millisecond)
+	var names []string
+	clients, times := map[string]coreclient.ConfigMapInterface{}, map[string][]time.Duration{}
+	for name, config := range configs {
+		names, clients[name] = append(names, name), coreclient.NewForConfigOrDie(config).ConfigMaps(namespace)
+	}
+	for range 300 {
+		rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
+		for _, name := range names {
+			for range 10 {
+				start := time.Now()
+				_, err := clients[name].Get(b.Context(), "small", metav1.GetOptions{ResourceVersion: "0"})
+				times[name] = append(times[name], time.Since(start))
+				cluster.Must(b, err)
+			}
+		}
+	}
+	ratios := map[string]float64{}
+	for name := range times {
+		ratios[name] = median(times[name]).Seconds() / median(times[plain]).Seconds()
+	}
+	b.add("cached GET p50 ÷ direct", ratios, limits{balanced: 1.02, proxy: ratios[nginx]})
+	b.note("direct p50, ms", 1000*median(times[plain]).Seconds())
+}
+
+func median(times []time.Duration) time.Duration { return slices.Sorted(slices.Values(times))[len(times)/2] }
+
+func heap() float64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc)
+}
+
+// bigList streams the list and throws it away, so all that is allocated is the transport's.
+func bigList(b *bench) {
+	c := cluster.Start(b, 2)
+	namespace := c.Namespace(b)
+	for i := range 100 {
+		_, err := c.Servers[0].Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(),
+			&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("big-", i)}, Data: map[string]string{"x": strings.Repeat("x", 1_000_000)}}, metav1.CreateOptions{})
+		cluster.Must(b, err)
+	}
+	config := cluster.Balance(b, c.Config(c.Servers[0].Address), clientlb.Options{Servers: c.URLs()}).Config()
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	body, err := coreclient.NewForConfigOrDie(config).RESTClient().Get().Namespace(namespace).Resource("configmaps").Stream(b.Context())
+	cluster.Must(b, err)
+	defer body.Close()
+	size, err := io.Copy(io.Discard, body)
+	cluster.Must(b, err)
+	runtime.ReadMemStats(&after)
+	b.note("size, MB", float64(size)/1e6)
+	b.solo("allocated while reading it, MB", float64(after.TotalAlloc-before.TotalAlloc)/1e6, 10)
+}
+
+func proxyConnections(b *bench) {
+	c := b.cluster()
+	p := cluster.Proxy(b, "--xds-server", c.XDS(b).Address)
+	b.note("resident when idle, MB", p.Memory(b)/1e6)
+	dialer := &tls.Dialer{Config: c.CA.Config(nil)}
+	dialer.Config.ServerName = cluster.SharedName
+	var conns []net.Conn
+	for range 2000 {
+		ctx, cancel := context.WithTimeout(b.Context(), 10*time.Second)
+		conn, err := dialer.DialContext(ctx, "tcp", p.Address)
+		cancel()
+		cluster.Must(b, err)
+		b.Cleanup(func() { conn.Close() })
+		conns = append(conns, conn)
+	}
+	for _, conn := range conns {
+		_, err := io.WriteString(conn, "GET /version HTTP/1.1\r\nHost: kubernetes\r\n\r\n")
+		cluster.Must(b, err)
+		_, err = conn.Read(make([]byte, 4096))
+		cluster.Must(b, err)
+	}
+	b.solo("resident with 2,000 connections, MB", p.Memory(b)/1e6, 60)
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"time"
+
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/traffic"
+)
+
+const (
+	readsFailed  = "failed reads"
+	writesFailed = "failed writes"
+	slowestRead  = "slowest read, s"
+	informerAge  = "informer age, s"
+)
+
+func peerScenarios() []scenario {
+	return []scenario{
+		{"kill", "peers", kill},
+		{"black-hole", "peers", func(b *bench) { silence(b, cluster.BlackHole, 1.50, 0.67) }},
+		{"hang", "peers", func(b *bench) { silence(b, cluster.Hang, 1.68, 0.83) }},
+		{"lose-etcd", "peers", loseEtcd},
+		{"slow-etcd", "peers", slowEtcd},
+		{"time-travel", "peers", timeTravel},
+		{"rolling-restart", "peers", rollingRestart},
+	}
+}
+
+func kill(b *bench) {
+	f := newField(b)
+	f.start(6, traffic.Steady)
+	f.suffer(cluster.Kill, 15*time.Second)
+	f.count(readsFailed, failedReads, 0)
+	f.time(informerAge, age, 0.5, 1.16)
+	f.promises()
+}
+
+// silence takes the tuned HAProxy's slowest read and informer age on the reference machine.
+func silence(b *bench, fault cluster.Fault, referenceRead, referenceAge float64) {
+	f := newField(b)
+	f.start(6, traffic.Steady)
+	f.suffer(fault, time.Minute)
+	f.count(readsFailed, failedReads, 0)
+	f.count(writesFailed, failedWrites, 2)
+	f.time(slowestRead, slowest, 0.3, referenceRead)
+	targets := f.time(informerAge, age, 0.65, referenceAge)
+	targets[envoySidecar], targets[proxy] = 3, f.values(age)[tuned]
+	f.promises()
+}
+
+func loseEtcd(b *bench) {
+	f := newField(b)
+	f.start(6, traffic.Steady)
+	f.suffer(cluster.LoseEtcd, 30*time.Second)
+	f.count(readsFailed, failedReads, 0)
+	f.time(slowestRead, slowest, 0.3, 3.31)
+	targets := f.time(informerAge, age, 1, 2.49)
+	targets[envoySidecar], targets[proxy] = 4, 4
+	f.promises()
+}
+
+func slowEtcd(b *bench) {
+	f := newField(b)
+	f.start(6, traffic.Steady)
+	calm := time.Now()
+	cluster.Sleep(b, 4*time.Second)
+	f.suffer(cluster.SlowEtcd, 12*time.Second)
+	f.add("read p90, s", f.values(func(s traffic.Summary) float64 { return s.P90.Seconds() }),
+		limits{balanced: 2 * f.history.Between(balanced, calm, f.from).P90.Seconds()})
+	f.promises()
+}
+
+// timeTravel lets the second server's cache fall behind, and kills the first,
+// whose clients go there. The naive balancer shows that the scenario bites.
+func timeTravel(b *bench) {
+	f := newField(b)
+	f.names = append(f.names, naive)
+	f.start(9, traffic.Cached)
+	defer f.c.Servers[1].EtcdLink.Delay(900 * time.Millisecond)()
+	cluster.Sleep(b, 3*time.Second)
+	f.suffer(cluster.Kill, 5*time.Second)
+	backwards := f.values(func(s traffic.Summary) float64 { return float64(s.Backwards) })
+	f.add("reads that went backwards", backwards, limits{balanced: 0, alone: 0})
+	f.history.Keeps(b, balanced, alone)
+	if backwards[naive] == 0 {
+		b.Errorf("the naive balancer never went backwards, so the scenario proves nothing")
+	}
+}
+
+func rollingRestart(b *bench) {
+	f := newField(b)
+	// The rate is lowered so that starting an apiserver still finds room on two cores.
+	f.start(24, traffic.Mix{ReadEvery: time.Second})
+	f.from = time.Now()
+	roll(b, f.c)
+	f.to = time.Now()
+	f.history = f.run.Finish()
+	f.count(readsFailed, failedReads, 0)
+	f.time(informerAge, age, 0.65, 2.85)
+	f.promises()
+}
+
+// roll restarts each server in turn, and waits a little after each is ready.
+func roll(t cluster.T, c *cluster.Cluster) {
+	for _, s := range c.Servers {
+		cluster.Stop.Inject(t, s)()
+		cluster.Sleep(t, 3*time.Second)
+	}
+}

@@ -1,0 +1,158 @@
+// Package programs finds or installs the real programs that the tests run, and
+// keeps them in a cache folder: $APILB_CACHE, or "apilb" in the user's.
+package programs
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+)
+
+// Name is a program's.
+type Name string
+
+// The programs.
+const (
+	APIServer         Name = "kube-apiserver"
+	ControllerManager Name = "kube-controller-manager"
+	Scheduler         Name = "kube-scheduler"
+	Kubectl           Name = "kubectl"
+	Etcd              Name = "etcd"
+	Envoy             Name = "envoy"
+	Helm              Name = "helm"
+	// Python has the official Kubernetes client.
+	Python   Name = "python"
+	Chromium Name = "chromium"
+	HAProxy  Name = "haproxy"
+	Nginx    Name = "nginx"
+	// XDSServer and APILB are built from this checkout.
+	XDSServer Name = "xds-server"
+	APILB     Name = "apilb"
+)
+
+// Require makes the programs ready for Path, here and in child processes. Call
+// it before entering a network namespace, which has no way out.
+func Require(names ...Name) error {
+	for _, name := range names {
+		if os.Getenv(name.variable()) != "" {
+			continue
+		}
+		path, err := provide(name)
+		if err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+		if err := os.Setenv(name.variable(), path); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Path returns where a required program is, or "".
+func Path(name Name) string { return os.Getenv(name.variable()) }
+
+// variable may also be set by the user, to choose a program.
+func (n Name) variable() string {
+	return "APILB_E2E_" + strings.ToUpper(strings.ReplaceAll(string(n), "-", "_"))
+}
+
+// Root returns the checkout's top folder.
+func Root() string {
+	_, file, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(file), "..", "..")
+}
+
+func provide(name Name) (string, error) {
+	userCache, _ := os.UserCacheDir()
+	cache, err := filepath.Abs(cmp.Or(os.Getenv("APILB_CACHE"), filepath.Join(cmp.Or(userCache, os.TempDir()), "apilb")))
+	if err != nil {
+		return "", err
+	}
+	if err := os.MkdirAll(cache, 0o750); err != nil {
+		return "", fmt.Errorf("%w; set APILB_CACHE to a folder that you can write", err)
+	}
+	// Two runs at once must not install into the same folder.
+	lock, err := os.Open(cache)
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX); err != nil {
+		return "", err
+	}
+	switch name {
+	case APIServer, ControllerManager, Scheduler, Kubectl:
+		return kubernetes(cache, name)
+	case Etcd:
+		return etcd(cache)
+	case Envoy:
+		return envoy(cache)
+	case Helm:
+		return helm(cache)
+	case Python:
+		return python(cache)
+	case XDSServer, APILB:
+		return own(name)
+	default:
+		return system(name)
+	}
+}
+
+func system(name Name) (string, error) {
+	for _, candidate := range []string{string(name), "/usr/sbin/" + string(name), string(name) + "-browser"} {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path, nil
+		}
+	}
+	packages := map[Name]string{Nginx: "nginx libnginx-mod-stream"}
+	return "", fmt.Errorf("not on PATH: install it (on Debian: apt-get install %s), or set %s", cmp.Or(packages[name], string(name)), name.variable())
+}
+
+// own builds one of our programs, with the race detector if this process has it.
+func own(name Name) (string, error) {
+	path, args := filepath.Join(Root(), "bin", string(name)), []string{"go", "build"}
+	if Race {
+		path, args = filepath.Join(Root(), "bin", "race", string(name)), append(args, "-race")
+	}
+	say("Building %s", name)
+	return path, run(Root(), append(args, "-o", path, "./cmd/"+string(name))...)
+}
+
+func say(format string, args ...any) { fmt.Fprintf(os.Stderr, "==> "+format+"\n", args...) }
+
+func run(dir string, args ...string) error {
+	_, err := output(dir, args...)
+	return err
+}
+
+func output(dir string, args ...string) (string, error) {
+	cmd := exec.CommandContext(context.Background(), args[0], args[1:]...)
+	cmd.Dir = dir
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w\n%s", strings.Join(args, " "), err, out)
+	}
+	return strings.TrimSpace(string(out)), nil
+}
+
+// install fills a folder once. An install that was interrupted is done again.
+func install(dir, what string, fill func() error) error {
+	done := filepath.Join(dir, ".installed")
+	if _, err := os.Stat(done); err == nil {
+		return nil
+	}
+	say("Fetching %s into %s", what, dir)
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	if err := fill(); err != nil {
+		return err
+	}
+	return os.WriteFile(done, nil, 0o600)
+}

@@ -1,0 +1,198 @@
+package traffic
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/apilb/apilb/e2e/cluster"
+)
+
+// History is a whole run, and what the cluster held after it.
+type History struct {
+	Records []Record
+	// Applied counts how often each write took effect, by token.
+	Applied map[string]int
+	End     time.Time
+}
+
+// Peek returns the history so far, without Applied.
+func (r *Run) Peek() History {
+	h := History{End: time.Now()}
+	for _, c := range r.clients {
+		h.Records = append(h.Records, c.Record())
+	}
+	return h
+}
+
+// Finish stops the traffic. The servers that run must be healthy. If the test fails, the history is kept in a file.
+func (r *Run) Finish() History {
+	end := time.Now()
+	r.halt()
+	h := r.Peek()
+	h.End, h.Applied = end, map[string]int{}
+	list, err := r.admin().List(r.t.Context(), metav1.ListOptions{})
+	cluster.Must(r.t, err)
+	for _, cm := range list.Items {
+		h.Applied[cm.Data["token"]]++
+		for _, finalizer := range cm.Finalizers {
+			h.Applied[strings.TrimPrefix(finalizer, tokenPrefix)]++
+		}
+	}
+	path := filepath.Join(cluster.Dir(r.t), "history.log")
+	r.t.Cleanup(func() {
+		if r.t.Failed() {
+			text, _ := json.MarshalIndent(h, "", " ")
+			cluster.Must(r.t, os.WriteFile(path, text, 0o600))
+		}
+	})
+	return h
+}
+
+// Summary is what a group of clients suffered.
+type Summary struct {
+	Reads, FailedReads, Writes, FailedWrites int
+	// UnexplainedWrites failed without saying that their outcome is unknown, though they were applied.
+	UnexplainedWrites int
+	// Twice counts writes applied more than once, and Lost those acknowledged and not applied.
+	Twice, Lost int
+	// Backwards counts reads behind an earlier one, or behind the client's start.
+	Backwards int
+	// Relists counts lists after the first. Missed and Repeated count events.
+	Relists, Missed, Repeated int
+	Slowest, P90              time.Duration
+	// Age is the oldest that an informer's stamp ever looked.
+	Age time.Duration
+	// Served counts good requests by server.
+	Served map[string]int
+	// FirstError is one of the failures.
+	FirstError string
+}
+
+// Judge summarises a group over the whole run.
+func (h History) Judge(group string) Summary { return h.Between(group, time.Time{}, h.End) }
+
+// Between summarises a group's requests that started in a window, and its informers during it.
+func (h History) Between(group string, from, to time.Time) Summary {
+	s := Summary{Served: map[string]int{}}
+	var latencies []time.Duration
+	for _, record := range h.Records {
+		if record.Group != group {
+			continue
+		}
+		// Ops are in order of ending, so newest[i] is the newest that the first i saw.
+		newest := []int64{record.Floor}
+		for i, op := range record.Ops {
+			newest = append(newest, max(newest[i], op.Stamp))
+			if op.Start.Before(from) || op.Start.After(to) {
+				continue
+			}
+			if s.FirstError = cmp.Or(s.FirstError, op.Err); op.Err == "" {
+				s.Served[op.Server]++
+			}
+			if op.Token != "" {
+				s.judgeWrite(op, h.Applied)
+				continue
+			}
+			s.Reads++
+			latencies = append(latencies, op.End.Sub(op.Start))
+			earlier := i
+			for earlier > 0 && !record.Ops[earlier-1].End.Before(op.Start) {
+				earlier--
+			}
+			if op.Err != "" {
+				s.FailedReads++
+			} else if op.Stamp < newest[earlier] {
+				s.Backwards++
+			}
+		}
+		s.judgeEvents(record.Events, from, to)
+	}
+	if slices.Sort(latencies); len(latencies) > 0 {
+		s.Slowest, s.P90 = latencies[len(latencies)-1], latencies[len(latencies)*9/10]
+	}
+	return s
+}
+
+func (s *Summary) judgeWrite(op Op, applied map[string]int) {
+	if s.Writes++; op.Err != "" {
+		s.FailedWrites++
+	}
+	switch times := applied[op.Token]; {
+	case times > 1:
+		s.Twice++
+	case times == 0 && op.Err == "" && applied != nil:
+		s.Lost++
+	case times == 1 && op.Err != "" && !op.Unknown:
+		s.UnexplainedWrites++
+	}
+}
+
+func (s *Summary) judgeEvents(events []Event, from, to time.Time) {
+	for i, e := range events {
+		replaced := to
+		if i+1 < len(events) && events[i+1].At.Before(to) {
+			replaced = events[i+1].At
+		}
+		if replaced.After(from) && !e.At.After(to) {
+			s.Age = max(s.Age, replaced.Sub(e.Stamped))
+		}
+		switch {
+		case i == 0 || e.At.Before(from) || e.At.After(to):
+		case e.List:
+			s.Relists++
+		case e.Stamp <= events[i-1].Stamp:
+			s.Repeated++
+		default:
+			s.Missed += int(e.Stamp - events[i-1].Stamp - 1)
+		}
+	}
+}
+
+// Busiest returns the busiest server's requests over the mean of n servers.
+func (s Summary) Busiest(n int) float64 {
+	var most, total int
+	for _, count := range s.Served {
+		most, total = max(most, count), total+count
+	}
+	return float64(most*n) / float64(total)
+}
+
+// Broken returns the promises that the summary shows broken, or nil.
+func (s Summary) Broken() error {
+	var broken []error
+	for what, count := range map[string]int{
+		"reads failed": s.FailedReads, "writes were applied twice": s.Twice, "acknowledged writes were lost": s.Lost,
+		"writes were applied, and failed without saying that their outcome is unknown": s.UnexplainedWrites,
+		"reads went back in time": s.Backwards, "relists": s.Relists, "events were missed": s.Missed, "events were repeated": s.Repeated,
+	} {
+		if count > 0 {
+			broken = append(broken, fmt.Errorf("%d %s", count, what))
+		}
+	}
+	if s.Reads == 0 && s.Age == 0 {
+		broken = append(broken, errors.New("there was no traffic to judge"))
+	}
+	if len(broken) > 0 && s.FirstError != "" {
+		broken = append(broken, errors.New("first error: "+s.FirstError))
+	}
+	return errors.Join(broken...)
+}
+
+// Keeps fails the test if any of the groups broke a promise.
+func (h History) Keeps(t cluster.T, groups ...string) {
+	t.Helper()
+	for _, group := range groups {
+		if err := h.Judge(group).Broken(); err != nil {
+			t.Errorf("%s: %v", group, err)
+		}
+	}
+}
