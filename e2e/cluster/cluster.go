@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -33,7 +34,7 @@ const (
 	// SharedName is in every apiserver's certificate.
 	SharedName = "kubernetes.default.svc"
 	// maxServers is how many addresses the map covers.
-	maxServers = 40
+	maxServers = 80
 )
 
 // Cluster is a running control plane.
@@ -50,7 +51,6 @@ type Cluster struct {
 	dir        string
 	adminToken string
 	flags      []string
-	made       int
 }
 
 // APIServer is one kube-apiserver.
@@ -93,12 +93,15 @@ func Start(t T, servers int, flags ...string) *Cluster {
 	return c
 }
 
+// launched counts the apiservers of all clusters, so that no two share an address.
+var launched atomic.Int32
+
 func (c *Cluster) launch(t T) *APIServer {
-	c.made++
-	name, ip, advertised := fmt.Sprintf("apiserver-%d", c.made), IP(10+c.made), fmt.Sprintf("192.0.2.%d", 10+c.made)
+	n := int(launched.Add(1))
+	Must(t, Expect(n <= maxServers, "one run can start only %d apiservers", maxServers))
+	name, ip, advertised := fmt.Sprintf("apiserver-%d", n), IP(10+n), fmt.Sprintf("192.0.2.%d", 10+n)
 	s := &APIServer{IP: ip, Address: ip + ":6443", Advertised: advertised + ":6443"}
-	// What is started belongs to the cluster, and what fails is the present test's.
-	owner := borrowed{T: t, owner: c.t}
+	owner := OwnedBy(c.t, t)
 	s.EtcdLink = NewLink(owner, Address(IP(2)), c.Etcd.Members[0].Address)
 	// As with kubeadm, the certificate has the server's own address and the shared names.
 	cert, key := c.CA.Issue(name, ip, advertised, "kubernetes", "kubernetes.default", SharedName).Write(c.dir, name)
@@ -112,13 +115,6 @@ func (c *Cluster) launch(t T) *APIServer {
 	c.Servers = append(c.Servers, s)
 	return s
 }
-
-type borrowed struct {
-	T
-	owner T
-}
-
-func (b borrowed) Cleanup(f func()) { b.owner.Cleanup(f) }
 
 // Join adds an apiserver at a new address, and waits until it is ready.
 func (c *Cluster) Join(t T) *APIServer {

@@ -176,10 +176,15 @@ func (p *Process) AwaitPort(t T, hostPort string) {
 }
 
 // Memory returns the program's resident memory, in bytes.
-func (p *Process) Memory(t T) float64 {
+func (p *Process) Memory(t T) float64 { return p.statm(t, 1) }
+
+// PrivateMemory is Memory without the pages of files, such as the program's own code, which the kernel can drop.
+func (p *Process) PrivateMemory(t T) float64 { return p.statm(t, 1) - p.statm(t, 2) }
+
+func (p *Process) statm(t T, field int) float64 {
 	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/statm", p.PID()))
 	Must(t, err)
-	pages, err := strconv.ParseFloat(strings.Fields(string(text))[1], 64)
+	pages, err := strconv.ParseFloat(strings.Fields(string(text))[field], 64)
 	Must(t, err)
 	return pages * float64(os.Getpagesize())
 }

@@ -119,22 +119,20 @@ func (p *program) Cleanup(f func()) {
 	p.cleanups = append(p.cleanups, f)
 }
 
-// Scope is a T for something that outlives one test, such as a shared cluster.
-type Scope struct {
+// OwnedBy returns a T for starting something that outlives t. It is cleaned up
+// with the owner, and reports to t for as long as t lasts.
+func OwnedBy(owner, t T) T {
+	b := &borrowed{owner: owner, T: t}
+	t.Cleanup(func() { b.T = owner })
+	return b
+}
+
+type borrowed struct {
 	T
-	cleanups []func()
+	owner T
 }
 
-// Cleanup keeps f for Close.
-func (s *Scope) Cleanup(f func()) { s.cleanups = append(s.cleanups, f) }
-
-// Close runs the cleanups.
-func (s *Scope) Close() {
-	for _, cleanup := range slices.Backward(s.cleanups) {
-		cleanup()
-	}
-	s.cleanups = nil
-}
+func (b *borrowed) Cleanup(f func()) { b.owner.Cleanup(f) }
 
 // Lacks skips a test that this machine cannot run, except in CI, where it fails.
 func Lacks(t T, format string, args ...any) {

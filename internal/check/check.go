@@ -184,7 +184,7 @@ func (c *Checker) server(ctx context.Context, direct *health.Direct, hostPort st
 	case err != nil:
 		c.expect(name, err, Fail, "start it, or open the way to it; behind NAT, rewrite its address with --address-map")
 	case status >= http.StatusInternalServerError:
-		c.expect(name, errors.New(readyz.Parse(status, body).Reason), Warn, "read the apiserver's log; clients avoid it until it is ready")
+		c.expect(name, errors.New(new(readyz.Reader).Parse(status, body).Reason), Warn, "read the apiserver's log; clients avoid it until it is ready")
 	default:
 		c.expect(name, nil, Pass, "")
 	}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"runtime"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -62,6 +64,10 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 			return fmt.Errorf("--certificate-authority: %w", err)
 		}
 		p.Ping = proxy.ReadyzPing(config)
+	}
+	if os.Getenv("GOMAXPROCS") == "" {
+		// One thread moves far more than a node sends, and handing work between threads costs latency.
+		runtime.GOMAXPROCS(1)
 	}
 	ctx := logging.UntilSignal(cmd.Context())
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", o.listen)

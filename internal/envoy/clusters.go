@@ -102,8 +102,8 @@ func (c Config) advertised() *clusterv3.Cluster {
 		check.HealthChecker = &corev3.HealthCheck_HttpHealthCheck_{HttpHealthCheck: &corev3.HealthCheck_HttpHealthCheck{
 			// A server that is shutting down should finish what it has.
 			Host: trust.SharedName, Path: "/readyz?exclude=shutdown",
-			// 401 means only that anonymous requests are off.
-			ExpectedStatuses: []*typev3.Int64Range{{Start: 200, End: 500}},
+			// 401 means only that anonymous requests are off. A server that is starting answers 403.
+			ExpectedStatuses: []*typev3.Int64Range{{Start: 200, End: 403}, {Start: 404, End: 500}},
 		}}
 	}
 	return cluster

@@ -25,7 +25,10 @@ const readPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/ku
 
 // Direct asks one advertised apiserver at a time, with a config's credentials
 // and under the rules of package trust.
-type Direct struct{ transport http.RoundTripper }
+type Direct struct {
+	transport http.RoundTripper
+	readyz readyz.Reader
+}
 
 // NewDirect returns a client for the config's cluster.
 func NewDirect(config *rest.Config) (*Direct, error) {
@@ -75,7 +78,7 @@ func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
 	if err != nil {
 		return FailureOf(err)
 	}
-	return Result{Failure: readyz.Parse(status, body).Reason, Certain: true}
+	return Result{Failure: d.readyz.Parse(status, body).Reason, Certain: true}
 }
 
 // Checks returns the checks for apiservers. /readyz repeats its last word on

@@ -71,18 +71,24 @@ func (s *Server) Check(urgency Urgency, pinger Pinger) {
 	s.nudge()
 }
 
+// Overdue asks for a ping because work that began at start is late, unless the
+// server has shown since then that it is well.
+func (s *Server) Overdue(start time.Time) {
+	if time.Duration(s.fresh.Load()) < start.Sub(s.pool.epoch) {
+		s.Check(Soon, nil)
+	}
+}
+
 // Vet pings the server and waits, and reports whether it is ready.
 func (s *Server) Vet(ctx context.Context, pinger Pinger) bool {
-	// Marked first, so that a burst of errors costs one ping.
-	s.vetted.Store(true)
 	s.pings.Add(1)
 	ctx, cancel := context.WithTimeout(ctx, maxPatience)
 	defer cancel()
 	fault, detail := pinger(ctx)
 	if fault == None || fault == Silent {
+		s.vetted.Store(true)
 		return true
 	}
-	s.Unvet()
 	s.Fail(fault, detail, pinger)
 	return false
 }

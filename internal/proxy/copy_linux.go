@@ -6,6 +6,7 @@ import (
 	"net"
 	"sync"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,12 +23,22 @@ func copyBytes(to, from *net.TCPConn, moved func()) error {
 	if err != nil {
 		return err
 	}
+	out, err := to.SyscallConn()
+	if err != nil {
+		return err
+	}
 	var ended error
+	var pending []byte
+	write := func(fd uintptr) {
+		if n, err := transfer(unix.SYS_WRITE, fd, pending); err == nil {
+			pending = pending[n:]
+		}
+	}
 	err = raw.Read(func(fd uintptr) (done bool) {
 		buffer := buffers.Get().(*[bufferSize]byte)
 		defer buffers.Put(buffer)
 		for {
-			n, err := unix.Read(int(fd), buffer[:])
+			n, err := transfer(unix.SYS_READ, fd, buffer[:])
 			switch {
 			case err == unix.EAGAIN: //nolint:errorlint // A raw errno.
 				return false
@@ -37,13 +48,28 @@ func copyBytes(to, from *net.TCPConn, moved func()) error {
 				ended = cmp.Or(err, io.EOF)
 				return true
 			}
-			if _, ended = to.Write(buffer[:n]); ended != nil {
+			pending = buffer[:n]
+			if ended = out.Control(write); ended == nil && len(pending) > 0 {
+				// The socket is full, or broken. Write waits, or says how.
+				_, ended = to.Write(pending)
+			}
+			if pending = nil; ended != nil {
 				return true
 			}
 			moved()
 		}
 	})
 	return cmp.Or(err, ended)
+}
+
+// transfer reads or writes a socket that never blocks. It does not tell the
+// scheduler, which would wake a thread to stand in for this one.
+func transfer(call, fd uintptr, data []byte) (int, error) {
+	n, _, errno := unix.RawSyscall(call, fd, uintptr(unsafe.Pointer(&data[0])), uintptr(len(data))) //nolint:gosec // How a buffer is passed to the kernel.
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), nil //nolint:gosec // At most len(data).
 }
 
 // setUserTimeout ends a connection whose data goes unacknowledged. Keepalives cover only one that is idle.

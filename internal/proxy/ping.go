@@ -54,6 +54,7 @@ func poke(ctx context.Context, hostPort string) (pool.Fault, string) {
 // the config verifies. It uses HTTP/1.1: an apiserver closes an anonymous HTTP/2 connection.
 func ReadyzPing(config *tls.Config) func(context.Context, string) (pool.Fault, string) {
 	transport := &http.Transport{TLSClientConfig: config, TLSHandshakeTimeout: answerPatience, DialContext: (&net.Dialer{Timeout: answerPatience}).DialContext}
+	var answers readyz.Reader
 	return func(ctx context.Context, hostPort string) (pool.Fault, string) {
 		// A server that is shutting down should finish what it has.
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+hostPort+"/readyz?exclude=shutdown", nil)
@@ -64,7 +65,7 @@ func ReadyzPing(config *tls.Config) func(context.Context, string) (pool.Fault, s
 		if err != nil {
 			return faultOf(ctx, err)
 		}
-		return readyz.Fault(resp)
+		return answers.Fault(resp)
 	}
 }
 

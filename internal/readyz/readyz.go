@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/apilb/apilb/internal/pool"
 )
@@ -28,8 +30,29 @@ type Result struct {
 
 var failedCheck = regexp.MustCompile(`(?m)^\[-\]([\w./-]{1,64}) failed`)
 
-// Parse reads the status and the body.
-func Parse(status int, body []byte) Result {
+// startup is longer than a server takes to load its RBAC rules.
+const startup = 20 * time.Second
+
+// Reader reads one user's answers from one cluster. The zero value is ready,
+// and safe for concurrent use.
+type Reader struct {
+	// forbidden is when the present run of 403s began, in Unix nanoseconds, or zero.
+	forbidden atomic.Int64
+}
+
+// Parse reads the status and the body. Every user may read /readyz, but a
+// server that is starting forbids everything. If 403 is all that the cluster
+// ever says, that is its policy instead.
+func (r *Reader) Parse(status int, body []byte) Result {
+	switch status {
+	case http.StatusOK:
+		r.forbidden.Store(0)
+	case http.StatusForbidden:
+		r.forbidden.CompareAndSwap(0, time.Now().UnixNano())
+		if time.Since(time.Unix(0, r.forbidden.Load())) < startup {
+			return Result{Reason: "/readyz is forbidden, as on a server that is starting"}
+		}
+	}
 	if status < http.StatusInternalServerError {
 		return Result{Ready: true}
 	}
@@ -47,10 +70,10 @@ func Parse(status int, body []byte) Result {
 }
 
 // Fault reads and closes a response, and returns it as a ping's result.
-func Fault(resp *http.Response) (pool.Fault, string) {
+func (r *Reader) Fault(resp *http.Response) (pool.Fault, string) {
 	defer resp.Body.Close()
 	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxBody)) // The status alone will do.
-	switch result := Parse(resp.StatusCode, body); {
+	switch result := r.Parse(resp.StatusCode, body); {
 	case result.Ready:
 		return pool.None, ""
 	case result.NoStorage:

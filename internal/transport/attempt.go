@@ -109,6 +109,12 @@ func (a *attempt) gotConn(info httptrace.GotConnInfo) {
 	a.conn, a.sent = info.Conn, true
 }
 
+func (a *attempt) connection() net.Conn {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.conn
+}
+
 func (a *attempt) setSent(sent bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

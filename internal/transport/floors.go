@@ -2,11 +2,13 @@ package transport
 
 import (
 	"maps"
+	"net"
 	"net/http"
 	"net/url"
 	"strconv"
 	"sync"
 
+	"github.com/apilb/apilb/internal/pool"
 	"github.com/apilb/apilb/internal/wire"
 )
 
@@ -38,6 +40,18 @@ type floor struct {
 	objects map[string]struct{}
 	// doubts counts answers whose version is unknown, such as a 404.
 	doubts uint64
+	// reached is the newest proof that some cache is not behind.
+	reached proof
+}
+
+// proof says that the cache behind one connection has reached a version. While
+// that is the floor, reads can go there as they are, which spares the apiserver
+// the timer that it sets for every read with a version. It names a connection
+// because an address may be a balancer's, with another cache behind the next one.
+type proof struct {
+	server  *pool.Server
+	conn    net.Conn
+	version uint64
 }
 
 // guard rewrites one read, and learns from its answer.
@@ -48,6 +62,8 @@ type guard struct {
 	// empty, to a consistent read.
 	cached bool
 	floor  string
+	// reached, if set, says where the read need not be rewritten after all.
+	reached proof
 	// entry and doubts are as the read found them.
 	entry  *floor
 	doubts uint64
@@ -72,7 +88,9 @@ func (f *floors) guard(c *call) guard {
 	}
 	g.doubts = g.entry.doubts
 	if _, known := g.entry.objects[c.object]; g.cached && (known || g.entry.all) {
-		g.floor = strconv.FormatUint(g.entry.version, 10)
+		if g.floor = strconv.FormatUint(g.entry.version, 10); g.entry.reached.version == g.entry.version {
+			g.reached = g.entry.reached
+		}
 	}
 	return g
 }
@@ -134,8 +152,9 @@ func (g guard) sawStatus(status int, query url.Values) {
 	}
 }
 
-// sawData learns from the start of a good answer to the given query.
-func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
+// sawData learns from the start of a good answer to the given query. from says
+// where it came from, if that can be told again.
+func (g guard) sawData(format wire.Format, head []byte, query url.Values, from proof) {
 	tracked := false
 	g.update(func(*floor) { tracked = true })
 	if !tracked {
@@ -152,6 +171,12 @@ func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
 		if !f.raise(text) {
 			f.doubt(g.call.object)
 			return
+		}
+		if g.floor != "" && query.Has("resourceVersion") && from.conn != nil {
+			asked, _ := strconv.ParseUint(g.floor, 10, 64)
+			got, _ := strconv.ParseUint(text, 10, 64)
+			from.version = max(asked, got)
+			f.reached = from
 		}
 		if f != g.entry || f.doubts != g.doubts || query.Get("resourceVersion") != "" || query.Has("continue") {
 			return

@@ -70,18 +70,18 @@ func (a *attempt) sendOnce(body *replayBody, untried func() *pool.Server) (*http
 			a.cancel(errServerDown)
 		}
 	})
-	kind := a.kind(true)
+	kind, alarms := a.kind(true), &a.balancer.alarms
 	after, _ := a.balancer.usual.overdue(kind)
-	overdue := time.AfterFunc(after, func() { a.server.Check(pool.Soon, nil) })
-	stalled := time.AfterFunc(connectPatience, func() {
+	overdue := alarms.set(a.start.Add(after), func() { a.server.Overdue(a.start) })
+	stalled := alarms.set(a.start.Add(connectPatience), func() {
 		if a.unsent(nil) && untried() != nil {
 			a.server.Fail(pool.Unreachable, "no connection in "+connectPatience.String(), a.Pinger())
 			a.cancel(errServerDown)
 		}
 	})
 	resp, err := a.send(nil, body.next)
-	overdue.Stop()
-	stalled.Stop()
+	alarms.stop(overdue)
+	alarms.stop(stalled)
 	if err != nil {
 		if errors.Is(context.Cause(a.ctx), errServerDown) {
 			err = errServerDown

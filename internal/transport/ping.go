@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/apilb/apilb/internal/pool"
-	"github.com/apilb/apilb/internal/readyz"
 )
 
 // Pinger implements pool.User. The ping is a GET of /readyz, which every user
@@ -25,7 +24,7 @@ func (a *attempt) Pinger() pool.Pinger {
 			header[key] = values
 		}
 	}
-	route, server := a.route, a.server
+	route, server, answers := a.route, a.server, &a.balancer.readyz
 	return func(ctx context.Context) (pool.Fault, string) {
 		var conn net.Conn
 		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) { conn = info.Conn }})
@@ -45,7 +44,7 @@ func (a *attempt) Pinger() pool.Pinger {
 		} else if err != nil {
 			return faultOf(err, conn == nil && route.Traced()), err.Error()
 		}
-		return readyz.Fault(resp)
+		return answers.Fault(resp)
 	}
 }
 

@@ -32,6 +32,8 @@ type outcome struct {
 	attempt *attempt
 	resp    *http.Response
 	err     error
+	// asAsked means that resp answers a cached read that was not rewritten.
+	asAsked bool
 }
 
 // race gets one answer to a request that is safe to repeat. It tries each
@@ -115,8 +117,8 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 		}
 	})
 	after, known := r.balancer.usual.overdue(r.kind)
-	timer := time.AfterFunc(after, func() {
-		a.server.Check(pool.Soon, nil)
+	overdue := r.balancer.alarms.set(a.start.Add(after), func() {
+		a.server.Overdue(a.start)
 		switch {
 		case a.server.Health() >= balancer.Unhealthy:
 			r.hedge(a, false)
@@ -125,7 +127,7 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 			r.hedge(a, true)
 		}
 	})
-	defer timer.Stop()
+	defer r.balancer.alarms.stop(overdue)
 	out := r.try(a, first)
 	out.attempt = a
 	if out.err != nil && errors.Is(context.Cause(a.ctx), errServerDown) {

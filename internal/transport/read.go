@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/url"
 
+	"github.com/apilb/apilb/internal/trust"
 	"github.com/apilb/apilb/internal/wire"
 )
 
@@ -19,6 +20,12 @@ const maxHead = 256 << 10
 func (c *call) read() (*http.Response, error) {
 	guard := c.balancer.floors.guard(c)
 	out := c.raceRead(guard)
+	if out.asAsked && out.attempt.connection() != guard.reached.conn {
+		// The read went over another connection than the one that was proved.
+		out.resp.Body.Close()
+		guard.reached = proof{}
+		out = c.raceRead(guard)
+	}
 	if out.resp != nil && out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "" {
 		// The cache did not reach the floor, and no other server was asked.
 		guard = c.balancer.floors.guard(c)
@@ -30,11 +37,16 @@ func (c *call) read() (*http.Response, error) {
 func (c *call) raceRead(guard guard) outcome {
 	r := &race{call: c, ctx: c.req.Context(), kind: c.kind(c.fresh(c.query) || guard.consistent())}
 	r.try = func(a *attempt, first bool) outcome {
-		query := guard.query(first)
-		if c.class == classStream {
-			return a.open(query)
+		switch {
+		case c.class == classStream:
+			return a.open(nil)
+		case first && a.server == guard.reached.server:
+			out := a.fetch(nil, guard)
+			out.asAsked = out.resp != nil
+			return out
+		default:
+			return a.fetch(guard.query(first), guard)
 		}
-		return a.fetch(query, guard)
 	}
 	return r.run()
 }
@@ -65,12 +77,16 @@ func (a *attempt) open(query url.Values) outcome {
 	}
 	defer a.end()
 	resp.Body = io.NopCloser(bytes.NewReader(head))
+	unvetted := !a.server.Vetted() && a.balancer.pool.Len() > 1
 	switch {
 	case a.class == classStream && a.resource == "":
 		// A failing /readyz is the answer, and no reason to ask elsewhere.
-	case !a.server.Vetted() && a.balancer.pool.Len() > 1 && !a.server.Vet(a.ctx, a.Pinger()):
+	case unvetted && !a.server.Vet(a.ctx, a.Pinger()):
 		// Until it is ready, a server answers 403 and 404 to good requests.
 		return outcome{grade: failed, resp: resp}
+	case unvetted && resp.StatusCode == http.StatusForbidden:
+		// It may have become ready between the answer and the ping.
+		return outcome{grade: refused, resp: resp}
 	case resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError:
 		return outcome{grade: refused, resp: resp}
 	}
@@ -101,7 +117,12 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		return a.fail(err)
 	}
 	format := formatOf(resp)
-	guard.sawData(format, head, query)
+	var from proof
+	// The config's own server may be a gateway that picks a cache for each request.
+	if conn := a.connection(); resp.ProtoMajor == 2 && a.server.Target().Origin != trust.Primary && (query != nil || conn == guard.reached.conn) {
+		from = proof{server: a.server, conn: conn}
+	}
+	guard.sawData(format, head, query, from)
 	if whole {
 		resp.Body.Close()
 		a.end()

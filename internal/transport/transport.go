@@ -19,6 +19,7 @@ import (
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/readyz"
 	"github.com/apilb/apilb/internal/trust"
 )
 
@@ -53,6 +54,8 @@ type Balancer struct {
 	floors *floors // nil if stale reads are allowed
 	budget budget
 	usual  usualTimes
+	readyz readyz.Reader
+	alarms watchdog
 
 	mu     sync.Mutex
 	routes map[http.RoundTripper]weak.Pointer[trust.Route]

@@ -119,5 +119,6 @@ func proxyConnections(b *bench) {
 		_, err = conn.Read(make([]byte, 4096))
 		cluster.Must(b, err)
 	}
+	b.note("of which private, MB", p.PrivateMemory(b)/1e6)
 	b.solo("resident with 2,000 connections, MB", p.Memory(b)/1e6, 60)
 }

@@ -117,11 +117,12 @@ func (f *field) count(name string, of measurement, limit float64) {
 	f.add(name, f.values(of), limits{balanced: limit})
 }
 
-// time adds a figure whose target for clientlb is a ratio to the tuned HAProxy
-// in this run: that of the target to HAProxy's time on the reference machine.
+// time adds a figure whose target for clientlb grows if the tuned HAProxy was
+// slower in this run than on the reference machine. It does not shrink, since a
+// lucky HAProxy would take it below the time between two stamps.
 func (f *field) time(name string, of measurement, target, reference float64) limits {
 	values := f.values(of)
-	targets := limits{balanced: values[tuned] * target / reference}
+	targets := limits{balanced: max(target, values[tuned]*target/reference)}
 	f.add(name, values, targets)
 	return targets
 }

@@ -137,7 +137,7 @@ func allSlow(b *bench) {
 		defer s.EtcdLink.Delay(300 * time.Millisecond)()
 	}
 	from, before := time.Now(), sent()
-	cluster.Sleep(b, 15*time.Second)
+	cluster.Sleep(b, 20*time.Second)
 	to, after := time.Now(), sent()
 	// Plain client-go sends each of these once.
 	s := run.Finish().Between(busy, from, to)

@@ -1,0 +1,110 @@
+// Package e2e tests apilb against real programs. No test here asserts on speed: that is for make bench.
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/go-logr/logr"
+	clientfeatures "k8s.io/client-go/features"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/e2e/sandbox"
+)
+
+var (
+	sharedCluster *cluster.Cluster
+	// whole lasts as long as all the tests.
+	whole cluster.T
+)
+
+func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard())
+	if err := prepare(); err != nil {
+		fmt.Fprintln(os.Stderr, "error:", err)
+		os.Exit(1)
+	}
+	code := 1
+	cluster.Main(func(t cluster.T) {
+		whole = t
+		// Ctrl-C ends the tests at once, and what they started dies with them.
+		defer context.AfterFunc(t.Context(), func() { os.Exit(130) })()
+		if code = m.Run(); code != 0 {
+			t.Errorf("the cluster's logs follow")
+		}
+	})
+	os.Exit(code)
+}
+
+// prepare does all that needs the network, and then leaves it behind.
+func prepare() error {
+	if err := os.Setenv("KUBE_FEATURE_"+string(clientfeatures.ClientsAllowCBOR), "true"); err != nil {
+		return err
+	}
+	if !sandbox.Inside() {
+		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB); err != nil {
+			return err
+		}
+		// Without one of these, only the tests that need it fail.
+		for _, name := range []programs.Name{programs.ControllerManager, programs.Scheduler, programs.Python, programs.Helm, programs.Chromium} {
+			if err := programs.Require(name); err != nil {
+				fmt.Fprintln(os.Stderr, "warning:", err)
+			}
+		}
+	}
+	if err := sandbox.Enter(); err != nil {
+		fmt.Fprintln(os.Stderr, "warning:", err)
+	}
+	return nil
+}
+
+// shared returns three healthy apiservers. Tests take turns on them, and need not clean up their faults.
+func shared(t *testing.T) *cluster.Cluster {
+	t.Helper()
+	if sharedCluster == nil {
+		sharedCluster = cluster.Start(cluster.OwnedBy(whole, t), 3)
+	}
+	sharedCluster.Heal(t)
+	return sharedCluster
+}
+
+// on returns a balancer that prefers the servers in the given order. With a nil x it has a fixed list.
+func on(t *testing.T, c *cluster.Cluster, x *cluster.XDS, prefer ...*cluster.APIServer) *clientlb.Balancer {
+	t.Helper()
+	return cluster.Balance(t, c.Config(c.Servers[0].Address), optionsOn(c, x, prefer...))
+}
+
+func optionsOn(c *cluster.Cluster, x *cluster.XDS, prefer ...*cluster.APIServer) clientlb.Options {
+	if x == nil {
+		return clientlb.Options{Servers: c.URLs(), ID: c.IDFor(0, false, prefer...)}
+	}
+	return clientlb.Options{Bootstrap: x.Bootstrap, ID: c.IDFor(0, true, prefer...)}
+}
+
+func clientFor(config *rest.Config) *kubernetes.Clientset { return kubernetes.NewForConfigOrDie(config) }
+
+// must is for a call that returns a value: must(f())(t).
+func must[V any](value V, err error) func(*testing.T) V {
+	return func(t *testing.T) V {
+		t.Helper()
+		cluster.Must(t, err)
+		return value
+	}
+}
+
+func contains(t *testing.T, text string, wants ...string) {
+	t.Helper()
+	for _, want := range wants {
+		if !strings.Contains(text, want) {
+			t.Errorf("want %q in:\n%s", want, text)
+		}
+	}
+}
