@@ -44,6 +44,8 @@ type Cluster struct {
 	Etcd    *Etcd
 	CA      *testpki.Pair
 	CAFile  string
+	// SigningKeyFile signs ServiceAccount tokens.
+	SigningKeyFile string
 	// Token is that of the user "tester", a cluster-admin who is subject to priority and fairness.
 	Token string
 
@@ -70,6 +72,7 @@ func Start(t T, servers int, flags ...string) *Cluster {
 	c.Etcd = StartEtcd(t, 1, nil)
 	c.CAFile, _ = c.CA.Write(c.dir, "ca")
 	_, signer := testpki.NewCA("service-accounts").Write(c.dir, "sa")
+	c.SigningKeyFile = signer
 	c.flags = append([]string{
 		"--secure-port=6443", "--client-ca-file=" + c.CAFile, "--authorization-mode=RBAC", "--service-cluster-ip-range=10.96.0.0/24",
 		"--token-auth-file=" + File(t, "tokens.csv", fmt.Appendf(nil, "%s,admin,1,system:masters\n%s,tester,2\n", c.adminToken, c.Token)),

@@ -33,10 +33,12 @@ type EtcdMember struct {
 	*Process
 	// Address and URL are for clients.
 	Address, URL    string
-	PeerIP, PeerURL string
+	PeerURL string
 	// Client talks to this member alone.
 	Client *clientv3.Client
 	name   string
+	// peerLink carries all that its peers send to PeerURL.
+	peerLink *Link
 }
 
 var etcdMembers atomic.Int32
@@ -64,8 +66,8 @@ func StartEtcd(t T, size int, ca *testpki.Pair) *Etcd {
 // Plan chooses a new member's name and addresses. The name has dots, as a node's may.
 func (e *Etcd) Plan() *EtcdMember {
 	n := int(etcdMembers.Add(1))
-	m := &EtcdMember{name: fmt.Sprintf("cp%d.example", n), Address: Address(IP(100 + n%50)), PeerIP: IP(150 + n%50)}
-	m.URL, m.PeerURL = "http://"+m.Address, "http://"+Address(m.PeerIP)
+	m := &EtcdMember{name: fmt.Sprintf("cp%d.example", n), Address: Address(IP(100 + n%50))}
+	m.URL, m.PeerURL = "http://"+m.Address, "http://"+Address(IP(7))
 	if e.ca != nil {
 		m.URL = "https://" + m.Address
 	}
@@ -87,11 +89,12 @@ func (e *Etcd) Join(t T, m *EtcdMember, added *clientv3.MemberAddResponse) {
 }
 
 func (e *Etcd) start(t T, m *EtcdMember, state string, peers []string) {
-	dir := Dir(t)
+	dir, listen := Dir(t), Address(IP(7))
+	m.peerLink = NewLink(t, strings.TrimPrefix(m.PeerURL, "http://"), listen)
 	args := []string{
 		Program(t, programs.Etcd), "--name=" + m.name, "--data-dir=" + filepath.Join(dir, "data"), "--log-level=warn",
 		"--listen-client-urls=" + m.URL, "--advertise-client-urls=" + m.URL,
-		"--listen-peer-urls=" + m.PeerURL, "--initial-advertise-peer-urls=" + m.PeerURL,
+		"--listen-peer-urls=http://" + listen, "--initial-advertise-peer-urls=" + m.PeerURL,
 		"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=" + state, "--initial-cluster-token=" + e.token,
 		// Only processes are killed here, and the page cache outlives them.
 		"--unsafe-no-fsync",
@@ -141,6 +144,23 @@ func (e *Etcd) Roles(t T) (leader *EtcdMember, followers []*EtcdMember) {
 		return Expect(leader != nil, "none says so")
 	})
 	return leader, followers
+}
+
+// Partition cuts a member off from its peers, but not from its clients, until the returned function is called.
+func (e *Etcd) Partition(t T, m *EtcdMember) (heal func()) {
+	status, err := m.Client.Status(t.Context(), m.URL)
+	Must(t, err)
+	set := func(id string) {
+		for _, other := range e.Members {
+			other.peerLink.cutSender.Store(&id)
+		}
+	}
+	set(fmt.Sprintf("%x", status.Header.MemberId))
+	rejoin := m.peerLink.Cut()
+	return func() {
+		set("")
+		rejoin()
+	}
 }
 
 // URLs lists the client URLs of all the members.

@@ -1,8 +1,10 @@
 package cluster
 
 import (
+	"bytes"
 	"context"
 	"net"
+	"regexp"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +15,16 @@ type Link struct {
 	Address string
 	delay   atomic.Int64
 	cut     atomic.Bool
+	// cutSender, if set, cuts only the connections of one etcd member.
+	cutSender atomic.Pointer[string]
+}
+
+// sender finds which etcd member made a connection. All of them dial from the same address.
+var sender = regexp.MustCompile(`X-Server-From: (\w+)`)
+
+func (l *Link) holds(from *string) bool {
+	cut := l.cutSender.Load()
+	return l.cut.Load() || cut != nil && from != nil && *cut == *from
 }
 
 // NewLink forwards from one address to another until the test ends.
@@ -40,8 +52,9 @@ func NewLink(t T, from, to string) *Link {
 			}
 			ctx, end := context.WithCancel(ctx)
 			context.AfterFunc(ctx, func() { near.Close(); far.Close() })
-			running.Go(func() { defer end(); l.pump(ctx, far, near, &atomic.Int64{}) })
-			running.Go(func() { defer end(); l.pump(ctx, near, far, &l.delay) })
+			var member atomic.Pointer[string]
+			running.Go(func() { defer end(); l.pump(ctx, far, near, &atomic.Int64{}, &member) })
+			running.Go(func() { defer end(); l.pump(ctx, near, far, &l.delay, &member) })
 		}
 	})
 	return l
@@ -59,7 +72,7 @@ func (l *Link) Cut() (heal func()) {
 	return func() { l.cut.Store(false) }
 }
 
-func (l *Link) pump(ctx context.Context, to, from net.Conn, delay *atomic.Int64) {
+func (l *Link) pump(ctx context.Context, to, from net.Conn, delay *atomic.Int64, member *atomic.Pointer[string]) {
 	type chunk struct {
 		data []byte
 		due  time.Time
@@ -81,7 +94,12 @@ func (l *Link) pump(ctx context.Context, to, from net.Conn, delay *atomic.Int64)
 	}()
 	for c := range chunks {
 		time.Sleep(time.Until(c.due))
-		for l.cut.Load() && ctx.Err() == nil {
+		if bytes.HasPrefix(c.data, []byte("GET /raft")) || bytes.HasPrefix(c.data, []byte("POST /raft")) {
+			if match := sender.FindSubmatch(c.data); match != nil {
+				member.Store(new(string(match[1])))
+			}
+		}
+		for l.holds(member.Load()) && ctx.Err() == nil {
 			time.Sleep(10 * time.Millisecond)
 		}
 		if _, err := to.Write(c.data); err != nil {

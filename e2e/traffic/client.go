@@ -121,9 +121,10 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	return c
 }
 
+// admin goes to the last server that runs, since scenarios put their faults on the first.
 func (r *Run) admin() coreclient.ConfigMapInterface {
-	alive := slices.IndexFunc(r.cluster.Servers, func(s *cluster.APIServer) bool { return s.Running() })
-	return r.cluster.Servers[alive].Admin.CoreV1().ConfigMaps(r.Namespace)
+	running := slices.DeleteFunc(slices.Clone(r.cluster.Servers), func(s *cluster.APIServer) bool { return !s.Running() })
+	return running[len(running)-1].Admin.CoreV1().ConfigMaps(r.Namespace)
 }
 
 // perform lets a request finish even if the run stops, so that none is left unjudged.

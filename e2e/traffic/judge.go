@@ -33,7 +33,7 @@ func (r *Run) Peek() History {
 	return h
 }
 
-// Finish stops the traffic. The servers that run must be healthy. If the test fails, the history is kept in a file.
+// Finish stops the traffic. The last server that runs must be healthy. If the test fails, the history is kept in a file.
 func (r *Run) Finish() History {
 	end := time.Now()
 	r.halt()

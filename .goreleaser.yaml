@@ -1,0 +1,21 @@
+version: 2
+project_name: apilb
+builds:
+- &build
+  id: apilb
+  main: ./cmd/apilb
+  binary: apilb
+  env: [CGO_ENABLED=0]
+  goos: [linux, darwin]
+  goarch: [amd64, arm64]
+  flags: [-trimpath]
+  ldflags: ["-s -w -X github.com/apilb/apilb/internal/version.release=v{{ .Version }}"]
+- <<: *build
+  id: xds-server
+  main: ./cmd/xds-server
+  binary: xds-server
+archives:
+- name_template: "apilb_{{ .Os }}_{{ .Arch }}"
+  files: [LICENSE, README.md]
+checksum:
+  name_template: checksums.txt

@@ -1,0 +1,10 @@
+# The pods wait for a Secret named xds-server-tls; see docs/operations.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+- namespace.yaml
+- rbac.yaml
+- xds-server.yaml
+labels:
+- pairs:
+    app.kubernetes.io/part-of: apilb

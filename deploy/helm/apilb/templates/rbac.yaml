@@ -1,0 +1,59 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: xds-server
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: apilb-xds-server
+rules:
+# For local affinity.
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+# For --token-audience.
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: apilb-xds-server
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: apilb-xds-server}
+subjects:
+- {kind: ServiceAccount, name: xds-server, namespace: {{ .Release.Namespace | quote }} }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: apilb-xds-server
+  namespace: default
+rules:
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: apilb-xds-server
+  namespace: default
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: apilb-xds-server}
+subjects:
+- {kind: ServiceAccount, name: xds-server, namespace: {{ .Release.Namespace | quote }} }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: apilb-xds-server
+  namespace: {{ .Release.Namespace }}
+rules:
+- {apiGroups: [""], resources: [configmaps], resourceNames: [apilb-policy], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: apilb-xds-server
+  namespace: {{ .Release.Namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: apilb-xds-server}
+subjects:
+- {kind: ServiceAccount, name: xds-server, namespace: {{ .Release.Namespace | quote }} }

@@ -1,0 +1,161 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/chromedp/chromedp"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/e2e/traffic"
+)
+
+func TestRun(t *testing.T) {
+	c := shared(t)
+	apilb, kubeconfig := cluster.Program(t, programs.APILB), c.Kubeconfig(t)
+	dead := cluster.Address(cluster.IP(9))
+	run := func(args ...string) cluster.Result {
+		return cluster.APILB(t, append([]string{"run", "--kubeconfig", kubeconfig}, args...)...)
+	}
+	result := run("--apiserver-endpoints", dead, "--", kubectl(t), "get", "namespace", "default")
+	contains(t, result.OK(t), "Active")
+	contains(t, result.Stderr, "apilb: skipping "+dead, "connection refused")
+
+	for code, script := range map[int]string{7: "exit 7", 128 + 9: "kill -9 $$"} {
+		if got := run("--", "sh", "-c", script).Code; got != code {
+			t.Errorf("%q gave exit code %d, want %d", script, got, code)
+		}
+	}
+	if got := run("--", "/no/such/program").Code; got != 127 {
+		t.Errorf("a missing program gave exit code %d", got)
+	}
+	contains(t, run("--", kubectl(t), "--token", "guess", "get", "--raw", "/api").Stderr, "no credentials of its own")
+
+	temp := cluster.Dir(t)
+	child := cluster.Spawn(t, "run", "env", "TMPDIR="+temp, apilb, "run", "--kubeconfig", kubeconfig, "--", "sh", "-c",
+		`trap 'exit 3' TERM; grep -rlF -e "$APILB_RUN_TOKEN" -e "$0" "$TMPDIR"; echo "found: $?"; for i in $(seq 900); do sleep 0.1; done`, c.Token)
+	child.AwaitLog(t, "found: ")
+	contains(t, child.Log(), "found: 1")
+	if child.Signal(syscall.SIGTERM); child.Wait(t) != 3 {
+		t.Errorf("SIGTERM did not reach the command:\n%s", child.Log())
+	}
+	if left := must(os.ReadDir(temp))(t); len(left) > 0 {
+		t.Errorf("left behind: %v", left)
+	}
+}
+
+func TestStatusAndProbes(t *testing.T) {
+	c := shared(t)
+	x := c.XDS(t, "--affinity=resource", "--shutdown-delay-duration=2s")
+	cluster.Balance(t, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: "evil\x1b[2J\nline"})
+	cluster.Proxy(t, "--xds-server", x.Address, "--id", "node-1")
+	c.Servers[2].Hang()
+	x.AwaitHealthy(t, c.Servers[:2]...)
+	show := func(args ...string) string {
+		return cluster.APILB(t, append([]string{"status", "--xds-server", x.Address}, args...)...).OK(t)
+	}
+	contains(t, show(), "SERVER", "unhealthy", "is not answered", `"evil\x1b[2J\nline"`, "node-1", "sidecars cannot see resources")
+	contains(t, show("-o", "wide"), "ADDRESS", c.Servers[0].Address)
+	contains(t, show("-o", "YAML"), "health: HEALTH_UNHEALTHY")
+	var parsed struct{ Servers, Clients []json.RawMessage }
+	if err := json.Unmarshal([]byte(show("-o", "json")), &parsed); err != nil || len(parsed.Servers) != 3 || len(parsed.Clients) != 2 {
+		t.Errorf("the JSON has %d servers and %d clients (%v)", len(parsed.Servers), len(parsed.Clients), err)
+	}
+	watching := cluster.Spawn(t, "status", cluster.Program(t, programs.APILB), "status", "--watch", "--xds-server", x.Address)
+	watching.AwaitLog(t, ".\n\nSERVER")
+
+	// As a kubectl plugin.
+	plugins := cluster.Dir(t)
+	for _, name := range []string{"kubectl-apilb", "kubectl_complete-apilb"} {
+		cluster.Must(t, os.Symlink(cluster.Program(t, programs.APILB), filepath.Join(plugins, name)))
+	}
+	path := "PATH=" + plugins + ":" + os.Getenv("PATH")
+	contains(t, cluster.Command(t, path, kubectl(t), "apilb", "drain", "--help").OK(t), "kubectl apilb drain SERVER")
+	contains(t, cluster.Command(t, path, kubectl(t), "__complete", "apilb", "drain", "--xds-server", x.Address, "").OK(t), c.Servers[1].Advertised)
+
+	get := func(path string) string { return must(fetch(http.DefaultClient, "http://"+x.Address+path))(t) }
+	contains(t, get("/livez")+get("/readyz?verbose")+get("/metrics"), "200 OK ok", "[+]snapshot ok", "apilb_build_info", "apilb_xds_clients 2")
+	x.Signal(syscall.SIGTERM)
+	x.Await(t, "turns unready", func() error { return cluster.Expect(strings.Contains(get("/readyz"), "[-]shutdown failed"), "not yet") })
+	if code := x.Wait(t); code != 0 {
+		t.Errorf("exit code %d", code)
+	}
+}
+
+func TestCheck(t *testing.T) {
+	c := shared(t)
+	x := c.XDS(t)
+	check := func(args ...string) cluster.Result {
+		return cluster.APILB(t, append([]string{"check", "--kubeconfig", c.Kubeconfig(t), "-n", x.Namespace}, args...)...)
+	}
+	contains(t, check("--xds-server", x.Address).OK(t), "[pass] apiserver "+c.Servers[2].Address, "[warn] several xds-server replicas")
+
+	impostor := httptest.NewUnstartedServer(http.NotFoundHandler())
+	impostor.TLS, impostor.Config.ErrorLog = c.CA.Config(c.CA.Issue("old", "127.0.0.1")), quietLog
+	impostor.StartTLS()
+	defer impostor.Close()
+	dead := cluster.Address(cluster.IP(9))
+	result := check("--xds-server", dead, cluster.AddressMap(), "--address-map", c.Servers[1].Advertised+"="+dead+","+c.Servers[2].Advertised+"="+impostor.Listener.Addr().String())
+	contains(t, result.Stdout, "[fail] xds-server answers", "[fail] apiserver "+dead, "--address-map", "reissue its certificate")
+	contains(t, check("--xds-server", x.Address, "--as", "nobody").Stdout, "RBAC denies [get list watch] on endpointslices", "deploy/base/rbac.yaml")
+	if cannot := check("--kubeconfig", "/no/such/file"); result.Code != 1 || cannot.Code != 2 {
+		t.Errorf("exit codes %d and %d, want 1 for a finding and 2 for not running", result.Code, cannot.Code)
+	}
+}
+
+// With APILB_SCREENSHOT set to a path, this also takes the README's picture.
+func TestStatusPageInABrowser(t *testing.T) {
+	c := shared(t)
+	x, run := c.XDS(t), traffic.Start(t, c)
+	screenshot := os.Getenv("APILB_SCREENSHOT")
+	ids := []string{`<img src=x onerror="document.title='owned'">`}
+	if screenshot != "" {
+		ids = strings.Fields("cp-1/scheduler node-1/kubelet node-2/kubelet node-3/kubelet operators/backup operators/certs")
+	}
+	for i, id := range ids {
+		options := clientlb.Options{Bootstrap: x.Bootstrap, ID: id, Affinity: affinities[1-i%2]}
+		run.Add("page", cluster.Balance(t, c.Config(c.Servers[0].Address), options).Config(), traffic.Mix{ReadEvery: 40 * time.Millisecond})
+	}
+	x.AwaitStatus(t, "has load", func(s *status) bool { return server(s, c.Servers[0]).GetRequestRate() > 0 })
+
+	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(cluster.Program(t, programs.Chromium)), chromedp.WindowSize(1150, 870),
+		chromedp.WSURLReadTimeout(cluster.Patience), chromedp.Flag("disable-component-update", true))
+	ctx, cancel := context.WithTimeout(t.Context(), 2*cluster.Patience)
+	defer cancel()
+	ctx, closeBrowser := chromedp.NewExecAllocator(ctx, options...)
+	defer closeBrowser()
+	ctx, closeTab := chromedp.NewContext(ctx)
+	defer closeTab()
+	holds := func(expression string) {
+		t.Helper()
+		cluster.Must(t, chromedp.Run(ctx, chromedp.Poll(expression, nil, chromedp.WithPollingTimeout(cluster.Patience))))
+	}
+	cluster.Must(t, chromedp.Run(ctx, chromedp.Navigate("http://"+x.Address+"/")))
+	holds(`document.querySelectorAll("#servers .good").length === 3 && document.querySelectorAll("#chart polyline").length === 3`)
+	holds(fmt.Sprintf(`document.querySelector("#clients").textContent.includes(%q) && !document.querySelector("img") && document.title === "apilb status"`, ids[0]))
+	if screenshot != "" {
+		cluster.Sleep(t, 12*time.Second)
+	}
+	// The page follows without being loaded again.
+	c.Servers[0].Hang()
+	holds(`document.querySelector("#servers .bad")?.closest("tr").textContent.includes("is not answered")`)
+	if screenshot != "" {
+		cluster.Sleep(t, 12*time.Second)
+		var picture []byte
+		cluster.Must(t, chromedp.Run(ctx, chromedp.FullScreenshot(&picture, 100)))
+		cluster.Must(t, os.WriteFile(screenshot, picture, 0o600))
+	}
+	x.Kill()
+	holds(`!document.querySelector("#problem").hidden`)
+}
