@@ -31,10 +31,15 @@ type call struct {
 }
 
 func (r *router) unary(ctx context.Context, method string, req, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	c := &call{
-		rota: rota{router: r, target: targetOf(ctx)}, method: method, req: req, reply: reply,
-		options: append(slices.Clip(options), grpc.WaitForReady(false)),
-	}
+	c := &call{rota: rota{router: r, target: targetOf(ctx)}, method: method, req: req, reply: reply}
+	// A hedge that lost may end after the call, so it must not write to the caller's memory.
+	c.options = append(slices.DeleteFunc(slices.Clone(options), func(option grpc.CallOption) bool {
+		switch option.(type) {
+		case grpc.PeerCallOption, grpc.HeaderCallOption, grpc.TrailerCallOption:
+			return true
+		}
+		return false
+	}), grpc.WaitForReady(false))
 	if _, is := req.(*pb.MoveLeaderRequest); is && c.target.member == "" {
 		c.target.leader = true
 	}

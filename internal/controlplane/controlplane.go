@@ -160,14 +160,17 @@ func (c *ControlPlane) Run(ctx context.Context) {
 // serve, and find the cluster, while the kubeconfig's server is down.
 func (c *ControlPlane) restore(ctx context.Context) {
 	saved := c.state.Load().Snapshot
-	c.policy = policy.Policy{Affinity: saved.Affinity, Servers: map[string]policy.Server{}}
+	rules := policy.Policy{Affinity: saved.Affinity, Servers: map[string]policy.Server{}}
 	var members []discovery.Member
 	for _, m := range saved.Members {
 		if hostPort, err := address.HostPort(m.Name); err == nil {
 			members = append(members, discovery.Member{Address: hostPort, Node: m.Node, Zone: m.Zone})
-			c.policy.Servers[hostPort] = policy.Server{Drain: m.Health == balancer.Draining}
+			rules.Servers[hostPort] = policy.Server{Drain: m.Health == balancer.Draining}
 		}
 	}
+	c.mu.Lock()
+	c.policy = rules
+	c.mu.Unlock()
 	c.pool.Update(saved)
 	c.apiservers.setMembers(ctx, members)
 }

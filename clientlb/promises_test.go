@@ -1,0 +1,300 @@
+package clientlb_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+
+	"github.com/apilb/apilb/clientlb"
+)
+
+func TestAReadSurvivesItsServer(t *testing.T) {
+	for name, fault := range map[string]func(*fake){
+		"dead":           (*fake).kill,
+		"hung":           func(f *fake) { f.set(hang); f.setReady(hang) },
+		"stuck":          func(f *fake) { f.set(hang) },
+		"breaks off":     func(f *fake) { f.set(then(`{"meta`, abort)) },
+		"stalls halfway": func(f *fake) { f.set(then(`{"meta`, hang)) },
+		"500":            func(f *fake) { f.set(reply(500, "")) },
+		"429":            func(f *fake) { f.set(reply(429, "")) },
+		"starting":       func(f *fake) { f.set(reply(403, "")); f.setReady(reply(403, "")) },
+		"unready":        func(f *fake) { f.set(reply(404, "")); f.setReady(reply(500, "[-]informer-sync failed")) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			fault(r.a)
+			for range 5 {
+				r.expect(podPath, object("1"))
+			}
+		})
+	}
+}
+
+func TestOneLogLineForAFailover(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.kill()
+	for range 5 {
+		r.expect(podPath, object("1"))
+	}
+	if lines := r.logged(r.a.address()); len(lines) != 1 || !strings.Contains(lines[0], "connection refused") {
+		t.Errorf("got %q", lines)
+	}
+}
+
+func TestALongResponseIsResumedOnlyIfItIsTheSame(t *testing.T) {
+	list := `{"metadata":{"resourceVersion":"7"},"items":["` + strings.Repeat("0123456789", 100_000) + `"]}`
+	r := newRig(t, clientlb.Options{})
+	r.a.set(then(list[:600_000], abort))
+	r.b.set(then(list[:400_000], abort))
+	r.c.set(reply(200, list))
+	r.expect(podsPath, list)
+	if seen := r.c.seen(); !slices.Contains(seen, "GET resourceVersion=7&resourceVersionMatch=Exact") {
+		t.Errorf("the server saw %q", seen)
+	}
+
+	r = newRig(t, clientlb.Options{})
+	r.a.set(then(list[:600_000], abort))
+	r.b.set(reply(200, strings.Replace(list, "345", "xxx", 1)))
+	r.c.kill()
+	if _, err := r.do(http.MethodGet, podsPath, nil); err == nil {
+		t.Error("two different answers were spliced")
+	}
+}
+
+func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
+	for _, status := range []int{429, 503} {
+		r := newRig(t, clientlb.Options{})
+		for _, f := range []*fake{r.a, r.b, r.c} {
+			f.set(reply(status, "no"))
+		}
+		for range 200 {
+			r.expect(podPath, "no")
+		}
+		if sent := len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()); sent > 220 {
+			t.Errorf("%d: %d requests for 200 reads", status, sent)
+		}
+	}
+}
+
+func TestAListThatIsSlowEverywhereIsNotHedged(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.set(func(w http.ResponseWriter, req *http.Request) {
+		time.Sleep(600 * time.Millisecond)
+		reply(200, "big")(w, req)
+	})
+	r.expect(podsPath, "big")
+	expectSeen(t, r.b)
+}
+
+func TestAClientLeavesAServerThatShedsItsWrites(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.set(reply(429, "no"))
+	for _, step := range []struct{ path, want string }{{podPath + "/eviction", "no no no no "}, {podsPath, "no no no " + object("1") + " "}} {
+		var got string
+		for range 4 {
+			text, _ := r.do(http.MethodPost, step.path, nil)
+			got += text + " "
+		}
+		if got != step.want {
+			t.Errorf("%s: got %q, want %q", step.path, got, step.want)
+		}
+	}
+}
+
+func TestAWriteIsSentAtMostOnce(t *testing.T) {
+	for _, test := range []struct{ method, path string }{
+		{http.MethodPost, podsPath}, {http.MethodPut, podPath}, {http.MethodPatch, podPath}, {http.MethodDelete, podPath},
+		{http.MethodGet, podPath + "/proxy/x"}, {http.MethodGet, podPath + "/exec"}, {http.MethodGet, podPath + "/attach"}, {http.MethodGet, podPath + "/portforward"},
+	} {
+		r := newRig(t, clientlb.Options{})
+		r.a.set(abort)
+		if _, err := r.do(test.method, test.path, nil); !clientlb.IsOutcomeUnknown(err) {
+			t.Errorf("%v: got %v", test, err)
+		}
+		expectSeen(t, r.a, test.method)
+		expectSeen(t, r.b)
+	}
+}
+
+func TestAWriteThatReachedNobodyGoesOn(t *testing.T) {
+	for _, body := range []io.Reader{strings.NewReader("body"), io.MultiReader(strings.NewReader("body"))} {
+		r := newRig(t, clientlb.Options{})
+		r.a.kill()
+		r.b.kill()
+		if _, err := r.do(http.MethodPost, podsPath, body); err != nil {
+			t.Error(err)
+		}
+		expectSeen(t, r.c, "POST body")
+		r.c.kill()
+		eventually(t, "a plain error when all are down", func() bool {
+			_, err := r.do(http.MethodPost, podsPath, nil)
+			return err != nil && !clientlb.IsOutcomeUnknown(err)
+		})
+	}
+}
+
+func TestAWriteOutlastsAServerThatIsOnlyUnready(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.setReady(reply(500, "[-]shutdown failed"))
+	r.a.set(func(w http.ResponseWriter, req *http.Request) {
+		for len(r.logged("shutdown")) == 0 && req.Context().Err() == nil {
+			time.Sleep(10 * time.Millisecond)
+		}
+		reply(201, "made")(w, req)
+	})
+	if got, err := r.do(http.MethodPost, podsPath, nil); got != "made" {
+		t.Errorf("got %q, %v", got, err)
+	}
+}
+
+func event(kind, version string) string { return `{"type":"` + kind + `","object":` + object(version) + "}\n" }
+
+func TestAWatchIsSplicedAtItsLastWholeEvent(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.set(then(event("MODIFIED", "6")+event("BOOKMARK", "7")+`{"type":"MOD`, func(w http.ResponseWriter, req *http.Request) {
+		time.Sleep(100 * time.Millisecond)
+		abort(w, req)
+	}))
+	r.b.set(reply(200, `{"type":"ERROR","object":{"code":410}}`+"\n"))
+	r.c.set(reply(200, event("DELETED", "8")))
+	// The caller asked for no bookmarks, and gets none.
+	r.expect(podsPath+"?watch=true&resourceVersion=5", event("MODIFIED", "6")+event("DELETED", "8"))
+	if seen := r.c.seen(); !slices.Contains(seen, "GET allowWatchBookmarks=true&resourceVersion=7&watch=true") {
+		t.Errorf("the server saw %q", seen)
+	}
+}
+
+func TestAWatchThatCannotBeResumedEndsAsAReflectorNeeds(t *testing.T) {
+	// Among the initial events there is no version to resume from.
+	r := newRig(t, clientlb.Options{})
+	r.a.set(then(event("ADDED", "9")+event("ADDED", "3"), hang))
+	r.a.setReady(hang)
+	r.expect(podsPath+"?watch=true&sendInitialEvents=true", event("ADDED", "9")+event("ADDED", "3"))
+
+	// When no server can resume it, the caller must hear so.
+	r = newRig(t, clientlb.Options{})
+	gone := `{"type":"ERROR","object":{"code":410}}` + "\n"
+	for _, f := range []*fake{r.a, r.b, r.c} {
+		f.set(reply(200, gone))
+	}
+	r.expect(podsPath+"?watch=true&resourceVersion=5", gone)
+}
+
+// There is one server, so that nothing is hedged and the requests can be compared exactly.
+func TestCachedReadsAskForTheNewestVersionSeen(t *testing.T) {
+	f := newFake(t, "127.0.0.1")
+	r := open(t, configFor(f.URL), clientlb.Options{})
+	for _, step := range []struct {
+		path   string
+		status int
+		body   string
+		want   string
+	}{
+		{podPath + "?resourceVersion=0", 200, object("5"), "GET"},
+		{podPath + "?resourceVersion=0", 200, object("5"), "GET resourceVersion=5"},
+		{podsPath + "/other?resourceVersion=0", 200, object("2"), "GET"},
+		{podsPath + "?resourceVersion=0&limit=500", 200, object("10"), "GET"},
+		{podPath, 200, object("12"), "GET"},
+		{podsPath + "?resourceVersion=0", 200, object("12"), "GET resourceVersion=12&resourceVersionMatch=NotOlderThan"},
+		{podsPath + "?watch=1&resourceVersion=0", 200, event("ADDED", "15"), "GET allowWatchBookmarks=true&watch=1"},
+		{podsPath + "/third?resourceVersion=0", 404, "", "GET resourceVersion=15"},
+		{podsPath + "/third?resourceVersion=0", 404, "", "GET"},
+		{podsPath + "?resourceVersion=0", 200, object("opaque"), "GET"},
+		{podsPath + "?resourceVersion=0", 200, object("20"), "GET"},
+		{podsPath + "?resourceVersion=3", 200, object("20"), "GET resourceVersion=3"},
+	} {
+		f.set(reply(step.status, step.body))
+		r.expect(step.path, step.body)
+		expectSeen(t, f, step.want)
+	}
+	// etcd is restored from a backup, so no cache will reach the floor.
+	f.set(func(w http.ResponseWriter, req *http.Request) {
+		reply(map[bool]int{true: 504, false: 200}[req.URL.Query().Has("resourceVersion")], object("4"))(w, req)
+	})
+	r.expect(podPath+"?resourceVersion=0", object("4"))
+	expectSeen(t, f, "GET resourceVersion=20", "GET")
+}
+
+func TestACacheIsTrustedOnlyOnTheConnectionThatProvedIt(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.b.kill()
+	r.c.kill()
+	for range 3 {
+		r.expect(podPath+"?resourceVersion=0", object("1"))
+	}
+	expectSeen(t, r.a, "GET", "GET resourceVersion=1", "GET resourceVersion=0")
+	r.client.CloseIdleConnections()
+	r.expect(podPath+"?resourceVersion=0", object("1"))
+	expectSeen(t, r.a, "GET resourceVersion=0", "GET resourceVersion=1")
+}
+
+func TestAnIdleClientPingsOnceInFiveSeconds(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.set(then("", hang))
+	start := time.Now()
+	for range 5 {
+		resp, err := r.client.Get(r.host + podsPath + "?watch=true&resourceVersion=1")
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer resp.Body.Close()
+	}
+	pings := func() int {
+		r.a.mu.Lock()
+		defer r.a.mu.Unlock()
+		return r.a.pings
+	}
+	eventually(t, "three pings", func() bool { return pings() >= 3 })
+	// One may have been for a watch that was slow to open.
+	if took := time.Since(start); took < 5*time.Second {
+		t.Errorf("three pings in %v", took)
+	}
+}
+
+func TestNothingElseChanges(t *testing.T) {
+	f, elsewhere := newFake(t, "127.0.0.1"), newFake(t, "127.0.0.1")
+	config, wrapped := configFor("https://127.0.0.1:1"), 0
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return roundTripFunc(func(req *http.Request) (*http.Response, error) { wrapped++; return next.RoundTrip(req) })
+	})
+	r := open(t, config, clientlb.Options{Servers: []string{config.Host, f.URL}})
+	f.set(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Retry-After", "7")
+		w.Header().Set("Warning", `299 - "old"`)
+		w.WriteHeader(http.StatusTooManyRequests)
+	})
+	resp, err := r.client.Get(r.host + podPath)
+	if err != nil {
+		t.Fatal(err)
+	}
+	resp.Body.Close()
+	if got := fmt.Sprint(resp.StatusCode, resp.Header["Retry-After"], resp.Header["Warning"], wrapped); got != `429 [7] [299 - "old"] 1` {
+		t.Errorf("got %s", got)
+	}
+
+	f.set(hang)
+	for _, method := range []string{http.MethodGet, http.MethodPost} {
+		ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
+		req, _ := http.NewRequestWithContext(ctx, method, r.host+podPath, nil)
+		if _, err := r.client.Do(req); !errors.Is(err, context.DeadlineExceeded) || clientlb.IsOutcomeUnknown(err) { //nolint:bodyclose // It fails.
+			t.Errorf("%s: a timeout came back as %v", method, err)
+		}
+		cancel()
+	}
+
+	r.host = elsewhere.URL
+	r.expect(podPath+"?resourceVersion=0", object("1"))
+	expectSeen(t, elsewhere, "GET resourceVersion=0")
+}
+
+type roundTripFunc func(*http.Request) (*http.Response, error)
+
+func (f roundTripFunc) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+

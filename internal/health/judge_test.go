@@ -1,0 +1,91 @@
+package health
+
+import (
+	"testing"
+	"time"
+
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// world probes three servers in simulated time. A server answers after its delay.
+type world struct {
+	*Judge
+	now    time.Time
+	delay  map[string]time.Duration
+	result map[string]Result
+	sent   map[string]time.Time
+	open   map[string]bool
+}
+
+func newWorld() *world {
+	w := &world{
+		Judge: NewJudge([]Check{{Name: "a read", Timed: true}}), now: time.Unix(1e9, 0),
+		delay: map[string]time.Duration{"a": 0, "b": 0, "c": 0}, result: map[string]Result{}, sent: map[string]time.Time{}, open: map[string]bool{},
+	}
+	for name := range w.delay {
+		w.Add(name)
+	}
+	w.run(2 * time.Second)
+	return w
+}
+
+// run returns the worst verdict on "a" during the time, and the last.
+func (w *world) run(d time.Duration) (worst, last balancer.Health) {
+	for end := w.now.Add(d); w.now.Before(end); w.now = w.now.Add(10 * time.Millisecond) {
+		for name, delay := range w.delay {
+			switch age := w.now.Sub(w.sent[name]); {
+			case w.open[name] && age >= delay:
+				w.Answered(name, 0, w.result[name], w.now)
+				w.open[name] = false
+			case !w.open[name] && age >= Interval:
+				w.Sent(name, 0, w.now)
+				w.sent[name], w.open[name] = w.now, true
+			}
+		}
+		last = w.Verdicts(w.now)["a"].Health
+		worst = max(worst, last)
+	}
+	return worst, last
+}
+
+func TestVerdicts(t *testing.T) {
+	for name, test := range map[string]struct {
+		fault func(*world)
+		lasts time.Duration
+		want  balancer.Health
+	}{
+		"refused":       {func(w *world) { w.result["a"] = Result{Failure: "refused", Certain: true} }, 300 * time.Millisecond, balancer.Unhealthy},
+		"one error":     {func(w *world) { w.result["a"] = Result{Failure: "reset"} }, Interval, balancer.Healthy},
+		"two errors":    {func(w *world) { w.result["a"] = Result{Failure: "reset"} }, 2*Interval + 20*time.Millisecond, balancer.Unhealthy},
+		"hung":          {func(w *world) { w.delay["a"] = time.Hour }, time.Second, balancer.Unhealthy},
+		"a short pause": {func(w *world) { w.delay["a"] = time.Hour }, 650 * time.Millisecond, balancer.Healthy},
+		"slow":          {func(w *world) { w.delay["a"] = 300 * time.Millisecond }, 3 * time.Second, balancer.Degraded},
+		"all slow": {func(w *world) {
+			w.delay = map[string]time.Duration{"a": time.Second, "b": time.Second, "c": time.Second}
+		}, 20 * time.Second, balancer.Healthy},
+		"the prober pauses": {func(w *world) {
+			w.delay["a"] = time.Hour
+			w.run(300 * time.Millisecond)
+			w.now = w.now.Add(10 * time.Second)
+		}, 600 * time.Millisecond, balancer.Healthy},
+	} {
+		w := newWorld()
+		test.fault(w)
+		if worst, _ := w.run(test.lasts); worst != test.want {
+			t.Errorf("%s: got %s, want %s", name, worst, test.want)
+		}
+	}
+}
+
+func TestAFlappingServerStaysOutLonger(t *testing.T) {
+	w := newWorld()
+	for i, rise := range []time.Duration{time.Second, 4 * time.Second, 16 * time.Second, time.Minute} {
+		w.result["a"] = Result{Failure: "refused", Certain: true}
+		w.run(time.Second)
+		w.result["a"] = Result{}
+		_, early := w.run(rise - 100*time.Millisecond)
+		if _, late := w.run(500 * time.Millisecond); early != balancer.Unhealthy || late != balancer.Healthy {
+			t.Errorf("fall %d: %s just before %v, and %s just after", i+1, early, rise, late)
+		}
+	}
+}

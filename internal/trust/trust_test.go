@@ -1,0 +1,64 @@
+package trust
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"os"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/testpki"
+)
+
+// This pins what siblings rely on in client-go: the names of its holders, and when it reloads a CA.
+func TestAdvertisedServersFollowTheCAFile(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		old, rotated := testpki.NewCA("old"), testpki.NewCA("new")
+		caFile, _ := old.Write(t.TempDir(), "ca")
+		serving := rotated.Config(rotated.Issue("apiserver", SharedName))
+		serving.SessionTicketsDisabled = true
+		next, err := rest.TransportFor(&rest.Config{
+			TLSClientConfig: rest.TLSClientConfig{CAFile: caFile},
+			Dial: func(context.Context, string, string) (net.Conn, error) {
+				near, far := net.Pipe()
+				go func() {
+					defer far.Close()
+					_ = far.SetDeadline(time.Now().Add(time.Second))
+					conn := tls.Server(far, serving)
+					if _, err := conn.Read(make([]byte, 4096)); err == nil {
+						_, _ = conn.Write([]byte("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"))
+					}
+				}()
+				return near, nil
+			},
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		route := NewRoute(next, address.Server{Scheme: "https", HostPort: "127.0.0.1:1"})
+		get := func() error {
+			resp, err := route.RoundTrip(Target{Origin: Advertised}, func() (*http.Request, error) { return http.NewRequest(http.MethodGet, "https://192.0.2.1:1", nil) })
+			if err == nil {
+				resp.Body.Close()
+			}
+			return err
+		}
+		if err := get(); !Refused(err) {
+			t.Errorf("before the rotation: %v", err)
+		}
+		if err := os.WriteFile(caFile, rotated.Cert, 0o600); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(6 * time.Minute)
+		if err := get(); err != nil {
+			t.Errorf("after the rotation: %v", err)
+		}
+		time.Sleep(time.Minute)
+	})
+}

@@ -1,0 +1,114 @@
+package snapshot_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+func sample() snapshot.Snapshot {
+	return snapshot.Snapshot{Name: snapshot.APIServers, Affinity: balancer.AffinityLocal, Members: []snapshot.Member{
+		{Address: "10.0.0.1:6443", Endpoint: balancer.Endpoint{Name: "a", Weight: 1, Node: "n", Zone: "z", SpillPercent: 5}, Leader: true},
+		{Address: "10.0.0.2:6443", Endpoint: balancer.Endpoint{Name: "b", Weight: 2}},
+		{Address: "10.0.0.3:6443", Endpoint: balancer.Endpoint{Name: "c", Weight: 3, Health: balancer.Draining}},
+		{Address: "[fd00::4]:6443", Endpoint: balancer.Endpoint{Name: "d", Weight: 4, Health: balancer.Unhealthy}, Reason: "why"},
+	}}
+}
+
+func TestRoundTrip(t *testing.T) {
+	s := sample()
+	members, err := snapshot.ParseLoadAssignment(s.LoadAssignment())
+	if err != nil || !slices.Equal(members, s.Members) {
+		t.Errorf("got %+v, %v", members, err)
+	}
+	if affinity, err := snapshot.ParseCluster(s.Cluster()); affinity != s.Affinity || err != nil {
+		t.Errorf("got %q, %v", affinity, err)
+	}
+	for _, err := range []error{s.LoadAssignment().ValidateAll(), s.Cluster().ValidateAll(), s.Listener().ValidateAll()} {
+		if err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestVersionFollowsContentAlone(t *testing.T) {
+	version := func(s snapshot.Snapshot) string {
+		r, err := snapshot.Encode(s.LoadAssignment())
+		if err != nil {
+			t.Fatal(err)
+		}
+		return r.Version
+	}
+	reordered, changed := sample(), sample()
+	slices.Reverse(reordered.Members)
+	reordered.Members = append(reordered.Members, reordered.Members[0])
+	changed.Members[0].Weight++
+	if version(reordered) != version(sample()) || version(changed) == version(sample()) {
+		t.Errorf("versions: %s, reordered %s, changed %s", version(sample()), version(reordered), version(changed))
+	}
+}
+
+func TestSidecarGetsItsOwnOrder(t *testing.T) {
+	s, firsts := sample(), map[string]bool{}
+	levels := func(view snapshot.Sidecar) (text string) {
+		for _, level := range view.LoadAssignment().GetEndpoints() {
+			members, _ := snapshot.ParseLoadAssignment(&endpointv3.ClusterLoadAssignment{Endpoints: []*endpointv3.LocalityLbEndpoints{level}})
+			text += fmt.Sprint(" ", level.GetPriority(), ":")
+			for _, m := range members {
+				text += fmt.Sprint(m.Name, m.Weight)
+			}
+		}
+		return text
+	}
+	for n := range 20 {
+		firsts[levels(s.Sidecar(balancer.Client{ID: fmt.Sprint(n)}, balancer.AffinityClient))] = true
+	}
+	if len(firsts) != 2 || !firsts[" 0:a1 1:b1 2:c1 3:d1"] || !firsts[" 0:b1 1:a1 2:c1 3:d1"] {
+		t.Errorf("orders under client: %v", firsts)
+	}
+	if got := levels(s.Sidecar(balancer.Client{}, balancer.AffinityNone)); got != " 0:a1b2 1:c3 2:d4" {
+		t.Errorf("under none: %s", got)
+	}
+}
+
+func TestInvalidAssignmentsAreRefused(t *testing.T) {
+	for want, address := range map[string]string{"port from 1": "10.0.0.9:0", "one machine": "0.0.0.0:1", "not an IP address": "a/b@c:1"} {
+		s := sample()
+		s.Members[0].Address = address
+		if _, err := snapshot.ParseLoadAssignment(s.LoadAssignment()); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", address, err, want)
+		}
+	}
+}
+
+func FuzzParseLoadAssignment(f *testing.F) {
+	seed, _ := proto.Marshal(sample().LoadAssignment())
+	f.Add(seed)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		assignment := &endpointv3.ClusterLoadAssignment{}
+		if proto.Unmarshal(data, assignment) != nil {
+			return
+		}
+		if members, err := snapshot.ParseLoadAssignment(assignment); err == nil {
+			if again, err := snapshot.ParseLoadAssignment(snapshot.Snapshot{Members: members}.LoadAssignment()); err != nil || len(again) != len(members) {
+				t.Errorf("%+v came back as %+v, %v", members, again, err)
+			}
+		}
+	})
+}
+
+func ExampleSnapshot() {
+	s := snapshot.Snapshot{Name: snapshot.APIServers, Members: []snapshot.Member{
+		{Address: "10.0.0.1:6443", Endpoint: balancer.Endpoint{Weight: 100, Health: balancer.Draining}},
+	}}
+	endpoint := s.LoadAssignment().GetEndpoints()[0].GetLbEndpoints()[0]
+	fmt.Println(endpoint.GetEndpoint().GetAddress().GetSocketAddress().GetAddress(), endpoint.GetHealthStatus())
+	// Output: 10.0.0.1 DRAINING
+}
