@@ -41,8 +41,9 @@ buf:
 	$(call tool,protoc-gen-go,google.golang.org/protobuf/cmd/protoc-gen-go,$(PROTOC_GO))
 	$(call tool,protoc-gen-go-grpc,google.golang.org/grpc/cmd/protoc-gen-go-grpc,$(PROTOC_GO_GRPC))
 
-generate: buf ## Regenerate the Go code in proto/.
+generate: buf ## Regenerate the Go code in proto/, and docs/reference.md.
 	PATH="$(TOOLS):$$PATH" buf generate
+	go test ./cmd/xds-server -run TestReferenceIsCurrent -update
 
 check-generated: buf ## Fail if the Go code in proto/ is stale.
 	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && PATH="$(TOOLS):$$PATH" buf generate -o "$$out" && \

@@ -34,12 +34,12 @@ func TestWhatAnAdvertisedServerMustProve(t *testing.T) {
 		change  func(*rest.Config)
 		reached bool
 	}{
-		"the shared name":           {proves: sharedName, reached: true},
-		"the configured host":       {proves: "api.example", reached: true},
-		"its own address":           {proves: "127.0.0.1"},
-		"tls-server-name":           {"chosen", func(c *rest.Config) { c.ServerName = "chosen" }, true},
-		"not tls-server-name":       {sharedName, func(c *rest.Config) { c.ServerName = "chosen" }, false},
-		"anything, with no checks":  {sharedName, func(c *rest.Config) { c.CAData, c.Insecure = nil, true }, false},
+		"the shared name":          {proves: sharedName, reached: true},
+		"the configured host":      {proves: "api.example", reached: true},
+		"its own address":          {proves: "127.0.0.1"},
+		"tls-server-name":          {"chosen", func(c *rest.Config) { c.ServerName = "chosen" }, true},
+		"not tls-server-name":      {sharedName, func(c *rest.Config) { c.ServerName = "chosen" }, false},
+		"anything, with no checks": {sharedName, func(c *rest.Config) { c.CAData, c.Insecure = nil, true }, false},
 		"anything, through a stranger's transport": {"127.0.0.1", func(c *rest.Config) {
 			c.Transport, c.CAData = roundTripFunc((&http.Transport{TLSClientConfig: ca.Config(nil), DialContext: c.Dial}).RoundTrip), nil
 		}, false},

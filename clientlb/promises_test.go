@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-
 	"github.com/apilb/apilb/clientlb"
 )
 
@@ -110,8 +109,14 @@ func TestAClientLeavesAServerThatShedsItsWrites(t *testing.T) {
 
 func TestAWriteIsSentAtMostOnce(t *testing.T) {
 	for _, test := range []struct{ method, path string }{
-		{http.MethodPost, podsPath}, {http.MethodPut, podPath}, {http.MethodPatch, podPath}, {http.MethodDelete, podPath},
-		{http.MethodGet, podPath + "/proxy/x"}, {http.MethodGet, podPath + "/exec"}, {http.MethodGet, podPath + "/attach"}, {http.MethodGet, podPath + "/portforward"},
+		{http.MethodPost, podsPath},
+		{http.MethodPut, podPath},
+		{http.MethodPatch, podPath},
+		{http.MethodDelete, podPath},
+		{http.MethodGet, podPath + "/proxy/x"},
+		{http.MethodGet, podPath + "/exec"},
+		{http.MethodGet, podPath + "/attach"},
+		{http.MethodGet, podPath + "/portforward"},
 	} {
 		r := newRig(t, clientlb.Options{})
 		r.a.set(abort)
@@ -154,7 +159,9 @@ func TestAWriteOutlastsAServerThatIsOnlyUnready(t *testing.T) {
 	}
 }
 
-func event(kind, version string) string { return `{"type":"` + kind + `","object":` + object(version) + "}\n" }
+func event(kind, version string) string {
+	return `{"type":"` + kind + `","object":` + object(version) + "}\n"
+}
 
 func TestAWatchIsSplicedAtItsLastWholeEvent(t *testing.T) {
 	r := newRig(t, clientlb.Options{})
@@ -297,4 +304,3 @@ func TestNothingElseChanges(t *testing.T) {
 type roundTripFunc func(*http.Request) (*http.Response, error)
 
 func (f roundTripFunc) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
-

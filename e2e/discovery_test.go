@@ -129,4 +129,3 @@ func TestWriteBack(t *testing.T) {
 	first.Start(t)
 	x.AwaitLog(t, "set --endpoint-reconciler-type=none on every apiserver")
 }
-

@@ -73,8 +73,11 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 	var records []*record
 	tunnels := on(t, r.c, nil, r.c.Servers[0]).Config()
 	for i, options := range []etcdlb.Options{
-		{Endpoints: r.URLs()[:1]}, {Endpoints: r.URLs()[1:2]}, {Endpoints: r.URLs()[2:]},
-		{Endpoints: r.pods[:1], Kubernetes: tunnels}, {Selector: "component=etcd", Namespace: r.k.Namespace, Kubernetes: tunnels},
+		{Endpoints: r.URLs()[:1]},
+		{Endpoints: r.URLs()[1:2]},
+		{Endpoints: r.URLs()[2:]},
+		{Endpoints: r.pods[:1], Kubernetes: tunnels},
+		{Selector: "component=etcd", Namespace: r.k.Namespace, Kubernetes: tunnels},
 	} {
 		options.ID = fmt.Sprint("client-", i)
 		rec := &record{client: r.open(t, options)}
@@ -145,7 +148,8 @@ func TestEtcdThroughFaults(t *testing.T) {
 		leader bool
 		inject func(*cluster.EtcdMember) func()
 	}{
-		{false, kill}, {true, kill},
+		{false, kill},
+		{true, kill},
 		{false, func(m *cluster.EtcdMember) func() { return m.Hang() }},
 		{true, func(m *cluster.EtcdMember) func() { return r.Partition(t, m) }},
 	} {
@@ -234,14 +238,16 @@ func TestEtcdBadInputAndTunnels(t *testing.T) {
 	forbidden := r.c.Config(r.c.Servers[0].Address)
 	forbidden.Impersonate.UserName = "nobody"
 	r.k.Pod(t, "empty", cluster.Address(cluster.IP(9)), nil)
-	pod := func(name string) []string { return []string{"portforward://" + name + "." + r.k.Namespace + ".pod:2379"} }
+	pod := func(name string) []string {
+		return []string{"portforward://" + name + "." + r.k.Namespace + ".pod:2379"}
+	}
 	for want, options := range map[string]etcdlb.Options{
-		"use pod or service":              {Endpoints: []string{"portforward://a.b.deployment:2379"}, Kubernetes: config},
-		`pods "gone" not found`:           {Endpoints: pod("gone"), Kubernetes: config, TLS: r.TLS},
-		"connection refused":              {Endpoints: pod("empty"), Kubernetes: config, TLS: r.TLS},
-		`resource "pods/portforward"`:     {Endpoints: r.pods, Kubernetes: forbidden, TLS: r.TLS},
-		"signed by unknown authority":     {Endpoints: r.pods, Kubernetes: config, TLS: stranger.Config(r.ca.Issue("client"))},
-		"accepts the client certificate":  {Endpoints: r.URLs(), TLS: r.ca.Config(stranger.Issue("client"))},
+		"use pod or service":               {Endpoints: []string{"portforward://a.b.deployment:2379"}, Kubernetes: config},
+		`pods "gone" not found`:            {Endpoints: pod("gone"), Kubernetes: config, TLS: r.TLS},
+		"connection refused":               {Endpoints: pod("empty"), Kubernetes: config, TLS: r.TLS},
+		`resource "pods/portforward"`:      {Endpoints: r.pods, Kubernetes: forbidden, TLS: r.TLS},
+		"signed by unknown authority":      {Endpoints: r.pods, Kubernetes: config, TLS: stranger.Config(r.ca.Issue("client"))},
+		"accepts the client certificate":   {Endpoints: r.URLs(), TLS: r.ca.Config(stranger.Issue("client"))},
 		`matches "component=none" and has`: {Selector: "component=none", Kubernetes: config},
 	} {
 		if _, err := etcdlb.New(t.Context(), options); err == nil || errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), want) {

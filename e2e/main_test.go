@@ -89,7 +89,9 @@ func optionsOn(c *cluster.Cluster, x *cluster.XDS, prefer ...*cluster.APIServer)
 	return clientlb.Options{Bootstrap: x.Bootstrap, ID: c.IDFor(0, true, prefer...)}
 }
 
-func clientFor(config *rest.Config) *kubernetes.Clientset { return kubernetes.NewForConfigOrDie(config) }
+func clientFor(config *rest.Config) *kubernetes.Clientset {
+	return kubernetes.NewForConfigOrDie(config)
+}
 
 // must is for a call that returns a value: must(f())(t).
 func must[V any](value V, err error) func(*testing.T) V {

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/traffic"
@@ -45,7 +44,9 @@ func TestReplicas(t *testing.T) {
 		}
 		c.Operate(t, replicas[survivor], "drain", c.Servers[survivor].Advertised).OK(t)
 		replicas[survivor].AwaitStatus(t, "serves them all", func(s *status) bool { return s.GetClientCount() == 6 && s.GetStaleClientCount() == 0 })
-		all("it gets updates", func(s clientlb.Status) bool { return s.ControlPlane.Server == replicas[survivor].Address && s.Servers[survivor].Health == balancer.Draining })
+		all("it gets updates", func(s clientlb.Status) bool {
+			return s.ControlPlane.Server == replicas[survivor].Address && s.Servers[survivor].Health == balancer.Draining
+		})
 		c.Operate(t, replicas[survivor], "undrain", c.Servers[survivor].Advertised).OK(t)
 		if survivor+1 < len(replicas) {
 			replicas[survivor+1].Start(t)

@@ -115,4 +115,3 @@ func TestOnlyClientsWithCredentialsGetAnything(t *testing.T) {
 		t.Error("a token is in the log")
 	}
 }
-

@@ -178,7 +178,9 @@ func TestKubectlAndPython(t *testing.T) {
 	c.Servers[0].Kill()
 	for name, prefix := range ways {
 		t.Run(name, func(t *testing.T) {
-			command := func(args ...string) []string { return slices.Concat(prefix, []string{kubectl(t), "-n", k.Namespace}, args) }
+			command := func(args ...string) []string {
+				return slices.Concat(prefix, []string{kubectl(t), "-n", k.Namespace}, args)
+			}
 			contains(t, cluster.Command(t, command("get", "pods")...).OK(t), "Running")
 			watching := cluster.Spawn(t, "watch", append([]string{"env"}, command("get", "configmaps", "-w", "--cache-dir", cluster.Dir(t))...)...)
 			manifest := cluster.File(t, "cm.yaml", []byte("{apiVersion: v1, kind: ConfigMap, metadata: {name: by-"+name+"}}"))

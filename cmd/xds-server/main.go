@@ -25,10 +25,12 @@ import (
 	"github.com/apilb/apilb/internal/serving"
 	"github.com/apilb/apilb/internal/statuspage"
 	"github.com/apilb/apilb/internal/version"
+	"github.com/apilb/apilb/internal/xdsserver"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 func main() {
+	xdsserver.TuneGC()
 	if err := newCommand().ExecuteContext(logging.UntilSignal(context.Background())); err != nil {
 		fmt.Fprintln(os.Stderr, "error:", err)
 		os.Exit(1)

@@ -68,7 +68,9 @@ func (o *discoveryOptions) source(namespace string, writeBack bool) (func(kubern
 	switch o.kind {
 	case discovery.KindEndpointSlice:
 	case discovery.KindLease:
-		source = func(client kubernetes.Interface) discovery.Source { return lease.Source(client, namespace, lease.APIServer) }
+		source = func(client kubernetes.Interface) discovery.Source {
+			return lease.Source(client, namespace, lease.APIServer)
+		}
 	case discovery.KindDNS:
 		if err := discovery.CheckDNSName(o.dnsName); err != nil {
 			return nil, fmt.Errorf("--dns-name: %w", err)

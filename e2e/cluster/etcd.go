@@ -32,8 +32,8 @@ type Etcd struct {
 type EtcdMember struct {
 	*Process
 	// Address and URL are for clients.
-	Address, URL    string
-	PeerURL string
+	Address, URL string
+	PeerURL      string
 	// Client talks to this member alone.
 	Client *clientv3.Client
 	name   string

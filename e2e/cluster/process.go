@@ -200,7 +200,9 @@ func Expect(ok bool, format string, args ...any) error {
 var lastPort atomic.Int32
 
 // IP returns a loopback address. The middle of it comes from this process's id, so that two runs do not collide.
-func IP(host int) string { return fmt.Sprintf("127.%d.%d.%d", 1+os.Getpid()/250%250, os.Getpid()%250, host) }
+func IP(host int) string {
+	return fmt.Sprintf("127.%d.%d.%d", 1+os.Getpid()/250%250, os.Getpid()%250, host)
+}
 
 // Address returns a "host:port" that this process has not used, with a port below the kernel's own range.
 func Address(ip string) string {

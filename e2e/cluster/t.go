@@ -90,9 +90,9 @@ func (*program) call(f func()) {
 	running.Wait()
 }
 
-func (*program) Helper()                           {}
-func (p *program) Context() context.Context        { return p.ctx }
-func (*program) Logf(format string, args ...any)   { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+func (*program) Helper()                            {}
+func (p *program) Context() context.Context         { return p.ctx }
+func (*program) Logf(format string, args ...any)    { fmt.Fprintf(os.Stderr, format+"\n", args...) }
 func (p *program) Skipf(format string, args ...any) { p.Fatalf(format, args...) }
 
 func (p *program) Errorf(format string, args ...any) {

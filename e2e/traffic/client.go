@@ -69,7 +69,7 @@ type Record struct {
 
 // Client is one running client.
 type Client struct {
-	Group string
+	Group      string
 	mix        Mix
 	name       string
 	configMaps coreclient.ConfigMapInterface
@@ -101,7 +101,9 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 		record:     Record{Group: group, Floor: r.stamped.Load()},
 	}
 	// Clients are spread evenly over a period, by the golden ratio.
-	phase := func(period time.Duration) time.Duration { return period * time.Duration(len(r.clients)*618%1000) / 1000 }
+	phase := func(period time.Duration) time.Duration {
+		return period * time.Duration(len(r.clients)*618%1000) / 1000
+	}
 	loop := func(period time.Duration, do func(context.Context, *Op) error) {
 		delay := phase(period)
 		r.running.Go(func() { every(r.ctx, delay, period, func() { r.running.Go(func() { c.perform(r.ctx, do) }) }) })

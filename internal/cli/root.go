@@ -56,7 +56,9 @@ func NewCommand() *cobra.Command {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath()) })
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
 	root.AddCommand(
 		bootstrapCommand(), proxyCommand(), statusCommand(), checkCommand(), drainCommand(), undrainCommand(), weightCommand(),
 		registerCommand(), kubeconfigCommand(), runCommand(), credentialCommand(),

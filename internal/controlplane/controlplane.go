@@ -72,7 +72,7 @@ type ControlPlane struct {
 	Client kubernetes.Interface
 
 	config           Config
-	instance string
+	instance         string
 	pool             *pool.Pool
 	state            *statefile.Store
 	apiservers, etcd *pipeline
@@ -100,10 +100,10 @@ func New(config Config) (*ControlPlane, error) {
 		return nil, fmt.Errorf("the kubeconfig: %w", err)
 	}
 	c := &ControlPlane{
-		config: config,
+		config:   config,
 		instance: rand.Text(),
-		XDS:    xdsserver.New(config.MaxStreams, config.Log),
-		state:  statefile.New(config.StateFile, origin.String(), config.Log),
+		XDS:      xdsserver.New(config.MaxStreams, config.Log),
+		state:    statefile.New(config.StateFile, origin.String(), config.Log),
 	}
 	client := feed.Locate(balancer.Client{ID: config.Advertise}, "")
 	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})

@@ -23,7 +23,9 @@ func (c *ControlPlane) Metrics() prometheus.Collector {
 	return &metric.Set{
 		metric.Gauge("apilb_build_info", "Always 1, labelled with the version.", func(emit metric.Emit) { emit(1, version.String()) }, "version"),
 		perServer("apilb_server_healthy", "Whether a server passes its probes.",
-			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY) }),
+			func(s *apilbv1.ServerStatus) float64 {
+				return metric.Bool(s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY)
+			}),
 		perServer("apilb_server_draining", "Whether the policy drains a server.",
 			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetDraining()) }),
 		perServer("apilb_server_weight", "The weight that clients are given for a server.",

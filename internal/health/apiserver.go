@@ -27,7 +27,7 @@ const readPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/ku
 // and under the rules of package trust.
 type Direct struct {
 	transport http.RoundTripper
-	readyz readyz.Reader
+	readyz    readyz.Reader
 }
 
 // NewDirect returns a client for the config's cluster.

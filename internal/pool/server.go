@@ -34,10 +34,10 @@ type Server struct {
 	// events counts fresh answers since the last ping.
 	events atomic.Int64
 	// stale counts answers since the last fresh one.
-	stale           atomic.Int64
+	stale                  atomic.Int64
 	issued, streams, pings atomic.Int64
-	vetted          atomic.Bool
-	accused         atomic.Bool
+	vetted                 atomic.Bool
+	accused                atomic.Bool
 
 	wake   chan struct{}
 	parked atomic.Bool

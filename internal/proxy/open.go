@@ -78,7 +78,9 @@ func (l *link) open(ctx context.Context, hello *[]byte, patience time.Duration) 
 }
 
 // outOfFiles reports an error that is this machine's, and no server's fault.
-func outOfFiles(err error) bool { return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) }
+func outOfFiles(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
+}
 
 const (
 	handshakeRecord = 22

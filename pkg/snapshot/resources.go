@@ -73,7 +73,7 @@ func locality(priority uint32, members []Member) *endpointv3.LocalityLbEndpoints
 func lbEndpoint(m Member) *endpointv3.LbEndpoint {
 	text := func(s string) string { return strings.ToValidUTF8(s, "?") }
 	return &endpointv3.LbEndpoint{
-		HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsnode.Address(m.Address)}},
+		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsnode.Address(m.Address)}},
 		HealthStatus:        healthStatus(m.Health),
 		LoadBalancingWeight: wrapperspb.UInt32(max(m.Weight, 1)),
 		Metadata: metadata(&apilbv1.EndpointMetadata{

@@ -66,7 +66,9 @@ func overhead(b *bench) {
 	b.note("direct p50, ms", 1000*median(times[plain]).Seconds())
 }
 
-func median(times []time.Duration) time.Duration { return slices.Sorted(slices.Values(times))[len(times)/2] }
+func median(times []time.Duration) time.Duration {
+	return slices.Sorted(slices.Values(times))[len(times)/2]
+}
 
 func heap() float64 {
 	var stats runtime.MemStats
@@ -119,6 +121,6 @@ func proxyConnections(b *bench) {
 		_, err = conn.Read(make([]byte, 4096))
 		cluster.Must(b, err)
 	}
-	b.note("of which private, MB", p.PrivateMemory(b)/1e6)
 	b.solo("resident with 2,000 connections, MB", p.Memory(b)/1e6, 60)
+	b.solo("the same, without the program's own file, MB", p.PrivateMemory(b)/1e6, 60)
 }

@@ -77,71 +77,6 @@ func scale(b *bench) {
 	b.note("until all 10,000 have endpoints again after a restart, s", large.reconnect)
 }
 
-// crowd is many bare ADS clients, each on its own connection.
-type crowd struct {
-	size    int
-	updates atomic.Int64
-	// last is when the latest update arrived, in Unix nanoseconds.
-	last atomic.Int64
-}
-
-func startCrowd(t cluster.T, address string, size int) *crowd {
-	c := &crowd{size: size}
-	// The clients share two cores with the server, so their collector is kept out of the way.
-	old := debug.SetGCPercent(400)
-	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
-	var running sync.WaitGroup
-	t.Cleanup(func() { cancel(); running.Wait(); debug.SetGCPercent(old) })
-	for n := range size {
-		conn, err := grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(insecure.NewCredentials()),
-			grpc.WithStaticStreamWindowSize(64<<10), grpc.WithStaticConnWindowSize(64<<10))
-		cluster.Must(t, err)
-		running.Go(func() {
-			defer conn.Close()
-			for ctx.Err() == nil {
-				c.follow(ctx, conn, fmt.Sprint("node-", n))
-			}
-		})
-	}
-	return c
-}
-
-func (c *crowd) follow(ctx context.Context, conn *grpc.ClientConn, id string) {
-	stream, err := adsv3.NewAggregatedDiscoveryServiceClient(conn).StreamAggregatedResources(ctx, grpc.WaitForReady(true))
-	names := []string{snapshot.APIServers}
-	for _, typeURL := range []string{snapshot.ClusterType, snapshot.EndpointType} {
-		if err == nil {
-			err = stream.Send(&adsv3.DiscoveryRequest{Node: &corev3.Node{Id: id}, TypeUrl: typeURL, ResourceNames: names})
-		}
-	}
-	for err == nil {
-		var resp *adsv3.DiscoveryResponse
-		if resp, err = stream.Recv(); err != nil {
-			return
-		}
-		if resp.GetTypeUrl() == snapshot.EndpointType {
-			c.last.Store(time.Now().UnixNano())
-			c.updates.Add(1)
-		}
-		err = stream.Send(&adsv3.DiscoveryRequest{TypeUrl: resp.GetTypeUrl(), ResourceNames: names, VersionInfo: resp.GetVersionInfo(), ResponseNonce: resp.GetNonce()})
-	}
-}
-
-func (c *crowd) await(t cluster.T) {
-	cluster.Eventually(t, "all have the update", func() error {
-		return cluster.Expect(c.updates.Load() >= int64(c.size), "%d have", c.updates.Load())
-	})
-}
-
-// after returns the time from a change until the last client has endpoints.
-func (c *crowd) after(t cluster.T, change func()) time.Duration {
-	c.updates.Store(0)
-	start := time.Now()
-	change()
-	c.await(t)
-	return time.Unix(0, c.last.Load()).Sub(start)
-}
-
 // oneGroup gives all nodes one snapshot, which is the stock cache at its best.
 type oneGroup struct{}
 
@@ -156,6 +91,7 @@ func scaleServer(t cluster.T, role, address string) {
 	var publish func(snapshot.Snapshot) error
 	var serve func()
 	if role == apilb {
+		xdsserver.TuneGC()
 		xds := xdsserver.New(20000, logr.Discard())
 		publish = func(s snapshot.Snapshot) error { _, err := xds.Publish(s); return err }
 		serve = func() {

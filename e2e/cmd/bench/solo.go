@@ -19,9 +19,15 @@ const busy, watching = "busy", "watching"
 
 func soloScenarios() []scenario {
 	return []scenario{
-		{"machine-lost", "solo", machineLost}, {"client-cut-off", "solo", clientCutOff}, {"no-control-plane", "solo", noControlPlane},
-		{"two-die", "solo", twoDie}, {"all-down", "solo", allDown}, {"all-slow", "solo", allSlow}, {"all-429", "solo", all429},
-		{"flap", "solo", flap}, {"replaced", "solo", replaced},
+		{"machine-lost", "solo", machineLost},
+		{"client-cut-off", "solo", clientCutOff},
+		{"no-control-plane", "solo", noControlPlane},
+		{"two-die", "solo", twoDie},
+		{"all-down", "solo", allDown},
+		{"all-slow", "solo", allSlow},
+		{"all-429", "solo", all429},
+		{"flap", "solo", flap},
+		{"replaced", "solo", replaced},
 	}
 }
 
@@ -207,4 +213,3 @@ func replaced(b *bench) {
 	run.Await()
 	b.conclude(run, 0)
 }
-

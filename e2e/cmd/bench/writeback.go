@@ -27,4 +27,3 @@ func writeBack(b *bench) {
 	await(advertised[1:])
 	b.solo("until a killed server leaves the EndpointSlice, s", time.Since(start).Seconds(), 2)
 }
-

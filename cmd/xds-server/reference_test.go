@@ -1,0 +1,108 @@
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/cli"
+	"github.com/apilb/apilb/internal/controlplane"
+	"github.com/apilb/apilb/internal/discovery"
+)
+
+var update = flag.Bool("update", false, "rewrite docs/reference.md")
+
+// The reference is also the golden file for flags and metric names.
+func TestReferenceIsCurrent(t *testing.T) {
+	var page strings.Builder
+	page.WriteString("# Reference\n\nGenerated from the code by `make generate`.\n")
+	writeCommand(&page, newCommand())
+	for _, cmd := range cli.NewCommand().Commands() {
+		writeCommand(&page, cmd)
+	}
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	new(clientlb.Options).AddFlags(flags)
+	page.WriteString("\n## clientlb flags\n")
+	writeFlags(&page, flags)
+
+	config := &rest.Config{Host: "https://127.0.0.1:1"}
+	plane, err := controlplane.New(controlplane.Config{Cluster: config, Source: discovery.EndpointSlice})
+	if err != nil {
+		t.Fatal(err)
+	}
+	page.WriteString("\n## xds-server metrics\n")
+	describer{&page}.MustRegister(plane.Metrics())
+	page.WriteString("\n## clientlb metrics\n")
+	lb, err := clientlb.New(t.Context(), config, clientlb.Options{Registerer: describer{&page}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	lb.Close()
+
+	const path = "../../docs/reference.md"
+	if *update {
+		err = os.WriteFile(path, []byte(page.String()), 0o600)
+	}
+	if stored, _ := os.ReadFile(path); err != nil || string(stored) != page.String() {
+		t.Errorf("docs/reference.md is stale (%v): run make generate, and check that no released name has gone", err)
+	}
+}
+
+func writeCommand(page *strings.Builder, cmd *cobra.Command) {
+	for _, sub := range cmd.Commands() {
+		writeCommand(page, sub)
+	}
+	if cmd.Hidden || cmd.HasSubCommands() {
+		return
+	}
+	cmd.DisableFlagsInUseLine = true
+	about := cmd.Long
+	if about == "" {
+		about = cmd.Short + "."
+	}
+	fmt.Fprintf(page, "\n## %s\n\n%s\n", cmd.UseLine(), about)
+	writeFlags(page, cmd.Flags())
+}
+
+func writeFlags(page *strings.Builder, flags *pflag.FlagSet) {
+	page.WriteString("\n| Flag | Default | Meaning |\n|---|---|---|\n")
+	flags.VisitAll(func(f *pflag.Flag) {
+		name, value := "--"+f.Name, f.DefValue
+		if f.Shorthand != "" {
+			name = "-" + f.Shorthand + ", " + name
+		}
+		if value == "[]" || value == "false" {
+			value = ""
+		}
+		fmt.Fprintf(page, "| `%s` | %s | %s |\n", name, value, f.Usage)
+	})
+}
+
+// describer is a registerer that writes down what it is given.
+type describer struct{ page *strings.Builder }
+
+var description = regexp.MustCompile(`fqName: "(\w+)", help: "(.*?)", .*variableLabels: \{(.*)\}\}`)
+
+func (d describer) Register(c prometheus.Collector) error {
+	d.page.WriteString("\n| Metric | Labels | Meaning |\n|---|---|---|\n")
+	descs := make(chan *prometheus.Desc, 100)
+	c.Describe(descs)
+	close(descs)
+	for desc := range descs {
+		m := description.FindStringSubmatch(desc.String())
+		fmt.Fprintf(d.page, "| `%s` | %s | %s |\n", m[1], m[3], m[2])
+	}
+	return nil
+}
+
+func (d describer) MustRegister(cs ...prometheus.Collector) { _ = d.Register(cs[0]) }
+func (describer) Unregister(prometheus.Collector) bool      { return true }
