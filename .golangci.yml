@@ -14,8 +14,10 @@ linters:
           - {pkg: sigs.k8s.io/controller-runtime, desc: too heavy for embedders}
           - {pkg: go.uber.org/zap, desc: libraries take a logr.Logger}
     errcheck:
-      # Nothing can be done about a failure to write to a terminal, or to close what was only read.
+      # Nothing can be done about a failure to write to a terminal.
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
+    # errcheck already says which errors must be handled.
+    gosec: {excludes: [G104]}
     exhaustive: {default-signifies-exhaustive: true}
     importas:
       alias:

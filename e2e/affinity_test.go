@@ -65,7 +65,7 @@ func writePolicy(t *testing.T, c *cluster.Cluster, x *cluster.XDS, text string) 
 
 func TestPolicy(t *testing.T) {
 	c := shared(t)
-	x := c.XDS(t, "--affinity=Resource")
+	x := c.XDS(t, "--affinity=Resource", "--state-file="+cluster.Dir(t)+"/state.json")
 	follower := on(t, c, x)
 	own := cluster.Balance(t, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, Affinity: clientlb.AffinityLocal})
 	uses := func(want clientlb.Affinity) {
@@ -120,6 +120,11 @@ func TestPolicy(t *testing.T) {
 		if s := must(x.Status(t))(t); !server(s, c.Servers[0]).GetDraining() || follower.Status().Affinity != clientlb.AffinityNone {
 			t.Errorf("the last good policy is gone: %v", s)
 		}
+		x.Stop(t)
+		x.Start(t)
+		x.AwaitStatus(t, "keeps it across a restart", func(s *status) bool {
+			return s.GetPolicyError() != "" && server(s, c.Servers[1]).GetDraining() && server(s, c.Servers[1]).GetOperatorWeight() == 2
+		})
 	})
 }
 

@@ -203,18 +203,15 @@ func TestControllerRuntimeManagerKeepsLeading(t *testing.T) {
 	cluster.Must(t, <-ended)
 }
 
-// awaitRenewal waits for the present holder of a Lease to renew it, and returns who that is.
-func awaitRenewal(t *testing.T, c *cluster.Cluster, namespace, name string) string {
+// awaitRenewal waits for the present holder of a Lease to renew it.
+func awaitRenewal(t *testing.T, c *cluster.Cluster, namespace, name string) {
 	t.Helper()
 	since := time.Now()
-	var holder string
 	cluster.Eventually(t, name+" renews its lease", func() error {
 		lease, err := c.Servers[2].Admin.CoordinationV1().Leases(namespace).Get(t.Context(), name, metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
-		holder = *lease.Spec.HolderIdentity
 		return cluster.Expect(lease.Spec.RenewTime.After(since), "last at %v", lease.Spec.RenewTime)
 	})
-	return holder
 }

@@ -82,12 +82,12 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 		options.ID = fmt.Sprint("client-", i)
 		rec := &record{client: r.open(t, options)}
 		records = append(records, rec)
-		rec.watched.Store(must(rec.client.Get(ctx, "k"))(t).Header.Revision)
+		rec.watched.Store(must(rec.client.Get(ctx, "k"))(t).Header.GetRevision())
 		running.Go(func() {
 			for batch := range rec.client.Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(rec.watched.Load()+1)) {
 				for _, event := range batch.Events {
-					if last := rec.watched.Swap(event.Kv.ModRevision); event.Kv.ModRevision != last+1 {
-						t.Errorf("client %d saw revision %d after %d", i, event.Kv.ModRevision, last)
+					if last := rec.watched.Swap(event.GetKv().GetModRevision()); event.GetKv().GetModRevision() != last+1 {
+						t.Errorf("client %d saw revision %d after %d", i, event.GetKv().GetModRevision(), last)
 					}
 				}
 			}
@@ -100,7 +100,7 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 				key := fmt.Sprint("k/", i, "/", n)
 				if resp, err := rec.client.Put(ctx, key, "v"); err == nil {
 					rec.acked.Store(key, true)
-					rec.wrote.Store(resp.Header.Revision)
+					rec.wrote.Store(resp.Header.GetRevision())
 				} else if ctx.Err() == nil && !errors.Is(err, etcdlb.ErrOutcomeUnknown) {
 					t.Errorf("client %d: a write failed: %v", i, err)
 				}
@@ -113,7 +113,7 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 	}
 	progress = func() {
 		t.Helper()
-		now := must(records[0].client.Get(ctx, "k"))(t).Header.Revision
+		now := must(records[0].client.Get(ctx, "k"))(t).Header.GetRevision()
 		for i, rec := range records {
 			cluster.Eventually(t, fmt.Sprint("client ", i, " writes and watches"), func() error {
 				return cluster.Expect(rec.wrote.Load() > now+10 && rec.watched.Load() > now+10, "at %d and %d of %d", rec.wrote.Load(), rec.watched.Load(), now)
@@ -125,8 +125,8 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 		running.Wait()
 		versions := map[string]int64{}
 		for _, kv := range must(records[0].client.Get(t.Context(), "k/", clientv3.WithPrefix()))(t).Kvs {
-			if versions[string(kv.Key)] = kv.Version; kv.Version != 1 {
-				t.Errorf("%s was written %d times", kv.Key, kv.Version)
+			if versions[string(kv.GetKey())] = kv.GetVersion(); kv.GetVersion() != 1 {
+				t.Errorf("%s was written %d times", kv.GetKey(), kv.GetVersion())
 			}
 		}
 		for _, rec := range records {
@@ -179,7 +179,7 @@ func TestEtcdMembersAreAllReplaced(t *testing.T) {
 		if slices.Contains(admin.Endpoints(), m.Address) {
 			t.Error("a learner is in use")
 		}
-		cluster.Eventually(t, "it is promoted", func() error { _, err := admin.MemberPromote(t.Context(), added.Member.ID); return err })
+		cluster.Eventually(t, "it is promoted", func() error { _, err := admin.MemberPromote(t.Context(), added.Member.GetID()); return err })
 		progress()
 	}
 
@@ -190,7 +190,7 @@ func TestEtcdMembersAreAllReplaced(t *testing.T) {
 	caFile, _ := r.ca.Write(dir, "ca")
 	cert, key := r.ca.Issue("operator").Write(dir, "client")
 	for _, m := range first {
-		must(admin.MoveLeader(t.Context(), must(admin.Status(t.Context(), m.Name))(t).Header.MemberId))(t)
+		must(admin.MoveLeader(t.Context(), must(admin.Status(t.Context(), m.Name))(t).Header.GetMemberId()))(t)
 		out := cluster.Command(t, "KUBECONFIG="+r.c.Kubeconfig(t), example, "--namespace", r.k.Namespace, "--cacert", caFile, "--cert", cert, "--key", key, m.Name)
 		contains(t, out.OK(t), "moved leadership to ", "removed "+m.Name)
 		m.Kill()
@@ -207,14 +207,14 @@ func TestEtcdLeaderCalls(t *testing.T) {
 	}}
 	must(r.c.Servers[0].Admin.CoreV1().Services(r.k.Namespace).Create(ctx, service, metav1.CreateOptions{}))(t)
 	client := r.open(t, etcdlb.Options{Endpoints: []string{"portforward://etcd." + r.k.Namespace + ".service:2379"}, Kubernetes: r.c.Config(r.c.Servers[0].Address)})
-	idOf := func(m *cluster.EtcdMember) uint64 { return must(m.Client.Status(ctx, m.URL))(t).Header.MemberId }
+	idOf := func(m *cluster.EtcdMember) uint64 { return must(m.Client.Status(ctx, m.URL))(t).Header.GetMemberId() }
 	leader, followers := r.Roles(t)
 	for _, m := range r.Members {
-		if got := must(client.Get(etcdlb.WithMember(ctx, m.Name), "k"))(t).Header.MemberId; got != idOf(m) {
+		if got := must(client.Get(etcdlb.WithMember(ctx, m.Name), "k"))(t).Header.GetMemberId(); got != idOf(m) {
 			t.Errorf("%s was asked for, and %x answered", m.Name, got)
 		}
 	}
-	if got := must(client.Get(etcdlb.WithLeader(ctx), "k"))(t).Header.MemberId; got != idOf(leader) {
+	if got := must(client.Get(etcdlb.WithLeader(ctx), "k"))(t).Header.GetMemberId(); got != idOf(leader) {
 		t.Errorf("%x answered for the leader", got)
 	}
 	want := idOf(followers[0])

@@ -37,6 +37,7 @@ type use struct {
 	leaveAt pool.Standing
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
+	release func()
 }
 
 func (r *router) begin(ctx context.Context, address string, stream bool, leaveAt pool.Standing) (*use, error) {
@@ -44,7 +45,7 @@ func (r *router) begin(ctx context.Context, address string, stream bool, leaveAt
 	if err != nil {
 		return nil, err
 	}
-	u := &use{address: address, conn: conn, stream: stream, leaveAt: leaveAt}
+	u := &use{address: address, conn: conn, stream: stream, leaveAt: leaveAt, release: conn.Hold(leaveAt == pool.Keep)}
 	u.ctx, u.cancel = context.WithCancelCause(ctx)
 	u.server = r.pool.Pick(pool.Choice{Skip: func(s *pool.Server) bool { return s.Target().HostPort != address }})
 	if u.server != nil {
@@ -54,6 +55,7 @@ func (r *router) begin(ctx context.Context, address string, stream bool, leaveAt
 }
 
 func (u *use) end() {
+	u.release()
 	if u.cancel(nil); u.server != nil {
 		u.server.End(u, u.stream)
 	}

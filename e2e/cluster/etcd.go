@@ -79,10 +79,10 @@ func (e *Etcd) Plan() *EtcdMember {
 func (e *Etcd) Join(t T, m *EtcdMember, added *clientv3.MemberAddResponse) {
 	var peers []string
 	for _, other := range added.Members {
-		if other.ID == added.Member.ID {
+		if other.GetID() == added.Member.GetID() {
 			other.Name = m.name
 		}
-		peers = append(peers, other.Name+"="+other.PeerURLs[0])
+		peers = append(peers, other.GetName()+"="+other.GetPeerURLs()[0])
 	}
 	e.start(t, m, "existing", peers)
 	m.AwaitPort(t, m.Address)
@@ -103,7 +103,7 @@ func (e *Etcd) start(t T, m *EtcdMember, state string, peers []string) {
 	}
 	if e.ca != nil {
 		ca, _ := e.ca.Write(dir, "ca")
-		cert, key := e.ca.Issue(m.name, "localhost", m.Address[:strings.Index(m.Address, ":")]).Write(dir, "server")
+		cert, key := e.ca.Issue(m.name, "localhost", strings.Split(m.Address, ":")[0]).Write(dir, "server")
 		args = append(args, "--client-cert-auth", "--trusted-ca-file="+ca, "--cert-file="+cert, "--key-file="+key)
 	}
 	m.Process = Spawn(t, m.name, args...)
@@ -135,7 +135,7 @@ func (e *Etcd) Roles(t T) (leader *EtcdMember, followers []*EtcdMember) {
 			}
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			status, err := m.Client.Status(ctx, m.URL)
-			if cancel(); err == nil && status.Leader == status.Header.MemberId {
+			if cancel(); err == nil && status.Leader == status.Header.GetMemberId() {
 				leader = m
 			} else if err == nil {
 				followers = append(followers, m)
@@ -155,7 +155,7 @@ func (e *Etcd) Partition(t T, m *EtcdMember) (heal func()) {
 			other.peerLink.cutSender.Store(&id)
 		}
 	}
-	set(fmt.Sprintf("%x", status.Header.MemberId))
+	set(fmt.Sprintf("%x", status.Header.GetMemberId()))
 	rejoin := m.peerLink.Cut()
 	return func() {
 		set("")

@@ -57,7 +57,7 @@ func Enter() error {
 		signal.Stop(signals)
 		return errors.New("no rights inside a user namespace")
 	}
-	os.Exit(cmd.ProcessState.ExitCode())
+	os.Exit(cmd.ProcessState.ExitCode()) //nolint:gocritic // The thread ends with the process.
 	return nil
 }
 
@@ -76,7 +76,7 @@ func loopbackUp() error {
 	}
 	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
 	if unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request) != nil {
-		os.Exit(refused)
+		os.Exit(refused) //nolint:gocritic // The socket ends with the process.
 	}
 	return nil
 }

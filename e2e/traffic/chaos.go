@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/apilb/apilb/e2e/cluster"
@@ -44,10 +45,10 @@ func (c *Chaos) Round(t cluster.T) {
 	victims := c.random.Perm(len(c.Cluster.Servers))[:1+c.random.IntN(4)/3]
 	lasts, headless := time.Duration(1000+c.random.IntN(5000))*time.Millisecond, c.random.IntN(4) == 0
 	var heals []func()
-	what := fmt.Sprintf("%s for %v:", time.Now().Format("15:04:05.000"), lasts)
+	what := []string{fmt.Sprintf("%s for %v", time.Now().Format("15:04:05.000"), lasts)}
 	if headless {
 		c.XDS.Kill()
-		what += " no xds-server;"
+		what = append(what, "no xds-server")
 	}
 	for _, i := range victims {
 		fault := faults[c.random.IntN(len(faults))]
@@ -55,9 +56,9 @@ func (c *Chaos) Round(t cluster.T) {
 			fault = cluster.Hang
 		}
 		heals = append(heals, fault.Inject(t, c.Cluster.Servers[i]))
-		what += fmt.Sprintf(" %s %s;", fault.Name, c.Cluster.Servers[i].Name)
+		what = append(what, fault.Name+" "+c.Cluster.Servers[i].Name)
 	}
-	t.Logf("%s", what)
+	t.Logf("%s", strings.Join(what, "; "))
 	cluster.Sleep(t, lasts)
 	for _, heal := range heals {
 		heal()

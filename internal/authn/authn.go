@@ -48,23 +48,32 @@ type Authenticator struct {
 	// Bad tokens have their own cache, so that they cannot push out good ones.
 	good, bad *lru.Cache
 	flights   singleflight.Group
-	limiter   *rate.Limiter
+	// limiters holds a *rate.Limiter for each host, so that one that sends junk locks out only itself.
+	limiters *lru.Cache
 }
 
 // New returns an authenticator. With no audience it takes certificates only.
 func New(reviews authenticationclient.TokenReviewInterface, audience string, onError func(error)) *Authenticator {
 	return &Authenticator{
 		reviews: reviews, audience: audience, onError: onError,
-		good: lru.New(maxRemembered), bad: lru.New(maxRemembered), limiter: rate.NewLimiter(150, 300),
+		good: lru.New(maxRemembered), bad: lru.New(maxRemembered), limiters: lru.New(maxRemembered),
 	}
 }
 
-// Check takes the connection's state and the Authorization header.
-func (a *Authenticator) Check(ctx context.Context, state *tls.ConnectionState, authorization string) error {
-	if a == nil || state != nil && len(state.VerifiedChains) > 0 && time.Now().Before(state.VerifiedChains[0][0].NotAfter) {
+// Request is what a client presented, and from where.
+type Request struct {
+	Host string
+	// TLS is nil for plaintext.
+	TLS           *tls.ConnectionState
+	Authorization string
+}
+
+// Check returns nil if the client may come in.
+func (a *Authenticator) Check(ctx context.Context, r Request) error {
+	if state := r.TLS; a == nil || state != nil && len(state.VerifiedChains) > 0 && time.Now().Before(state.VerifiedChains[0][0].NotAfter) {
 		return nil
 	}
-	scheme, token, _ := strings.Cut(authorization, " ")
+	scheme, token, _ := strings.Cut(r.Authorization, " ")
 	if a.audience == "" || !strings.EqualFold(scheme, "Bearer") || token == "" {
 		return ErrNoCredentials
 	}
@@ -79,12 +88,25 @@ func (a *Authenticator) Check(ctx context.Context, state *tls.ConnectionState, a
 	if age(a.bad, key) < rejectFor {
 		return ErrRejected
 	}
+	// A known token is always reviewed again, or junk could keep a revoked one alive.
+	if age(a.good, key) >= maxTrust && !a.allow(r.Host) {
+		return ErrUnavailable
+	}
 	_, err, _ := a.flights.Do(key, func() (any, error) { return nil, a.review(context.WithoutCancel(ctx), key, token) })
 	if errors.Is(err, ErrUnavailable) && age(a.good, key) < maxTrust {
 		// Clients need the control plane most when the apiservers are in trouble.
 		return nil
 	}
 	return err
+}
+
+func (a *Authenticator) allow(host string) bool {
+	limiter, found := a.limiters.Get(host)
+	if !found {
+		limiter = rate.NewLimiter(10, 250)
+		a.limiters.Add(host, limiter)
+	}
+	return limiter.(*rate.Limiter).Allow()
 }
 
 func age(cache *lru.Cache, key string) time.Duration {
@@ -94,9 +116,6 @@ func age(cache *lru.Cache, key string) time.Duration {
 }
 
 func (a *Authenticator) review(ctx context.Context, key, token string) error {
-	if !a.limiter.Allow() {
-		return ErrUnavailable
-	}
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
 	review, err := a.reviews.Create(ctx, &authenticationv1.TokenReview{

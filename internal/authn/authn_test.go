@@ -33,7 +33,7 @@ func TestAnOutageLocksOutOnlyStrangers(t *testing.T) {
 		claims := base64.RawURLEncoding.EncodeToString(fmt.Appendf(nil, `{"exp":%d}`, time.Now().Add(time.Hour).Unix()))
 		expect := func(token string, want error, reviews int) {
 			t.Helper()
-			if err := a.Check(t.Context(), nil, "Bearer "+token); !errors.Is(err, want) || c.reviews != reviews {
+			if err := a.Check(t.Context(), Request{Authorization: "Bearer " + token}); !errors.Is(err, want) || c.reviews != reviews {
 				t.Errorf("got %v after %d reviews, want %v after %d", err, c.reviews, want, reviews)
 			}
 		}
@@ -49,5 +49,24 @@ func TestAnOutageLocksOutOnlyStrangers(t *testing.T) {
 		expect(expiring, ErrRejected, 4)
 		c.down, c.revoked = false, true
 		expect("lasting", ErrRejected, 5)
+	})
+}
+
+func TestJunkLocksOutOnlyItsSender(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := &cluster{}
+		a := New(c, "apilb", func(error) {})
+		check := func(host, token string) error { return a.Check(t.Context(), Request{Host: host, Authorization: "Bearer " + token}) }
+		known := check("evil", "known")
+		time.Sleep(reviewEvery)
+		c.revoked = true
+		for i := range 1000 {
+			_ = check("evil", fmt.Sprint(i))
+		}
+		revoked := check("evil", "known")
+		c.revoked = false
+		if fresh := check("good", "fresh"); known != nil || fresh != nil || !errors.Is(revoked, ErrRejected) || c.reviews > 260 {
+			t.Errorf("known: %v, revoked: %v, fresh: %v, after %d reviews", known, revoked, fresh, c.reviews)
+		}
 	})
 }

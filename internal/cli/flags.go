@@ -77,7 +77,7 @@ func parseAddressMap(entries map[string]string) (address.Map, error) {
 }
 
 // connect returns a balanced client for a short command, and what closes it.
-func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func() error, error) {
+func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func(), error) {
 	lb, err := f.balance(cmd.Context(), clientlb.Options{Logger: logr.New(&notices{out: cmd.ErrOrStderr()})})
 	if err != nil {
 		return nil, nil, err
@@ -88,7 +88,7 @@ func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func()
 	if err != nil {
 		return nil, nil, errors.Join(err, lb.Close())
 	}
-	return client, lb.Close, nil
+	return client, func() { lb.Close() }, nil
 }
 
 // xdsFlags say how to reach xds-server.

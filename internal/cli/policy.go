@@ -151,17 +151,17 @@ func drainCommand() *cobra.Command {
 				fmt.Fprintln(cmd.OutOrStdout(), name, "draining")
 				return nil
 			}
-			return e.awaitEmpty(cmd, name, timeout)
+			return e.awaitEmpty(cmd, name, timeout, force)
 		},
 	}
 	e.add(cmd)
-	cmd.Flags().BoolVar(&force, "force", false, "Drain even the last healthy server.")
+	cmd.Flags().BoolVar(&force, "force", false, "Drain even the last healthy server, and do not wait for replicas that cannot be asked.")
 	cmd.Flags().BoolVar(&wait, "wait", false, "Show progress until clients report nothing left on the server.")
 	cmd.Flags().DurationVar(&timeout, "timeout", 5*time.Minute, "How long --wait waits.")
 	return cmd
 }
 
-func (e *editor) awaitEmpty(cmd *cobra.Command, name string, timeout time.Duration) error {
+func (e *editor) awaitEmpty(cmd *cobra.Command, name string, timeout time.Duration, force bool) error {
 	// Load reports lag, and a client that has just come may not have sent one.
 	const calmPolls = 3
 	var shown string
@@ -171,6 +171,8 @@ func (e *editor) awaitEmpty(cmd *cobra.Command, name string, timeout time.Durati
 		if err != nil {
 			progress, empty = err.Error(), false
 		}
+		// A replica that cannot be asked may have clients that are still there.
+		empty = empty && (force || len(view.Unreached) == 0)
 		if calm++; !empty {
 			calm = 0
 		}
@@ -196,7 +198,7 @@ func drainProgress(view fleet.View, name string) (progress string, empty bool) {
 	s := fleet.Find(view.Status.GetServers(), name)
 	progress = fmt.Sprintf("%.1f requests/s, %d in flight, %d watches and connections", s.GetRequestRate(), s.GetRequestsInFlight(), s.GetOpenStreams())
 	if len(view.Unreached) > 0 {
-		progress += fmt.Sprintf(" (without %d replicas that do not answer)", len(view.Unreached))
+		progress += fmt.Sprintf("; unknown for %v (--force does not wait for it)", view.Unreached[0])
 	}
 	return progress, s.GetRequestRate() == 0 && s.GetRequestsInFlight()+s.GetOpenStreams() == 0
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	clientauthv1 "k8s.io/client-go/pkg/apis/clientauthentication/v1"
 	"k8s.io/client-go/tools/clientcmd"
@@ -124,7 +123,7 @@ func runChild(args, env []string) error {
 		select {
 		case s := <-signals:
 			// A terminal sends Ctrl-C to the child itself, and a second would cut its cleanup short.
-			if s != os.Interrupt || !term.IsTerminal(int(os.Stdin.Fd())) { //nolint:gosec // A descriptor fits.
+			if s != os.Interrupt || !inForeground() {
 				_ = child.Process.Signal(s)
 			}
 		case err := <-ended:

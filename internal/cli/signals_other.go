@@ -5,3 +5,5 @@ package cli
 import "os"
 
 var passedSignals = []os.Signal{os.Interrupt}
+
+func inForeground() bool { return true }

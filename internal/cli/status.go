@@ -106,7 +106,7 @@ func (o *statusOptions) separate(out io.Writer, first bool) {
 	case !o.watch || o.output == "json":
 	case o.output == "yaml":
 		fmt.Fprintln(out, "---")
-	case term.IsTerminal(int(os.Stdout.Fd())): //nolint:gosec // A descriptor fits.
+	case term.IsTerminal(int(os.Stdout.Fd())):
 		fmt.Fprint(out, "\x1b[H\x1b[2J")
 	case !first:
 		fmt.Fprintln(out)

@@ -81,6 +81,7 @@ type ControlPlane struct {
 	mu          sync.Mutex
 	policy      policy.Policy
 	policyErr   error
+	published snapshot.Snapshot
 	policyKnown bool
 	replicas    []string
 }
@@ -156,31 +157,32 @@ func (c *ControlPlane) Run(ctx context.Context) {
 	}
 }
 
-// restore starts from the saved members and drains, so that the replica can
+// restore starts from the saved members and policy, so that the replica can
 // serve, and find the cluster, while the kubeconfig's server is down.
 func (c *ControlPlane) restore(ctx context.Context) {
-	saved := c.state.Load().Snapshot
-	rules := policy.Policy{Affinity: saved.Affinity, Servers: map[string]policy.Server{}}
+	saved := c.state.Load()
 	var members []discovery.Member
-	for _, m := range saved.Members {
+	for _, m := range saved.Snapshot.Members {
 		if hostPort, err := address.HostPort(m.Name); err == nil {
 			members = append(members, discovery.Member{Address: hostPort, Node: m.Node, Zone: m.Zone})
-			rules.Servers[hostPort] = policy.Server{Drain: m.Health == balancer.Draining}
 		}
 	}
 	c.mu.Lock()
-	c.policy = rules
+	c.policy, _ = policy.Parse(saved.Policy) // With none saved, there is none.
 	c.mu.Unlock()
-	c.pool.Update(saved)
+	c.pool.Update(saved.Snapshot)
 	c.apiservers.setMembers(ctx, members)
 }
 
 func (c *ControlPlane) onPublish(s snapshot.Snapshot) {
 	c.pool.Update(s)
-	c.state.Save(statefile.State{Snapshot: s})
 	if c.writer != nil {
 		c.writer.Set(s)
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.published = s
+	c.saveLocked()
 }
 
 func (c *ControlPlane) setPolicy(p policy.Policy, err error) {
@@ -188,7 +190,13 @@ func (c *ControlPlane) setPolicy(p policy.Policy, err error) {
 	defer c.mu.Unlock()
 	if c.policyErr, c.policyKnown = err, true; err == nil {
 		c.policy = p
+		c.saveLocked()
 	}
+}
+
+func (c *ControlPlane) saveLocked() {
+	text, _ := c.policy.Marshal() // It was parsed, so it can be written.
+	c.state.Save(statefile.State{Snapshot: c.published, Policy: text})
 }
 
 func (c *ControlPlane) currentPolicy() (policy.Policy, bool) {

@@ -92,6 +92,12 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member) {
 	members = members[:min(len(members), snapshot.MaxMembers)]
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	for i, m := range members {
+		// The saved state may know a node that the Nodes have yet to tell of.
+		if j := slices.IndexFunc(p.members, func(old discovery.Member) bool { return old.Address == m.Address }); j >= 0 && m.Node == "" && m.Zone == "" {
+			members[i].Node, members[i].Zone = p.members[j].Node, p.members[j].Zone
+		}
+	}
 	if slices.Equal(members, p.members) {
 		return
 	}

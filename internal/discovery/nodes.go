@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,13 +15,19 @@ import (
 	"github.com/apilb/apilb/internal/kube"
 )
 
+const nodePatience = 5 * time.Second
+
 // WithNodes fills in the node and zone that a source left out, from the Nodes
-// that match a label selector. Members never wait for the Nodes.
+// that match a label selector. The first members wait a moment
+// for the Nodes, since the policy may drain a server by its node's name.
 func WithNodes(source Source, client kubernetes.Interface, selector string) Source {
 	return func(ctx context.Context, update func([]Member)) {
 		var mu sync.Mutex
 		var members []Member
 		var nodes []*corev1.Node
+		settled, settle := context.WithTimeout(ctx, nodePatience)
+		defer settle()
+		complain := kube.Complain(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
 		var running sync.WaitGroup
 		defer running.Wait()
 		running.Go(func() {
@@ -28,16 +35,21 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 				Example: &corev1.Node{},
 				Labels:  selector,
 				Trim:    trimNode,
-				OnError: kube.Complain(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them"),
+				OnError: func(err error) {
+					settle()
+					complain(err)
+				},
 				OnChange: func(all []*corev1.Node) {
 					mu.Lock()
 					defer mu.Unlock()
 					nodes = all
+					settle()
 					update(locate(members, nodes))
 				},
 			})
 		})
 		source(ctx, func(next []Member) {
+			<-settled.Done()
 			mu.Lock()
 			defer mu.Unlock()
 			if len(next) > 0 {

@@ -160,7 +160,7 @@ func fixed(name string, addresses []string) *clusterv3.Cluster {
 		LoadAssignment: &endpointv3.ClusterLoadAssignment{ClusterName: name, Endpoints: []*endpointv3.LocalityLbEndpoints{group}},
 	}
 	if kind == clusterv3.Cluster_STRICT_DNS {
-		cluster.DnsLookupFamily = clusterv3.Cluster_V4_PREFERRED //nolint:staticcheck // Its replacement needs a newer Envoy.
+		cluster.DnsLookupFamily = clusterv3.Cluster_V4_PREFERRED
 	}
 	return cluster
 }

@@ -37,6 +37,8 @@ type Member struct {
 	Name string
 	// Address is where this client reaches it, or empty if it knows no way.
 	Address    string
+	// Advertised is where it tells all clients to reach it, or empty.
+	Advertised string
 	ClientURLs []string
 	Learner    bool
 }
@@ -126,7 +128,7 @@ func (c *Cluster) setMembers(members []Member) {
 	c.members = members
 	for address, conn := range c.conns {
 		isMember := slices.ContainsFunc(members, func(m Member) bool { return m.Address == address })
-		if !isMember && time.Since(time.Unix(0, conn.used.Load())) > idleLife {
+		if !isMember && conn.calls.Load() == 0 && time.Since(time.Unix(0, conn.used.Load())) > idleLife {
 			conn.Close()
 			delete(c.conns, address)
 		}

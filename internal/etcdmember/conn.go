@@ -33,6 +33,10 @@ type Conn struct {
 	endpoint Endpoint
 	cluster  *Cluster
 	used     atomic.Int64
+	// calls counts those that are open, and pinned those of them that must stay however slow the member is.
+	calls, pinned atomic.Int64
+	// member is the ID that answered last.
+	member atomic.Uint64
 	// verified is whether the present connection is known to lead to our cluster.
 	verified atomic.Bool
 
@@ -95,11 +99,27 @@ func (c *Conn) secure(ctx context.Context, socket net.Conn, name string) (net.Co
 	return conn, nil
 }
 
-// Drop closes the present connection, which has gone silent. The next call dials again.
+// Hold keeps the channel open for a call, until the returned function is called.
+func (c *Conn) Hold(pinned bool) (release func()) {
+	var pin int64
+	if pinned {
+		pin = 1
+	}
+	c.calls.Add(1)
+	c.pinned.Add(pin)
+	return sync.OnceFunc(func() {
+		c.used.Store(time.Now().UnixNano())
+		c.pinned.Add(-pin)
+		c.calls.Add(-1)
+	})
+}
+
+// Drop closes the present connection, which has gone silent. The next call
+// dials again. It spares a pinned call: a member answers no ping while it defragments.
 func (c *Conn) Drop() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.socket != nil {
+	if c.socket != nil && c.pinned.Load() == 0 {
 		c.socket.Close()
 	}
 }
@@ -110,6 +130,7 @@ func (c *Conn) Status(ctx context.Context) (*pb.StatusResponse, error) {
 	if err != nil {
 		return nil, c.explain(ctx, err)
 	}
+	c.member.Store(resp.GetHeader().GetMemberId())
 	if id := c.cluster.id.Load(); id != 0 {
 		if resp.GetHeader().GetClusterId() != id {
 			return nil, fmt.Errorf("%s: %w", c.endpoint, ErrOtherCluster)

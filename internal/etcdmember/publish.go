@@ -22,7 +22,10 @@ func (c *Cluster) Source() discovery.Source {
 		}
 		var members []discovery.Member
 		for _, m := range voters {
-			members = append(members, discovery.Member{Address: m.Address, Node: m.Name})
+			// Where this process reaches a member may be loopback.
+			if m.Advertised != "" {
+				members = append(members, discovery.Member{Address: m.Advertised, Node: m.Name})
+			}
 		}
 		return discovery.NewResolver("").Resolve(ctx, members)
 	})

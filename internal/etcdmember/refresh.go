@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -26,6 +27,13 @@ const (
 func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
 	c.refreshing.Lock()
 	defer c.refreshing.Unlock()
+	// An address may lead to another member by now, if it is a balancer's or has been reused.
+	maps.DeleteFunc(c.proved, func(id uint64, e Endpoint) bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		conn := c.conns[e.String()]
+		return conn != nil && conn.member.Load() != 0 && conn.member.Load() != id
+	})
 	var known []string
 	for _, m := range c.Members() {
 		if m.Address != "" && !m.Learner {
@@ -53,7 +61,7 @@ func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
 
 	var members, voters []Member
 	for _, m := range list {
-		member := Member{ID: m.ID, Name: m.Name, Address: c.addressOf(m, list), ClientURLs: m.ClientURLs, Learner: m.IsLearner}
+		member := Member{ID: m.ID, Name: m.Name, Address: c.addressOf(m, list), Advertised: c.advertised(m), ClientURLs: m.ClientURLs, Learner: m.IsLearner}
 		if members = append(members, member); member.Address != "" && !member.Learner {
 			voters = append(voters, member)
 		}
@@ -169,6 +177,10 @@ func (c *Cluster) addressOf(m *pb.Member, all []*pb.Member) string {
 	if c.forwarded {
 		return c.guessPod(m.Name, all)
 	}
+	return c.advertised(m)
+}
+
+func (c *Cluster) advertised(m *pb.Member) string {
 	var best string
 	for _, text := range m.ClientURLs {
 		// A member that advertises http must not take a TLS client down to plaintext.

@@ -49,7 +49,7 @@ func withExtensions(extensions string) string {
 func TestSetAlternatesDamagesNothing(t *testing.T) {
 	asJSON, _ := yaml.YAMLToJSON([]byte(plain))
 	for name, test := range map[string]struct{ text, cluster, keeps string }{
-		"plain":             {plain, "prod", plain[:strings.Index(plain, "            server")]},
+		"plain":             {plain, "prod", strings.Split(plain, "            server")[0]},
 		"CRLF and BOM":      {"\ufeff" + strings.ReplaceAll(plain, "\n", "\r\n"), "prod", "\ufeff# Do not lose me.\r\n"},
 		"another extension": {withExtensions("extensions:\n  - name: theirs\n    extension: {a: 1}"), "prod", "name: theirs\n                extension: {a: 1}"},
 		"ours already":      {withExtensions("extensions:\n- extension:\n    alternateServers:\n    - old\n    xdsBootstrap: b.json\n  name: apilb"), "prod", `"xdsBootstrap":"b.json"`},

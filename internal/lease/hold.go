@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
-	"k8s.io/utils/ptr"
 
 	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/internal/kube"
@@ -76,8 +75,8 @@ func (h Holder) renew(ctx context.Context, l *coordinationv1.Lease) (*coordinati
 	metav1.SetMetaDataAnnotation(&l.ObjectMeta, memberAnnotation, Annotation(h.Member))
 	l.Spec = coordinationv1.LeaseSpec{
 		HolderIdentity:       &h.Member.Address,
-		LeaseDurationSeconds: ptr.To(int32(Duration / time.Second)),
-		RenewTime:            ptr.To(metav1.NowMicro()),
+		LeaseDurationSeconds: new(int32(Duration / time.Second)),
+		RenewTime:            new(metav1.NowMicro()),
 	}
 	if !missing {
 		return leases.Update(ctx, l, metav1.UpdateOptions{})

@@ -17,8 +17,9 @@ import (
 )
 
 const (
-	// Name is the ConfigMap's, and Key the entry in it.
+	// Name is the ConfigMap's.
 	Name = "apilb-policy"
+	// Key is the entry in it.
 	Key  = "policy.yaml"
 
 	// DefaultWeight is the weight of a server that was given none.

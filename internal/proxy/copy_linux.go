@@ -69,7 +69,7 @@ func transfer(call, fd uintptr, data []byte) (int, error) {
 	if errno != 0 {
 		return 0, errno
 	}
-	return int(n), nil //nolint:gosec // At most len(data).
+	return int(n), nil
 }
 
 // setUserTimeout ends a connection whose data goes unacknowledged. Keepalives cover only one that is idle.

@@ -88,6 +88,8 @@ func (l *link) close() {
 	l.closed = true
 	l.cancelLocked()
 	l.mu.Unlock()
+	// Close waits for a pump that is reading its socket, and that pump may be stuck writing to the other.
+	_ = l.upstream.SetDeadline(time.Now())
 	l.client.Close()
 	l.upstream.Close()
 }

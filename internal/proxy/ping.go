@@ -61,7 +61,7 @@ func ReadyzPing(config *tls.Config) func(context.Context, string) (pool.Fault, s
 		if err != nil {
 			return faultOf(ctx, err)
 		}
-		resp, err := transport.RoundTrip(req)
+		resp, err := transport.RoundTrip(req) //nolint:bodyclose // Fault closes it.
 		if err != nil {
 			return faultOf(ctx, err)
 		}

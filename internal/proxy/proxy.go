@@ -58,18 +58,17 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			time.Sleep(20 * time.Millisecond)
 			continue
 		}
-		open.Add(1)
-		go func() {
+		open.Go(func() {
 			if l := p.connect(ctx, client.(*net.TCPConn)); l != nil {
 				// On new goroutines, which leave behind the stack that dialling grew.
+				open.Add(1)
 				l.start(ctx, open.Done)
 				return
 			}
 			// A reset, because a kubelet waits for a connection that hangs before it starts static pods.
 			_ = client.(*net.TCPConn).SetLinger(0)
 			client.Close()
-			open.Done()
-		}()
+		})
 	}
 }
 

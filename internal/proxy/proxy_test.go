@@ -180,3 +180,25 @@ func FuzzReadHello(f *testing.F) {
 		}
 	})
 }
+
+func TestAPushClosesAConnectionThatIsStuckInAnUpload(t *testing.T) {
+	listener := listen(t)
+	go func() {
+		if conn, err := listener.Accept(); err == nil {
+			_, _ = io.WriteString(conn, "a")
+			context.AfterFunc(t.Context(), func() { conn.Close() })
+		}
+	}()
+	stuck, other := testxds.Member(listener.Addr().String()), backend(t, "b", balancer.Draining)
+	r := start(t, stuck, other)
+	conn, _ := r.greet()
+	_ = conn.SetWriteDeadline(time.Now().Add(300 * time.Millisecond))
+	if _, err := conn.Write(make([]byte, 64<<20)); !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Fatalf("the upload did not stall: %v", err)
+	}
+	stuck.Health = balancer.Unhealthy
+	r.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{stuck, other}})
+	if _, err := conn.Read(make([]byte, 1)); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("got %v", err)
+	}
+}

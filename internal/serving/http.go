@@ -53,8 +53,7 @@ func (s *server) protect(next http.Handler) http.Handler {
 			http.Error(w, "ask for this page by a loopback address, such as 127.0.0.1", http.StatusForbidden)
 			return
 		}
-		conn, _ := r.Context().Value(connKey{}).(net.Conn)
-		switch err := s.Auth.Check(r.Context(), tlsState(conn), r.Header.Get("Authorization")); {
+		switch err := r.Context().Value(connKey{}).(*greetedConn).authenticate(r.Context(), s.Auth, r.Header.Get("Authorization")); {
 		case err == nil:
 			next.ServeHTTP(w, r)
 		case errors.Is(err, authn.ErrUnavailable):

@@ -16,7 +16,6 @@ import (
 	"golang.org/x/net/netutil"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
@@ -83,7 +82,7 @@ func Run(ctx context.Context, config Config) {
 
 	toGRPC, toHTTP := newQueue(s.Listener.Addr()), newQueue(s.Listener.Addr())
 	listener := netutil.LimitListener(s.Listener, s.MaxConnections)
-	running.Go(func() { split(context.WithoutCancel(ctx), listener, s.TLS, toGRPC, toHTTP) })
+	running.Go(func() { s.split(context.WithoutCancel(ctx), listener, toGRPC, toHTTP) })
 	running.Go(func() { _ = g.Serve(toGRPC) })
 	// xDS streams never end by themselves, so there is nothing to wait for.
 	defer g.Stop()
@@ -107,13 +106,8 @@ func (s *server) admit(ctx context.Context, method string) error {
 	if s.Auth == nil || strings.HasPrefix(method, "/grpc.health.v1.Health/") {
 		return nil
 	}
-	var state *tls.ConnectionState
-	if p, found := peer.FromContext(ctx); found {
-		if info, is := p.AuthInfo.(credentials.TLSInfo); is {
-			state = &info.State
-		}
-	}
-	switch err := s.Auth.Check(ctx, state, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")); {
+	p, _ := peer.FromContext(ctx)
+	switch err := p.AuthInfo.(*greetedConn).authenticate(ctx, s.Auth, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")); {
 	case err == nil:
 		return nil
 	case errors.Is(err, authn.ErrUnavailable):

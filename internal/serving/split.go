@@ -10,15 +10,16 @@ import (
 	"time"
 
 	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/apilb/apilb/internal/authn"
 )
 
-// greetingTimeout bounds the TLS handshake and the wait for the first bytes.
+// greetingTimeout bounds the TLS handshake and the wait for the first bytes, and then the wait for credentials.
 const greetingTimeout = 10 * time.Second
 
 // split hands each connection to gRPC if it starts as HTTP/2 does, and to the
 // HTTP server if not. It ends when the listener is closed.
-func split(ctx context.Context, listener net.Listener, config *tls.Config, toGRPC, toHTTP *queue) {
+func (s *server) split(ctx context.Context, listener net.Listener, toGRPC, toHTTP *queue) {
 	for {
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -29,7 +30,11 @@ func split(ctx context.Context, listener net.Listener, config *tls.Config, toGRP
 			continue
 		}
 		go func() {
-			greeted, err := greet(ctx, conn, config)
+			greeted, err := greet(ctx, conn, s.TLS)
+			if err == nil && s.Auth != nil {
+				// Strangers must not be able to keep all the connections there are.
+				greeted.expiry = time.AfterFunc(greetingTimeout, func() { conn.Close() })
+			}
 			switch {
 			case err != nil:
 				conn.Close()
@@ -46,6 +51,18 @@ func split(ctx context.Context, listener net.Listener, config *tls.Config, toGRP
 type greetedConn struct {
 	net.Conn
 	first []byte
+	// expiry closes the connection unless it authenticates. It is nil if it need not.
+	expiry *time.Timer
+}
+
+// authenticate checks a request on this connection.
+func (c *greetedConn) authenticate(ctx context.Context, auth *authn.Authenticator, authorization string) error {
+	host, _, _ := net.SplitHostPort(c.RemoteAddr().String())
+	err := auth.Check(ctx, authn.Request{Host: host, TLS: c.tlsState(), Authorization: authorization})
+	if err == nil && c.expiry != nil {
+		c.expiry.Stop()
+	}
+	return err
 }
 
 func greet(ctx context.Context, conn net.Conn, config *tls.Config) (*greetedConn, error) {
@@ -76,25 +93,23 @@ func (c *greetedConn) Read(p []byte) (int, error) {
 }
 
 // tlsState returns nil for plaintext.
-func tlsState(conn net.Conn) *tls.ConnectionState {
-	if greeted, is := conn.(*greetedConn); is {
-		if secure, is := greeted.Conn.(*tls.Conn); is {
-			return new(secure.ConnectionState())
-		}
+func (c *greetedConn) tlsState() *tls.ConnectionState {
+	if secure, is := c.Conn.(*tls.Conn); is {
+		return new(secure.ConnectionState())
 	}
 	return nil
 }
 
-// handshaken tells gRPC of the handshake that greet has done.
+// AuthType makes the connection a credentials.AuthInfo, which is how a gRPC handler finds it.
+func (*greetedConn) AuthType() string { return "apilb" }
+
+// handshaken tells gRPC that greet has done the handshake.
 type handshaken struct {
 	credentials.TransportCredentials
 }
 
 func (handshaken) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	if state := tlsState(conn); state != nil {
-		return conn, credentials.TLSInfo{State: *state, CommonAuthInfo: credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}}, nil
-	}
-	return insecure.NewCredentials().ServerHandshake(conn)
+	return conn, conn.(*greetedConn), nil
 }
 
 // queue is a listener for connections that were accepted elsewhere.

@@ -35,6 +35,8 @@ type State struct {
 	Snapshot snapshot.Snapshot
 	// Replicas are the addresses of xds-servers.
 	Replicas []string
+	// Policy is the text of xds-server's last good policy.
+	Policy string
 }
 
 type file struct {
@@ -44,6 +46,7 @@ type file struct {
 	Affinity string       `json:"affinity,omitempty"`
 	Members  []fileMember `json:"members"`
 	Replicas []string     `json:"replicas,omitempty"`
+	Policy string `json:"policy,omitempty"`
 }
 
 type fileMember struct {
@@ -121,7 +124,7 @@ func Parse(text []byte, owner string) (State, time.Time, error) {
 	case len(f.Members) == 0 || len(f.Members) > snapshot.MaxMembers:
 		return State{}, f.Saved, fmt.Errorf("the file lists %d members", len(f.Members))
 	}
-	var state State
+	state := State{Policy: f.Policy}
 	var err error
 	state.Snapshot.Affinity, _ = balancer.ParseAffinity(f.Affinity)
 	for _, saved := range f.Members {
@@ -145,7 +148,7 @@ func Parse(text []byte, owner string) (State, time.Time, error) {
 
 // Marshal returns a state file's text.
 func Marshal(state State, owner string, saved time.Time) []byte {
-	f := file{Version: formatVersion, Saved: saved.UTC(), Owner: owner, Affinity: string(state.Snapshot.Affinity), Replicas: state.Replicas}
+	f := file{Version: formatVersion, Saved: saved.UTC(), Owner: owner, Affinity: string(state.Snapshot.Affinity), Replicas: state.Replicas, Policy: state.Policy}
 	for _, m := range state.Snapshot.Members {
 		f.Members = append(f.Members, fileMember{m.Name, m.Address, m.Node, m.Zone, m.Health == balancer.Draining})
 	}

@@ -29,7 +29,8 @@ const version1 = `{
   ],
   "replicas": [
     "10.0.0.1:18000"
-  ]
+  ],
+  "policy": "version: 1\n"
 }
 `
 

@@ -13,7 +13,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/utils/ptr"
 
 	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -39,7 +38,7 @@ func (r *reconciler) reconcile(ctx context.Context, members []snapshot.Member) e
 		if err != nil {
 			return err
 		}
-		r.ipv6 = ptr.To(len(service.Spec.IPFamilies) > 0 && service.Spec.IPFamilies[0] == corev1.IPv6Protocol)
+		r.ipv6 = new(len(service.Spec.IPFamilies) > 0 && service.Spec.IPFamilies[0] == corev1.IPv6Protocol)
 	}
 	ips, port := choose(members, *r.ipv6)
 	if len(ips) == 0 {
@@ -85,10 +84,10 @@ func (r *reconciler) writeSlice(ctx context.Context, ips []string, port int32) e
 	if next.AddressType = discoveryv1.AddressTypeIPv4; *r.ipv6 {
 		next.AddressType = discoveryv1.AddressTypeIPv6
 	}
-	next.Ports = []discoveryv1.EndpointPort{{Name: ptr.To("https"), Port: &port, Protocol: ptr.To(corev1.ProtocolTCP)}}
+	next.Ports = []discoveryv1.EndpointPort{{Name: new("https"), Port: &port, Protocol: new(corev1.ProtocolTCP)}}
 	next.Endpoints = nil
 	for _, ip := range ips {
-		next.Endpoints = append(next.Endpoints, discoveryv1.Endpoint{Addresses: []string{ip}, Conditions: discoveryv1.EndpointConditions{Ready: ptr.To(true)}})
+		next.Endpoints = append(next.Endpoints, discoveryv1.Endpoint{Addresses: []string{ip}, Conditions: discoveryv1.EndpointConditions{Ready: new(true)}})
 	}
 	if next, err = save(ctx, client, old, next); err == nil {
 		r.seen = next.ResourceVersion

@@ -27,7 +27,7 @@ func etcdHang(b *bench) {
 	cluster.Must(b, err)
 	contenders := []contender{{stock, "directly", theirs}}
 	for way, options := range map[string]etcdlb.Options{"directly": {Endpoints: e.URLs()}, "by port-forward": {Endpoints: pods, Kubernetes: c.Config(c.Servers[0].Address)}} {
-		for _, options.ID = range strings.Fields("a b c d e f") {
+		for options.ID = range strings.FieldsSeq("a b c d e f") {
 			options.TLS = e.TLS
 			ours, err := etcdlb.New(b.Context(), options)
 			cluster.Must(b, err)

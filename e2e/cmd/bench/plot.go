@@ -48,7 +48,7 @@ func drawAges(t cluster.T, rows []*row, path string) {
 			x, y := float64(i)+(float64(j)-3.5)*0.125, r.Values[name]
 			bar, err := plotter.NewPolygon(plotter.XYs{{X: x, Y: 0.1}, {X: x, Y: y}, {X: x + 0.115, Y: y}, {X: x + 0.115, Y: 0.1}})
 			cluster.Must(t, err)
-			bar.Color, bar.LineStyle.Width = colours[name], 0
+			bar.Color, bar.Width = colours[name], 0
 			label, err := plotter.NewLabels(plotter.XYLabels{XYs: plotter.XYs{{X: x + 0.057, Y: y * 1.05}}, Labels: []string{strconv.FormatFloat(y, 'g', 2, 64)}})
 			cluster.Must(t, err)
 			label.TextStyle[0].XAlign, label.TextStyle[0].Font.Size = text.XCenter, 7
