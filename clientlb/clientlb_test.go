@@ -18,6 +18,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/testxds"
+	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -66,6 +67,30 @@ func TestWhatAnAdvertisedServerMustProve(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTheKubeletBesideTheConfiguredServerGetsNothing(t *testing.T) {
+	configured, kubelet := newFake(t, "192.0.2.1"), newFake(t, "192.0.2.1")
+	config := configFor("https://192.0.2.1")
+	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		return (&net.Dialer{}).DialContext(ctx, network, strings.Replace(address, "192.0.2.1:443", configured.address(), 1))
+	}
+	r := open(t, config, clientlb.Options{Bootstrap: testxds.Start(t, testxds.Member(kubelet.address())).Bootstrap})
+	r.awaitPreferred(kubelet.URL)
+	r.expect(podPath, object("1"))
+	expectSeen(t, kubelet)
+}
+
+func TestAWatchLeavesASilentServerForOneThatOnlyTheControlPlaneDoubts(t *testing.T) {
+	silent, doubted := newFake(t, sharedName), newFake(t, sharedName)
+	member := testxds.Member(doubted.address())
+	member.Health = balancer.Unhealthy
+	r := open(t, configFor(silent.URL), clientlb.Options{Bootstrap: testxds.Start(t, testxds.Member(silent.address()), member).Bootstrap})
+	eventually(t, "it has the endpoints", func() bool { return r.lb.Status().ControlPlane.Connected })
+	silent.set(then(event("ADDED", "6"), hang))
+	silent.setReady(hang)
+	doubted.set(reply(200, event("ADDED", "7")))
+	r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
 }
 
 // script is a control plane that sends what it is given, and reports each answer.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"slices"
 	"strings"
@@ -143,6 +144,33 @@ func TestAWriteThatReachedNobodyGoesOn(t *testing.T) {
 			return err != nil && !clientlb.IsOutcomeUnknown(err)
 		})
 	}
+}
+
+func TestAWriteWaitsForTheOnlyServerThatIsMerelySlowToConnect(t *testing.T) {
+	f := newFake(t, "127.0.0.1")
+	config := configFor("https://127.0.0.1:1")
+	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		if address == f.address() {
+			time.Sleep(1500 * time.Millisecond)
+		}
+		return (&net.Dialer{}).DialContext(ctx, network, address)
+	}
+	if _, err := open(t, config, clientlb.Options{Servers: []string{f.URL}}).do(http.MethodPost, podsPath, nil); err != nil {
+		t.Error(err)
+	}
+	expectSeen(t, f, "POST")
+}
+
+func TestAWatchEndsOnceItsTokenHasExpired(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.set(then(event("ADDED", "6"), func(w http.ResponseWriter, req *http.Request) {
+		for _, f := range []*fake{r.a, r.b, r.c} {
+			f.set(reply(401, ""))
+			f.setReady(reply(401, ""))
+		}
+		hang(w, req)
+	}))
+	r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6"))
 }
 
 func TestAWriteOutlastsAServerThatIsOnlyUnready(t *testing.T) {

@@ -23,11 +23,11 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 	}
 	torn := file("clusters: [")
 	for flags, want := range map[string]string{
-		"--kubeconfig /no/such/file": "/no/such/file",
-		"--kubeconfig " + torn:       torn,
-		"--kubeconfig " + file(""):   "no cluster is configured",
-		"--context other":            `"other"`,
-		"--kubeconfig " + kubeconfig("server: 'https://a:x'"):                                `cluster "c": server`,
+		"--kubeconfig /no/such/file":                          "/no/such/file",
+		"--kubeconfig " + torn:                                torn,
+		"--kubeconfig " + file(""):                            "no cluster is configured",
+		"--context other":                                     `"other"`,
+		"--kubeconfig " + kubeconfig("server: 'https://a:x'"): `cluster "c": server`,
 		"--kubeconfig " + kubeconfig("server: 'https://127.0.0.1:1', insecure-skip-tls-verify: true"): "verifies TLS",
 		"--affinity sticky":                  "client, none, local, resource",
 		"--discovery magic":                  "endpointslice, lease, static, dns",
@@ -39,7 +39,7 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 		"--listen :18000 --tls-cert-file a":  "clients need credentials",
 		"--token-audience apilb":             "need TLS",
 		"--address-map a=b:c":                "--address-map",
-		"--advertise-address 0.0.0.0":        "names no machine",
+		"--advertise-address 0.0.0.0:1":      "names no machine",
 		"--etcd-servers etcd":                "https://HOST:PORT",
 		"--logging-format xml":               "text or json",
 	} {

@@ -56,7 +56,9 @@ func TestJunkLocksOutOnlyItsSender(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := &cluster{}
 		a := New(c, "apilb", func(error) {})
-		check := func(host, token string) error { return a.Check(t.Context(), Request{Host: host, Authorization: "Bearer " + token}) }
+		check := func(host, token string) error {
+			return a.Check(t.Context(), Request{Host: host, Authorization: "Bearer " + token})
+		}
 		known := check("evil", "known")
 		time.Sleep(reviewEvery)
 		c.revoked = true

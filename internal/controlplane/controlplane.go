@@ -81,7 +81,7 @@ type ControlPlane struct {
 	mu          sync.Mutex
 	policy      policy.Policy
 	policyErr   error
-	published snapshot.Snapshot
+	published   snapshot.Snapshot
 	policyKnown bool
 	replicas    []string
 }

@@ -36,7 +36,7 @@ type Member struct {
 	ID   uint64
 	Name string
 	// Address is where this client reaches it, or empty if it knows no way.
-	Address    string
+	Address string
 	// Advertised is where it tells all clients to reach it, or empty.
 	Advertised string
 	ClientURLs []string

@@ -4,7 +4,7 @@ import "testing"
 
 var endpoints = map[string]Endpoint{
 	"HTTPS://Etcd-1:2379/": {HostPort: "etcd-1:2379"},
-	"http://[::1]:2379":     {HostPort: "[::1]:2379", Plaintext: true},
+	"http://[::1]:2379":    {HostPort: "[::1]:2379", Plaintext: true},
 	"portforward://etcd-cp1.example.com.kube-system.pod:1": {Name: "etcd-cp1.example.com", Namespace: "kube-system", Port: 1},
 	"PortForward://etcd.default.Service:2379/":             {Name: "etcd", Namespace: "default", Service: true, Port: 2379},
 	"etcd-1":                                    {},

@@ -20,7 +20,7 @@ const (
 	// Name is the ConfigMap's.
 	Name = "apilb-policy"
 	// Key is the entry in it.
-	Key  = "policy.yaml"
+	Key = "policy.yaml"
 
 	// DefaultWeight is the weight of a server that was given none.
 	DefaultWeight = 100

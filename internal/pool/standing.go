@@ -34,7 +34,7 @@ func (s *Server) healthLocked() balancer.Health {
 		return pushed
 	case s.fault == Slow || s.fault == Shedding:
 		return max(pushed, balancer.Degraded)
-	case pushed >= balancer.Standby:
+	case s.fault >= Unreachable || pushed >= balancer.Standby:
 		return balancer.Dead
 	default:
 		return balancer.Unhealthy
@@ -44,7 +44,7 @@ func (s *Server) healthLocked() balancer.Health {
 func (s *Server) standingLocked(best balancer.Health) Standing {
 	pushed := s.listing.Load().member.Health
 	switch {
-	case best >= balancer.Unhealthy || s.withdrawn == 0 && s.Health() <= best:
+	case s.Health() <= best && (s.withdrawn == 0 || best >= balancer.Unhealthy):
 		return Keep
 	case s.fault == Silent:
 		return Gone

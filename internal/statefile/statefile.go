@@ -46,7 +46,7 @@ type file struct {
 	Affinity string       `json:"affinity,omitempty"`
 	Members  []fileMember `json:"members"`
 	Replicas []string     `json:"replicas,omitempty"`
-	Policy string `json:"policy,omitempty"`
+	Policy   string       `json:"policy,omitempty"`
 }
 
 type fileMember struct {

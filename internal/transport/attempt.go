@@ -21,6 +21,7 @@ import (
 var (
 	errOutrun     = errors.New("another server answered first")
 	errServerDown = errors.New("the server is down")
+	errExpired    = errors.New("the credentials have expired")
 	errNoServer   = errors.New("apilb: no apiserver to send to")
 )
 
@@ -249,7 +250,7 @@ type attemptBody struct {
 func (b *attemptBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	if n > 0 {
-		b.attempt.server.Heard(true)
+		b.attempt.server.Heard(false)
 	}
 	if err != nil {
 		if !errors.Is(err, io.EOF) {

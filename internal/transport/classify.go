@@ -27,6 +27,8 @@ type request struct {
 	class class
 	// resource is "group/resource", or empty if the path names none.
 	resource string
+	// version is the API version.
+	version string
 	// object is "namespace/name" if the request is for one object.
 	object      string
 	subresource string
@@ -38,8 +40,19 @@ func (r *request) cached() bool {
 	return r.resource != "" && r.query.Get("resourceVersion") == "0" && !r.query.Has("continue")
 }
 
+// builtIn reports whether the resource is likely the apiserver's own. An
+// aggregated API may have several backends behind one apiserver.
+func (r *request) builtIn() bool {
+	group, _, _ := strings.Cut(r.resource, "/")
+	return !strings.Contains(group, ".") || strings.HasSuffix(group, ".k8s.io")
+}
+
 // fresh reports whether an answer shows that the server's etcd works.
 func (r *request) fresh(query url.Values) bool {
+	if r.subresource == "proxy" || strings.HasSuffix(r.resource, "reviews") {
+		// These are answered without storing anything.
+		return false
+	}
 	return r.resource != "" && (r.class == classOnce || r.class != classWatch && query.Get("resourceVersion") == "")
 }
 
@@ -51,9 +64,9 @@ func classify(req *http.Request, path string, upgrader bool) request {
 	var group string
 	switch all := strings.Split(strings.Trim(path, "/"), "/"); {
 	case all[0] == "api" && len(all) > 2:
-		parts = all[2:]
+		r.version, parts = all[1], all[2:]
 	case all[0] == "apis" && len(all) > 3:
-		group, parts = all[1], all[3:]
+		group, r.version, parts = all[1], all[2], all[3:]
 	}
 	var verb, namespace string
 	if len(parts) > 1 && (parts[0] == "watch" || parts[0] == "proxy") {

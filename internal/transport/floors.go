@@ -52,6 +52,8 @@ type proof struct {
 	server  *pool.Server
 	conn    net.Conn
 	version uint64
+	// apiVersion matters because each version of a custom resource has its own cache.
+	apiVersion string
 }
 
 // guard rewrites one read, and learns from its answer.
@@ -88,7 +90,7 @@ func (f *floors) guard(c *call) guard {
 	}
 	g.doubts = g.entry.doubts
 	if _, known := g.entry.objects[c.object]; g.cached && (known || g.entry.all) {
-		if g.floor = strconv.FormatUint(g.entry.version, 10); g.entry.reached.version == g.entry.version {
+		if g.floor = strconv.FormatUint(g.entry.version, 10); g.entry.reached.version == g.entry.version && g.entry.reached.apiVersion == c.version {
 			g.reached = g.entry.reached
 		}
 	}

@@ -67,7 +67,7 @@ func (w *watchBody) plan() {
 	standing := server.Standing()
 	var spread time.Duration
 	switch home := w.pick(nil); {
-	case home == server || home == nil || home.Health() >= balancer.Unhealthy:
+	case home == server || home == nil || standing == pool.Keep && home.Health() >= balancer.Unhealthy:
 		w.due, w.failures = nil, 0
 		return
 	case w.due != nil && standing <= w.planned:
@@ -95,7 +95,7 @@ func (w *watchBody) act() bool {
 			if standing == pool.Keep {
 				return s != home
 			}
-			return s == from || s.Health() >= balancer.Unhealthy || standing == pool.Leave && s.Health() > home.Health()
+			return s == from || s.Health() > max(home.Health(), balancer.Standby) || standing == pool.Leave && s.Health() > home.Health()
 		})
 		if moved {
 			return true
@@ -190,17 +190,22 @@ func (w *watchBody) fetchBookmark(server *pool.Server) {
 	w.bookmarks = result
 	from, query := w.cursor.version, w.cursor.query()
 	query.Set("timeoutSeconds", bookmarkSeconds)
-	elsewhere := func(s *pool.Server) bool { return s != server }
 	go func() {
 		b := bookmark{from: from}
 		defer func() { result <- b }()
 		w.catchUp(server)
-		if l := w.legOf(w.openWithin(query, elsewhere)); l != nil {
+		ctx, cancel := context.WithTimeout(w.ctx, 2*openPatience)
+		defer cancel()
+		// Not by a pick, which would never give a server that has been withdrawn.
+		a := w.newAttempt(ctx, server)
+		a.begin(func(pool.Standing) {})
+		out := a.open(query)
+		out.attempt = a
+		if l := w.legOf(out); l != nil {
 			defer l.stop()
 			select {
 			case b.frame = <-l.frames:
-			case <-time.After(2 * openPatience):
-			case <-w.ctx.Done():
+			case <-ctx.Done():
 			}
 		}
 	}()

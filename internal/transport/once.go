@@ -40,6 +40,8 @@ func (c *call) once() (*http.Response, error) {
 	defer body.finish()
 	var tried []*pool.Server
 	var firstErr error
+	// dropped is a server that was only slow to connect. It gets a last, patient try.
+	var dropped *pool.Server
 	for s := c.pick(nil); s != nil; {
 		tried = append(tried, s)
 		known := slices.Clone(tried)
@@ -56,7 +58,13 @@ func (c *call) once() (*http.Response, error) {
 		if firstErr == nil || errors.Is(firstErr, errServerDown) {
 			firstErr = err
 		}
-		if s = untried(); s == nil || !body.replayable() {
+		if errors.Is(err, errServerDown) && len(tried) == 1 {
+			dropped = s
+		}
+		if s = untried(); s == nil {
+			s, dropped = dropped, nil
+		}
+		if s == nil || !body.replayable() {
 			return nil, firstErr
 		}
 		c.balancer.Counters.Retries.Add(1)

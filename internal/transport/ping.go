@@ -24,6 +24,12 @@ func (a *attempt) Pinger() pool.Pinger {
 			header[key] = values
 		}
 	}
+	expired := func() {}
+	if cancel := a.cancel; a.class == classWatch {
+		// A watch outlives its token, but then nothing can be learned of its
+		// server. Ending it makes the caller open it again with a new one.
+		expired = func() { cancel(errExpired) }
+	}
 	route, server, answers := a.route, a.server, &a.balancer.readyz
 	return func(ctx context.Context) (pool.Fault, string) {
 		var conn net.Conn
@@ -43,6 +49,9 @@ func (a *attempt) Pinger() pool.Pinger {
 			return pool.Silent, ""
 		} else if err != nil {
 			return faultOf(err, conn == nil && route.Traced()), err.Error()
+		}
+		if resp.StatusCode == http.StatusUnauthorized {
+			expired()
 		}
 		return answers.Fault(resp)
 	}

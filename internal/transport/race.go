@@ -102,6 +102,10 @@ func (r *race) lane(a *attempt, first bool) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if !r.settled {
+		// An attempt that this lane was backing may need another.
+		r.backed = nil
+	}
 	if r.lanes--; r.lanes == 0 {
 		r.idle.Signal()
 	}
@@ -169,7 +173,7 @@ func (r *race) finish(out outcome) *attempt {
 	if r.prefers(out) {
 		r.best = out
 	}
-	if slices.Contains(r.backed, out.attempt) {
+	if slices.Contains(r.backed, out.attempt) && r.lanes > 1 {
 		return nil
 	}
 	limit := balancer.Dead

@@ -119,8 +119,8 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 	format := formatOf(resp)
 	var from proof
 	// The config's own server may be a gateway that picks a cache for each request.
-	if conn := a.connection(); resp.ProtoMajor == 2 && a.server.Target().Origin != trust.Primary && (query != nil || conn == guard.reached.conn) {
-		from = proof{server: a.server, conn: conn}
+	if conn := a.connection(); resp.ProtoMajor == 2 && a.builtIn() && a.server.Target().Origin != trust.Primary && (query != nil || conn == guard.reached.conn) {
+		from = proof{server: a.server, conn: conn, apiVersion: a.version}
 	}
 	guard.sawData(format, head, query, from)
 	if whole {
@@ -129,7 +129,10 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		resp.Body = io.NopCloser(bytes.NewReader(head))
 		return out
 	}
-	if query == nil {
+	if query == nil && guard.cached {
+		// What was proved of this server's cache says nothing of the next one's.
+		query = guard.query(false)
+	} else if query == nil {
 		query = a.query
 	}
 	resp.Body = newResumingBody(a, resp.Body, head, format, maps.Clone(query))

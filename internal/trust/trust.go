@@ -35,7 +35,7 @@ const (
 	// or a name that an advertised server could.
 	Alternate
 	// Advertised came from the control plane or from discovery. It proves
-	// SharedName or the primary's host.
+	// SharedName, or the primary's host if that is a DNS name.
 	Advertised
 )
 
@@ -67,8 +67,8 @@ type Route struct {
 // NewRoute returns a route through next for a config whose server is primary.
 func NewRoute(next http.RoundTripper, primary address.Server) *Route {
 	r := &Route{next: next, names: []string{"", SharedName}}
-	// A loopback name says nothing about a machine elsewhere.
-	if host := address.HostOf(primary.HostPort); host != SharedName && !address.IsLoopback(host) {
+	// The kubelet on the primary's machine could prove its address, and anyone's could prove localhost.
+	if host := address.HostOf(primary.HostPort); host != SharedName && !address.IsLoopback(host) && !address.IsIP(host) {
 		r.names = append(r.names, host)
 	}
 	config, err := utilnet.TLSClientConfig(next)

@@ -35,6 +35,8 @@ type subscription struct {
 	stream adsv3.AggregatedDiscoveryService_StreamAggregatedResourcesClient
 	// accepted and nonces are by type.
 	accepted, nonces map[string]string
+	// served is true once this stream has brought the cluster's endpoints.
+	served bool
 }
 
 // follow runs one stream to its end, and returns why it ended.
@@ -89,7 +91,7 @@ func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
 		case resp := <-responses:
 			s.handle(resp)
 		case <-reconsider.C:
-			if _, served := s.accepted[snapshot.EndpointType]; !served {
+			if !s.served {
 				if time.Since(start) > firstAnswer {
 					return fmt.Errorf("no valid endpoints for %q in %v", c.config.Cluster, firstAnswer)
 				}
@@ -169,7 +171,7 @@ func (s *subscription) applyEndpoints(resp *adsv3.DiscoveryResponse) error {
 		case err != nil:
 			return fmt.Errorf("endpoints of %q: %w", name, err)
 		case name == next.Name:
-			next.Members = members
+			next.Members, s.served = members, true
 		default:
 			learned = nil
 			for _, m := range members {
@@ -177,10 +179,10 @@ func (s *subscription) applyEndpoints(resp *adsv3.DiscoveryResponse) error {
 			}
 		}
 	}
-	if len(next.Members) == 0 {
-		return fmt.Errorf("no endpoints for %q", next.Name)
-	}
 	s.current, s.replicas.learned = next, learned
+	if !s.served {
+		return nil
+	}
 	s.config.OnUpdate(next, learned)
 	s.setStatus(func(status *Status) { status.Connected, status.Version, status.Err = true, resp.GetVersionInfo(), nil })
 	return nil

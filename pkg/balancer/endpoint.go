@@ -21,7 +21,7 @@ const (
 	Standby
 	// Unhealthy servers have failed the control plane's checks or the client's.
 	Unhealthy
-	// Dead servers have failed both.
+	// Dead servers have failed both, or the client has found that they cannot serve at all.
 	Dead
 )
 

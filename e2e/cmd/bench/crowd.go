@@ -66,8 +66,11 @@ func (c *crowd) follow(conn net.Conn, id string) error {
 	encoder := hpack.NewEncoder(&block)
 	_, err := io.WriteString(out, http2.ClientPreface)
 	for _, field := range [][2]string{
-		{":method", "POST"}, {":scheme", "http"}, {":authority", "xds"},
-		{":path", adsv3.AggregatedDiscoveryService_StreamAggregatedResources_FullMethodName}, {"content-type", "application/grpc"},
+		{":method", "POST"},
+		{":scheme", "http"},
+		{":authority", "xds"},
+		{":path", adsv3.AggregatedDiscoveryService_StreamAggregatedResources_FullMethodName},
+		{"content-type", "application/grpc"},
 	} {
 		err = errors.Join(err, encoder.WriteField(hpack.HeaderField{Name: field[0], Value: field[1]}))
 	}
