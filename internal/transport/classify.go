@@ -32,7 +32,8 @@ type request struct {
 	// object is "namespace/name" if the request is for one object.
 	object      string
 	subresource string
-	query       url.Values
+	// query may be shared, and must not be changed.
+	query url.Values
 }
 
 // cached reports whether the caller accepts data of any age.
@@ -56,13 +57,23 @@ func (r *request) fresh(query url.Values) bool {
 	return r.resource != "" && (r.class == classOnce || r.class != classWatch && query.Get("resourceVersion") == "")
 }
 
+// commonQueries spares the quickest requests the parsing.
+var commonQueries = map[string]url.Values{"": {}, "resourceVersion=0": {"resourceVersion": {"0"}}}
+
 // classify reads the path as the apiserver's RequestInfoFactory does:
 // /api/VERSION or /apis/GROUP/VERSION, then [watch/][namespaces/NS/]RESOURCE[/NAME[/SUBRESOURCE]].
 func classify(req *http.Request, path string, upgrader bool) request {
-	r := request{query: req.URL.Query()}
+	r := request{query: commonQueries[req.URL.RawQuery]}
+	if r.query == nil {
+		r.query = req.URL.Query()
+	}
+	all := make([]string, 0, 12)
+	for segment := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
+		all = append(all, segment)
+	}
 	var parts []string
 	var group string
-	switch all := strings.Split(strings.Trim(path, "/"), "/"); {
+	switch {
 	case all[0] == "api" && len(all) > 2:
 		r.version, parts = all[1], all[2:]
 	case all[0] == "apis" && len(all) > 3:

@@ -48,10 +48,12 @@ type race struct {
 	// skip reports servers to leave out. It may be nil.
 	skip func(*pool.Server) bool
 
-	mu      sync.Mutex
-	idle    sync.Cond // signals that lanes is zero
-	lanes   int
-	tried   []*attempt
+	mu    sync.Mutex
+	idle  sync.Cond // signals that lanes is zero
+	lanes int
+	tried []*attempt
+	// few holds tried while it is short.
+	few     [3]*attempt
 	backed  []*attempt // those for which a hedge was started
 	paid    int
 	settled bool
@@ -59,7 +61,7 @@ type race struct {
 }
 
 func (r *race) run() outcome {
-	r.idle.L = &r.mu
+	r.idle.L, r.tried = &r.mu, r.few[:0]
 	r.best.err = errNoServer
 	r.mu.Lock()
 	a := r.nextLocked(balancer.Dead, false)

@@ -9,8 +9,10 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"maps"
 	"net/http"
 	"sync"
+	"sync/atomic"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 
@@ -52,7 +54,7 @@ type Route struct {
 	// names are what an alternate may prove. The first is empty, for its own host.
 	names []string
 	// proved holds, by Target, the index of the name that worked if the first did not.
-	proved sync.Map
+	proved atomic.Pointer[map[Target]int]
 	// verifies and named describe next's TLS settings.
 	verifies, named bool
 
@@ -112,14 +114,20 @@ func (r *Route) RoundTrip(t Target, build func() (*http.Request, error)) (*http.
 	if t.Origin == Advertised {
 		names = names[1:]
 	}
-	if index, found := r.proved.Load(t); found {
-		first = index.(int)
+	proved := r.proved.Load()
+	if proved != nil {
+		first = (*proved)[t]
 	}
 	for i := 0; ; i++ {
 		index := (first + i) % len(names)
 		resp, err := r.send(names[index], build)
 		if err == nil && i > 0 {
-			r.proved.Store(t, index)
+			next := map[Target]int{}
+			if proved != nil {
+				maps.Copy(next, *proved)
+			}
+			next[t] = index
+			r.proved.Store(&next)
 		}
 		if i == len(names)-1 || !Refused(err) {
 			return resp, err
