@@ -77,7 +77,7 @@ func etcd(cache string) (string, error) {
 		if err := os.MkdirAll(dir, 0o750); err != nil {
 			return err
 		}
-		if err := os.WriteFile(filepath.Join(dir, "go.mod"), []byte("module etcdbuild\nrequire "+module+" "+etcdVersion+"\n"), 0o600); err != nil {
+		if err := os.WriteFile(filepath.Join(dir, "go.mod"), []byte("module etcdbuild\ngo 1.26.0\nrequire "+module+" "+etcdVersion+"\n"), 0o600); err != nil {
 			return err
 		}
 		if err := run(dir, "env", "CGO_ENABLED=0", "GOWORK=off", "go", "build", "-mod=mod", "-buildvcs=false", "-o", "etcd", module); err != nil {
