@@ -93,6 +93,17 @@ func TestAWatchLeavesASilentServerForOneThatOnlyTheControlPlaneDoubts(t *testing
 	r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
 }
 
+func TestAStartingServersRefusalIsNoAnswerWhileAnyOtherIsUntried(t *testing.T) {
+	starting, doubted := newFake(t, sharedName), newFake(t, sharedName)
+	starting.set(reply(403, ""))
+	starting.setReady(reply(403, ""))
+	member := testxds.Member(doubted.address())
+	member.Health = balancer.Unhealthy
+	r := open(t, configFor(starting.URL), clientlb.Options{Bootstrap: testxds.Start(t, testxds.Member(starting.address()), member).Bootstrap})
+	eventually(t, "it has the endpoints", func() bool { return r.lb.Status().ControlPlane.Connected })
+	r.expect(podPath, object("1"))
+}
+
 // script is a control plane that sends what it is given, and reports each answer.
 type script struct {
 	adsv3.UnimplementedAggregatedDiscoveryServiceServer

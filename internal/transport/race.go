@@ -179,9 +179,9 @@ func (r *race) finish(out outcome) *attempt {
 		return nil
 	}
 	limit := balancer.Dead
-	if r.best.resp != nil {
-		// With an answer in hand, do not wait on a server that is known to be bad.
-		limit = balancer.Standby
+	if r.best.grade == refused {
+		// With a fit server's answer in hand, do not wait on one that is known to be worse.
+		limit = max(r.best.attempt.server.Health(), balancer.Standby)
 	}
 	a := r.nextLocked(limit, out.grade == refused)
 	if a != nil {
@@ -196,7 +196,7 @@ func (r *race) prefers(out outcome) bool {
 	case r.best.attempt == nil:
 		return true
 	case r.best.resp != nil:
-		return false
+		return out.grade > r.best.grade
 	default:
 		// A reflector relists after any other error in starting a watch.
 		return out.resp != nil || errors.Is(r.best.err, errServerDown) || r.givenUp() ||
