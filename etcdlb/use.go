@@ -84,7 +84,7 @@ func (u *use) finish(err error) (memberFault bool) {
 	switch {
 	case err != nil && errors.Is(context.Cause(u.ctx), errMemberDown):
 		return true
-	case refusedUnseen(err) || status.Code(err) == codes.Unavailable:
+	case refusedUnseen(err) || brokeOff(err):
 		u.blame(pool.Suspect, err)
 		return true
 	case u.server != nil && u.ctx.Err() == nil:
@@ -93,8 +93,18 @@ func (u *use) finish(err error) (memberFault bool) {
 	return false
 }
 
-// refusedUnseen reports the errors that etcd gives before it has looked at a request.
+// brokeOff reports the errors of a member that failed or stopped while it had the request.
+func brokeOff(err error) bool {
+	// etcd gives raft's errors no code.
+	return status.Code(err) == codes.Unavailable || status.Convert(err).Message() == "raft: stopped"
+}
+
+// refusedUnseen reports the errors that etcd gives before a request has entered its log.
 func refusedUnseen(err error) bool {
+	if status.Convert(err).Message() == "raft proposal dropped" {
+		// As while leadership is being moved.
+		return true
+	}
 	err = rpctypes.Error(err)
 	return errors.Is(err, rpctypes.ErrNoLeader) || errors.Is(err, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner))
 }
