@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"runtime/debug"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -68,6 +69,10 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	if os.Getenv("GOMAXPROCS") == "" {
 		// One thread moves far more than a node sends, and handing work between threads costs latency.
 		runtime.GOMAXPROCS(1)
+	}
+	if os.Getenv("GOGC") == "" {
+		// Moving bytes makes no garbage, so collecting early costs little and saves a node's memory.
+		debug.SetGCPercent(20)
 	}
 	ctx := logging.UntilSignal(cmd.Context())
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", o.listen)
