@@ -25,9 +25,11 @@ type latencyLoop struct {
 	factor  float64
 	average float64
 	stepped time.Time
-	lost    time.Time
-	gained  bool
-	wait    time.Duration
+	// fine is when a sample was last below the line for losing weight.
+	fine   time.Time
+	lost   time.Time
+	gained bool
+	wait   time.Duration
 }
 
 // steerLatency reports whether it changed a weight.
@@ -47,6 +49,9 @@ func steerLatency(now time.Time, servers []*server) bool {
 	}
 	changed := false
 	for _, s := range servers {
+		if s.latency.fine.IsZero() || float64(s.Latency) <= loseFactor*best+float64(loseMargin) {
+			s.latency.fine = now
+		}
 		changed = s.latency.step(now, best) || changed
 	}
 	return changed
@@ -56,7 +61,8 @@ func (l *latencyLoop) step(now time.Time, best float64) bool {
 	was := l.factor
 	switch {
 	case now.Sub(l.stepped) < stepEvery:
-	case l.average > loseFactor*best+float64(loseMargin):
+	case now.Sub(l.fine) >= stepEvery:
+		// A burst, such as a fleet that connects, is over before this.
 		if l.gained {
 			l.wait = min(2*l.wait, maxWait)
 		}

@@ -190,3 +190,16 @@ func TestSpill(t *testing.T) {
 		t.Errorf("spills are %d, %d and %d; want 0, 0 and 50", few, fair, all)
 	}
 }
+
+func TestABurstOfLatencyCostsNoWeight(t *testing.T) {
+	f := newFleet(5, 10, 3, 0)
+	f.latency = func(server int, _ float64) time.Duration {
+		if server == 0 && f.now.Unix()%60 < 48 && f.now.Unix()%60 >= 40 {
+			return 300 * time.Millisecond
+		}
+		return 3 * time.Millisecond
+	}
+	if f.run(80 * time.Second); f.weights[f.servers[0].Name] != 100*scale {
+		t.Errorf("the weights are %v", f.weights)
+	}
+}
