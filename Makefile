@@ -3,9 +3,11 @@ LINT_VERSION     := v2.15.0
 PROTOC_GO        := v1.36.12
 PROTOC_GO_GRPC   := v1.6.2
 
+BIN := $(CURDIR)/bin
 APILB_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/apilb
 export APILB_CACHE
 TOOLS := $(APILB_CACHE)/tools
+PROTO_IMAGE := $(TOOLS)/buf build --exclude-source-info
 
 ifeq ($(shell command -v go),)
 $(error Go is not on PATH: install Go 1.26 or later)
@@ -14,20 +16,20 @@ endif
 .PHONY: build demo test bench lint generate check-generated
 
 build: ## Build bin/xds-server and bin/apilb.
-	go build -o bin/ ./cmd/...
+	go build -o "$(BIN)/" ./cmd/...
 
 demo: ## Show a plain and a balanced client side by side while their apiserver fails.
 	@echo "==> Building the demo"
-	@go build -C e2e -o ../bin/demo ./cmd/demo
-	@bin/demo
+	@go build -C e2e -o "$(BIN)/demo" ./cmd/demo
+	@"$(BIN)/demo"
 
 test: ## Run the unit and end-to-end tests.
 	go test -race ./...
 	go test -C e2e -race -count=1 -timeout 30m -v . $(TESTFLAGS)
 
 bench: ## Compare apilb with its peers. ONLY=hang,kill runs some; ONLY=list names them all.
-	@go build -C e2e -o ../bin/bench ./cmd/bench
-	@bin/bench -only '$(ONLY)' $(BENCHFLAGS)
+	@go build -C e2e -o "$(BIN)/bench" ./cmd/bench
+	@"$(BIN)/bench" -only '$(ONLY)' $(BENCHFLAGS)
 
 # $(call tool,NAME,PACKAGE,VERSION) installs a pinned tool once.
 define tool
@@ -41,13 +43,18 @@ buf:
 	$(call tool,protoc-gen-go,google.golang.org/protobuf/cmd/protoc-gen-go,$(PROTOC_GO))
 	$(call tool,protoc-gen-go-grpc,google.golang.org/grpc/cmd/protoc-gen-go-grpc,$(PROTOC_GO_GRPC))
 
-generate: buf ## Regenerate the Go code in proto/, and docs/reference.md.
+generate: buf ## Regenerate the Go code in proto/ and docs/reference.md, and add what is new to api/.
+	$(TOOLS)/buf breaking --against api/proto.json
 	PATH="$(TOOLS):$$PATH" buf generate
+	$(PROTO_IMAGE) -o api/proto.json
 	go test ./cmd/xds-server -run TestReferenceIsCurrent -update
+	go test ./api -update
 
-check-generated: buf ## Fail if the Go code in proto/ is stale.
+check-generated: buf ## Fail if the messages have changed in a way that breaks, or what is made from them is stale.
+	$(TOOLS)/buf breaking --against api/proto.json
 	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && PATH="$(TOOLS):$$PATH" buf generate -o "$$out" && \
-		diff -r -x '*.proto' proto "$$out/proto" || { echo "The generated code is stale: run make generate"; exit 1; }
+		diff -r -x '*.proto' proto "$$out/proto" && $(PROTO_IMAGE) -o "$$out/now.binpb" && \
+		$(TOOLS)/buf breaking api/proto.json --against "$$out/now.binpb" || { echo "The generated code is stale: run make generate"; exit 1; }
 
 lint: check-generated ## Run buf lint, go vet and golangci-lint on both modules.
 	$(call tool,golangci-lint,github.com/golangci/golangci-lint/v2/cmd/golangci-lint,$(LINT_VERSION))

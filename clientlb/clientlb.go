@@ -17,7 +17,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -36,21 +35,6 @@ import (
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
-// startPatience is the longest that New waits for the control plane.
-const startPatience = 500 * time.Millisecond
-
-// OutcomeUnknownError ends a write whose server failed after the write may have
-// been sent. It may or may not have been applied, and was not sent again. Its
-// fields are Method, Server and Err, the cause.
-type OutcomeUnknownError = transport.OutcomeUnknownError
-
-// IsOutcomeUnknown reports whether err is or wraps an *OutcomeUnknownError.
-// Read the object to learn what happened, or repeat the write if that is harmless.
-func IsOutcomeUnknown(err error) bool {
-	_, is := errors.AsType[*OutcomeUnknownError](err)
-	return is
-}
-
 // Balancer balances the clients made from its Config. It is safe for concurrent use.
 type Balancer struct {
 	config    *rest.Config
@@ -62,8 +46,9 @@ type Balancer struct {
 }
 
 // New returns a balancer for the cluster that config points at. It does not
-// change config. It fails only for bad options: if the control plane does not
-// answer within half a second, the balancer starts with the servers it has.
+// change config. It fails only for bad options, or a file that they name and it
+// cannot read. If the control plane does not answer within half a second, the
+// balancer starts with the servers it has.
 //
 // The balancer runs until Close. The end of ctx does not stop it, so that a
 // program can still release its leases while it shuts down.
@@ -124,9 +109,9 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	b := &Balancer{metrics: newMetrics()}
 	poolConfig.OnFailover = b.metrics.failover
 	b.pool = pool.New(poolConfig)
-	b.transport = transport.New(b.pool, origin, options.AllowStaleReads)
+	b.transport = transport.New(b.pool, origin, transport.Options{AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown})
 	b.config = b.transport.Config(config)
-	if options.Bootstrap != "" && (config.Insecure || origin.Scheme != "https") {
+	if options.Bootstrap != "" && !origin.Verified() {
 		poolConfig.Log.Error(trust.ErrUnverifiable, "Not using the control plane")
 	} else if options.Bootstrap != "" {
 		b.feed = feed.Start(context.WithoutCancel(ctx), b.pool, feed.Config{
@@ -134,7 +119,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 			Identity: xdsnode.Identity{Client: poolConfig.Client, Kind: "clientlb", Affinity: poolConfig.Affinity},
 			State:    statefile.New(options.StateFile, origin.String(), poolConfig.Log),
 		})
-		b.feed.Await(ctx, startPatience)
+		b.feed.Await(ctx, feed.StartPatience)
 	}
 	b.close = sync.OnceFunc(func() {
 		b.metrics.unregister()

@@ -18,6 +18,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/testxds"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
@@ -120,7 +121,7 @@ func (s *script) StreamAggregatedResources(stream adsv3.AggregatedDiscoveryServi
 			return nil
 		}
 		body, _ := anypb.New(update.LoadAssignment())
-		err := stream.Send(&adsv3.DiscoveryResponse{TypeUrl: snapshot.EndpointType, VersionInfo: fmt.Sprint(n), Nonce: fmt.Sprint(n), Resources: []*anypb.Any{body}})
+		err := stream.Send(&adsv3.DiscoveryResponse{TypeUrl: xdsproto.EndpointType, VersionInfo: fmt.Sprint(n), Nonce: fmt.Sprint(n), Resources: []*anypb.Any{body}})
 		var req *adsv3.DiscoveryRequest
 		for err == nil && req.GetResponseNonce() != fmt.Sprint(n) {
 			req, err = stream.Recv()

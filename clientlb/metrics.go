@@ -6,7 +6,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/apilb/apilb/internal/metric"
-	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // metrics reads the balancer's own counters when scraped, so a request pays nothing for them.
@@ -17,7 +16,8 @@ type metrics struct {
 
 func newMetrics() *metrics {
 	return &metrics{unregister: func() {}, failovers: prometheus.NewCounterVec(prometheus.CounterOpts{
-		Name: "apilb_client_failovers_total", Help: "Times that the client left a server that it was using.",
+		Name: "apilb_client_failovers_total", Help: "Times that the client left a server that it was using. The cause is shedding, slow, suspect, " +
+			"unready, unreachable, untrusted, no_storage or silent if it found out itself, and else withdrawn, draining, degraded or unhealthy.",
 	}, []string{"cause"})}
 }
 
@@ -31,7 +31,7 @@ func (m *metrics) register(b *Balancer, registerer prometheus.Registerer) error 
 	perServer := func(value func(ServerStatus) float64) metric.Source {
 		return func(emit metric.Emit) {
 			for _, s := range b.Status().Servers {
-				emit(value(s), s.URL)
+				emit(value(s), s.Address)
 			}
 		}
 	}
@@ -42,7 +42,7 @@ func (m *metrics) register(b *Balancer, registerer prometheus.Registerer) error 
 		metric.Gauge("apilb_client_watches", "Watches and logs open on a server.",
 			perServer(func(s ServerStatus) float64 { return float64(s.Watches) }), "server"),
 		metric.Gauge("apilb_client_server_healthy", "Whether a server is healthy in the client's view.",
-			perServer(func(s ServerStatus) float64 { return metric.Bool(s.Health == balancer.Healthy) }), "server"),
+			perServer(func(s ServerStatus) float64 { return metric.Bool(s.Health == Healthy) }), "server"),
 		metric.Counter("apilb_client_retries_total", "Requests sent again after a server failed or refused them.", metric.Int(&counters.Retries)),
 		metric.Counter("apilb_client_hedges_total", "Reads sent to a second server while the first had not answered.", metric.Int(&counters.Hedges)),
 		metric.Counter("apilb_client_watch_moves_total", "Watches that were resumed on another connection.", metric.Int(&counters.WatchMoves)),

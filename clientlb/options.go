@@ -23,11 +23,13 @@ const (
 	AffinityResource = balancer.AffinityResource
 )
 
-// Options configure a Balancer. With the zero value, the config's own server is the only one.
+// Options configure a Balancer. With the zero value, and no bootstrap in the
+// environment, the config's own server is the only one.
 type Options struct {
 	// Bootstrap is the path of a gRPC xDS bootstrap file. The default is the
 	// APILB_XDS_BOOTSTRAP environment variable. GRPC_XDS_BOOTSTRAP is not read,
-	// since it usually names a service mesh.
+	// since it usually names a service mesh. A config that does not verify TLS
+	// cannot trust advertised addresses: that is logged, and the bootstrap is not used.
 	Bootstrap string
 
 	// Servers is a fixed list of apiserver URLs. It is used until the control
@@ -54,8 +56,8 @@ type Options struct {
 	AddressMap map[string]string
 
 	// StateFile, if set, is where the advertised endpoints are saved, so that a
-	// restart finds them while the control plane is down. A damaged file is
-	// logged and ignored.
+	// restart finds them while the control plane is down. It needs a Bootstrap.
+	// A damaged file is logged and ignored.
 	StateFile string
 
 	// AllowStaleReads sends reads with resourceVersion=0 as they are, so that

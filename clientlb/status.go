@@ -6,12 +6,25 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
+// Health ranks a server in the client's eyes. Lower is better.
+type Health = balancer.Health
+
+// The ranks, best first. Package balancer describes each.
+const (
+	Healthy   = balancer.Healthy
+	Draining  = balancer.Draining
+	Degraded  = balancer.Degraded
+	Standby   = balancer.Standby
+	Unhealthy = balancer.Unhealthy
+	Dead      = balancer.Dead
+)
+
 // Status is the client's own view at one moment.
 type Status struct {
 	// Affinity is the mode in force.
 	Affinity Affinity
 	// Preferred is the URL of the server that gets all requests under
-	// AffinityClient and AffinityLocal.
+	// AffinityClient and AffinityLocal. Under the others it is one of the healthiest.
 	Preferred string
 	// Servers are in order of address.
 	Servers []ServerStatus
@@ -23,13 +36,15 @@ type Status struct {
 type ServerStatus struct {
 	// URL is where requests for it go.
 	URL string
+	// Address is its host and port, as logs, metrics and errors name it.
+	Address string
 	// Advertised is true if the control plane or the saved state named it.
 	Advertised bool
 	// Health merges the control plane's verdict with the client's.
-	Health balancer.Health
+	Health Health
 	// Reason says why it is not healthy, for people to read.
 	Reason string
-	// Weight is its share, relative to the others.
+	// Weight is its share. Only its ratio to the others' has a meaning.
 	Weight uint32
 	// Latency is the usual time of a GET, or zero if none has been made.
 	Latency time.Duration
@@ -64,7 +79,7 @@ func (b *Balancer) Status() Status {
 	for _, s := range b.pool.Status() {
 		if !s.Withdrawn {
 			status.Servers = append(status.Servers, ServerStatus{
-				URL: s.Target.String(), Advertised: s.Advertised != "", Health: s.Health, Reason: s.Reason, Weight: s.Weight,
+				URL: s.Target.String(), Address: s.Target.HostPort, Advertised: s.Advertised != "", Health: s.Health, Reason: s.Reason, Weight: s.Weight,
 				Latency: s.Latency, Requests: s.Issued, Pings: s.Pings, InFlight: s.InFlight, Watches: s.Streams,
 			})
 		}

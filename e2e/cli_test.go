@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/chromedp/chromedp"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
@@ -90,6 +92,20 @@ func TestStatusAndProbes(t *testing.T) {
 	x.Await(t, "turns unready", func() error { return cluster.Expect(strings.Contains(get("/readyz"), "[-]shutdown failed"), "not yet") })
 	if code := x.Wait(t); code != 0 {
 		t.Errorf("exit code %d", code)
+	}
+}
+
+func TestCommandsFindXDSServerThroughTheKubeconfig(t *testing.T) {
+	c := shared(t)
+	x := c.XDS(t)
+	config := must(clientcmd.LoadFromFile(c.Kubeconfig(t)))(t)
+	config.Clusters["test"].Extensions["apilb"] = &runtime.Unknown{Raw: fmt.Appendf(nil, `{"xdsBootstrap":%q}`, x.Bootstrap)}
+	path := cluster.File(t, "kubeconfig", must(clientcmd.Write(*config))(t))
+
+	contains(t, cluster.APILB(t, "status", "--kubeconfig", path).OK(t), c.Servers[2].Advertised)
+	contains(t, cluster.APILB(t, "kubeconfig", "--dry-run", "--kubeconfig", path).OK(t), c.Servers[2].Address)
+	if result := cluster.APILB(t, "weight", c.Servers[2].Address, "7", "--kubeconfig", path, "-n", x.Namespace); result.Code != 0 || strings.Contains(result.Stderr, "EndpointSlice") {
+		t.Errorf("got %+v", result)
 	}
 }
 

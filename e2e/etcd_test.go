@@ -77,7 +77,7 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 		{Endpoints: r.URLs()[1:2]},
 		{Endpoints: r.URLs()[2:]},
 		{Endpoints: r.pods[:1], Kubernetes: tunnels},
-		{Selector: "component=etcd", Namespace: r.k.Namespace, Kubernetes: tunnels},
+		{Selector: "component=etcd", PodNamespace: r.k.Namespace, Kubernetes: tunnels},
 	} {
 		options.ID = fmt.Sprint("client-", i)
 		rec := &record{client: r.open(t, options)}
@@ -101,7 +101,7 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 				if resp, err := rec.client.Put(ctx, key, "v"); err == nil {
 					rec.acked.Store(key, true)
 					rec.wrote.Store(resp.Header.GetRevision())
-				} else if ctx.Err() == nil && !errors.Is(err, etcdlb.ErrOutcomeUnknown) {
+				} else if ctx.Err() == nil && !etcdlb.IsOutcomeUnknown(err) {
 					t.Errorf("client %d: a write failed: %v", i, err)
 				}
 				if _, err := rec.client.Get(ctx, key); err != nil && ctx.Err() == nil {
@@ -271,6 +271,11 @@ func TestEtcdBadInputAndTunnels(t *testing.T) {
 		cluster.Must(t, conn.SetReadDeadline(time.Now().Add(50*time.Millisecond)))
 		if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("a read past its deadline gave %v", err)
+		}
+		// etcd hangs up on what is not TLS, while more of it is on the way.
+		cluster.Must(t, conn.SetDeadline(time.Now().Add(cluster.Patience)))
+		if _, err := conn.Write(make([]byte, 256<<20)); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Errorf("a write to a pod that has hung up gave %v", err)
 		}
 		conn.Close()
 		client := r.open(t, etcdlb.Options{Endpoints: r.pods, Kubernetes: config})

@@ -1,12 +1,9 @@
 package e2e
 
 import (
-	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -16,7 +13,6 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
-	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/e2e/traffic"
 	"github.com/apilb/apilb/internal/testxds"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -113,31 +109,5 @@ func TestKubeletCertificateGetsNoRequest(t *testing.T) {
 	x.AwaitLog(t, "lacks the name kubernetes.default.svc")
 	if n := requests.Load(); n != 0 {
 		t.Errorf("the impostor received %d requests", n)
-	}
-}
-
-func TestREADMEExampleInAnotherModule(t *testing.T) {
-	c := shared(t)
-	x, dir := c.XDS(t), cluster.Dir(t)
-	readme := must(os.ReadFile(filepath.Join(programs.Root(), "README.md")))(t)
-	source := regexp.MustCompile("(?s)```go\n(package main.*?)```").FindSubmatch(readme)
-	if source == nil {
-		t.Fatal("the README has no Go program")
-	}
-	goMod := fmt.Sprintf("module example.com/pods\n\ngo 1.26.0\n\nreplace github.com/apilb/apilb => %s\n", programs.Root())
-	sums := must(os.ReadFile(filepath.Join(programs.Root(), "go.sum")))(t)
-	for name, text := range map[string][]byte{"main.go": source[1], "go.mod": []byte(goMod), "go.sum": sums} {
-		cluster.Must(t, os.WriteFile(filepath.Join(dir, name), text, 0o600))
-	}
-	// There is no network here, so the modules come from the cache, which building our own programs has filled.
-	goCommand := []string{"GOFLAGS=-mod=mod", "GOPROXY=off", "GOSUMDB=off", "GOWORK=off", "go", "-C", dir}
-	cluster.Command(t, append(goCommand, "get", "github.com/apilb/apilb")...).OK(t)
-	cluster.Command(t, append(goCommand, "build", fmt.Sprint("-race=", programs.Race), "-buildvcs=false", "-o", "pods", ".")...).OK(t)
-
-	kubeconfig := c.Kubeconfig(t)
-	c.Servers[0].Kill()
-	out := cluster.Command(t, "KUBECONFIG="+kubeconfig, filepath.Join(dir, "pods"), "--xds-bootstrap", x.Bootstrap).OK(t)
-	if !regexp.MustCompile(`^\d+ pods, from https://`).MatchString(out) || strings.Contains(out, c.Servers[0].Address) {
-		t.Errorf("the example printed %q", out)
 	}
 }

@@ -39,13 +39,13 @@ type Options struct {
 	// Selector is a label selector for etcd pods, such as "component=etcd",
 	// which are reached by port-forward.
 	Selector string
-	// Namespace is that of the selected pods. The default is kube-system.
-	Namespace string
-	// Port is the selected pods' client port. The default is 2379.
-	Port uint16
+	// PodNamespace is that of the selected pods. The default is kube-system.
+	PodNamespace string
+	// PodPort is the selected pods' client port. The default is 2379.
+	PodPort uint16
 
 	// Bootstrap is the path of an xDS bootstrap file, for an xds-server that
-	// publishes the etcd cluster.
+	// publishes the etcd cluster. No environment variable stands in for it.
 	Bootstrap string
 
 	// Kubernetes is needed for port-forward. With a config from clientlb, the
@@ -64,13 +64,18 @@ type Options struct {
 	Logger logr.Logger
 }
 
-// ErrOutcomeUnknown is in the chain of an error from a write that may or may
-// not have been applied. Read the key to learn which.
-var ErrOutcomeUnknown = errors.New("outcome unknown")
+var errOutcomeUnknown = errors.New("outcome unknown")
+
+// IsOutcomeUnknown reports whether err ended a write whose member failed, and
+// which may or may not have been applied. Read the key to learn which.
+//
+// False does not prove that a write was not applied: the end of the caller's
+// own context comes back as it does from any etcd client.
+func IsOutcomeUnknown(err error) bool { return errors.Is(err, errOutcomeUnknown) }
 
 // New finds the members and returns a client, which the caller must close. If
-// no member answers within five seconds it fails, with the cause for each
-// endpoint. ctx bounds only New itself.
+// no member answers within five seconds, or eight with a Bootstrap, it fails
+// with the cause for each endpoint. ctx bounds only New itself.
 //
 // The client authenticates by certificate only. Its Endpoints method lists the
 // voting members, and SetEndpoints and Sync have no effect on where calls go.
@@ -113,7 +118,7 @@ func (o Options) clusterConfig() (config etcdmember.Config, xds bootstrap.Config
 			return config, xds, fmt.Errorf("option Selector: %w", err)
 		}
 		config.Pods = &etcdmember.Pods{
-			Selector: o.Selector, Namespace: cmp.Or(o.Namespace, metav1.NamespaceSystem), Port: intstr.FromInt32(int32(cmp.Or(o.Port, 2379))),
+			Selector: o.Selector, Namespace: cmp.Or(o.PodNamespace, metav1.NamespaceSystem), Port: intstr.FromInt32(int32(cmp.Or(o.PodPort, 2379))),
 		}
 	}
 	if o.Bootstrap != "" {

@@ -114,7 +114,7 @@ func (c *call) write(ctx context.Context) error {
 		switch r := c.try(ctx, address, c.reply, pool.Abandon); {
 		case r.memberFault && r.sent:
 			return fmt.Errorf("etcdlb: %w: member %s failed during %s, which may or may not have been applied: %s",
-				ErrOutcomeUnknown, address, c.method, r.err.Error())
+				errOutcomeUnknown, address, c.method, r.err.Error())
 		case r.memberFault, c.target.leader && errors.Is(rpctypes.Error(r.err), rpctypes.ErrNotLeader):
 			c.problem = r.err
 		default:

@@ -95,6 +95,10 @@ func (u *use) finish(err error) (memberFault bool) {
 
 // brokeOff reports the errors of a member that failed or stopped while it had the request.
 func brokeOff(err error) bool {
+	if errors.Is(rpctypes.Error(err), rpctypes.ErrUnhealthy) {
+		// Despite its code, this is a working member's refusal of a change of membership.
+		return false
+	}
 	// etcd gives raft's errors no code.
 	return status.Code(err) == codes.Unavailable || status.Convert(err).Message() == "raft: stopped"
 }

@@ -15,6 +15,7 @@ func TestWhichErrorsProveThatAWriteWasNotApplied(t *testing.T) {
 	}{
 		{nil, false, false},
 		{rpctypes.ErrGRPCKeyNotFound, false, false},
+		{rpctypes.ErrGRPCUnhealthy, false, false},
 		{rpctypes.ErrGRPCNoLeader, true, true},
 		{rpctypes.ErrGRPCNotSupportedForLearner, true, true},
 		{status.Error(codes.Unknown, "raft proposal dropped"), true, true},

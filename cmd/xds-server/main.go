@@ -19,19 +19,18 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/authn"
+	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/controlplane"
-	"github.com/apilb/apilb/internal/kube"
-	"github.com/apilb/apilb/internal/logging"
+	"github.com/apilb/apilb/internal/process"
 	"github.com/apilb/apilb/internal/serving"
 	"github.com/apilb/apilb/internal/statuspage"
 	"github.com/apilb/apilb/internal/version"
-	"github.com/apilb/apilb/internal/xdsserver"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 func main() {
-	xdsserver.TuneGC()
-	if err := newCommand().ExecuteContext(logging.UntilSignal(context.Background())); err != nil {
+	process.CollectEarly()
+	if err := newCommand().ExecuteContext(process.UntilSignal(context.Background())); err != nil {
 		fmt.Fprintln(os.Stderr, "error:", err)
 		os.Exit(1)
 	}
@@ -90,7 +89,7 @@ func run(ctx context.Context, o *options) error {
 	}
 	if o.authenticates() {
 		ports.Auth = authn.New(plane.Client.AuthenticationV1().TokenReviews(), o.tokenAudience,
-			kube.Complain(ctx, "Cannot review a token; allow create on tokenreviews"))
+			complaint.New(ctx, "Cannot review a token; allow create on tokenreviews"))
 	}
 
 	// The control plane goes on probing through the shutdown delay.

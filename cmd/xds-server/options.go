@@ -14,6 +14,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/controlplane"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kubeconfig"
@@ -36,7 +37,7 @@ type options struct {
 	tls                          tlsfiles.Files
 	tokenAudience                string
 	allowPlaintext               bool
-	maxStreams                   int
+	maxClients                   int
 	probeAddress, metricsAddress string
 	profiling                    bool
 	shutdownDelay                time.Duration
@@ -49,7 +50,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.context, "context", "", "The kubeconfig context to use.")
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:18000", "Address for xDS, the status page, /metrics, /livez and /readyz.")
 	flags.StringVar(&o.advertise, "advertise-address", "", "Host, or host and port, at which clients reach this replica. Replicas that set it tell clients of each other.")
-	flags.Var(&o.affinity, "affinity", "Affinity of clients that choose none, unless the policy sets one: one of "+balancer.AffinityChoices+".")
+	flags.Var(&o.affinity, "affinity", "Affinity of clients that set no affinity, unless the policy sets one: one of "+balancer.AffinityChoices+".")
 	flags.StringToStringVar(&o.addressMap, "address-map", nil, "Rewrites advertised addresses, for probes and for clients: ADVERTISED=REACHABLE, each a host or a host and port.")
 	flags.StringVar(&o.namespace, "namespace", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
 	flags.StringVar(&o.stateFile, "state-file", "", "File in which to keep the last members, to start from when the kubeconfig's server is down.")
@@ -62,7 +63,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.tls.CA, "client-ca-file", "", "Accept clients with a certificate from these CAs.")
 	flags.StringVar(&o.tokenAudience, "token-audience", "", "Accept clients with a ServiceAccount token for this audience.")
 	flags.BoolVar(&o.allowPlaintext, "insecure-allow-plaintext", false, "Serve without TLS or credentials on an address other than loopback.")
-	flags.IntVar(&o.maxStreams, "max-streams", 20000, "The most xDS clients to serve. More are refused, and try another replica.")
+	flags.IntVar(&o.maxClients, "max-clients", 20000, "The most xDS clients to serve. More are refused, and try another replica.")
 	flags.StringVar(&o.probeAddress, "health-probe-bind-address", "", "A further, plaintext, address for /livez and /readyz.")
 	flags.StringVar(&o.metricsAddress, "metrics-bind-address", "", "A further, plaintext, address for /metrics, which needs no credentials there.")
 	flags.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the --listen address.")
@@ -75,15 +76,15 @@ func (o *options) authenticates() bool { return o.tls.CA != "" || o.tokenAudienc
 // servingConfig checks the flags that say who can reach the server.
 func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 	// The spare connections let clients past the limit be told so.
-	config := serving.Config{Profiling: o.profiling, ShutdownDelay: o.shutdownDelay, MaxConnections: o.maxStreams + 1000}
+	config := serving.Config{Profiling: o.profiling, ShutdownDelay: o.shutdownDelay, MaxConnections: o.maxClients + 1000}
 	host, _, err := net.SplitHostPort(o.listen)
 	if err != nil {
 		return config, fmt.Errorf("--listen: %q is not HOST:PORT, such as 127.0.0.1:18000", o.listen)
 	}
 	local, secure := address.IsLoopback(host), o.tls.Cert != "" || o.tls.Key != ""
 	switch {
-	case o.maxStreams < 1 || o.shutdownDelay < 0:
-		return config, errors.New("--max-streams must be at least 1, and --shutdown-delay-duration must not be negative")
+	case o.maxClients < 1 || o.shutdownDelay < 0:
+		return config, errors.New("--max-clients must be at least 1, and --shutdown-delay-duration must not be negative")
 	case !secure && o.authenticates():
 		return config, errors.New("--client-ca-file and --token-audience need TLS: set --tls-cert-file and --tls-private-key-file")
 	case !secure && !local && !o.allowPlaintext:
@@ -92,7 +93,7 @@ func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 	case secure && !local && !o.authenticates():
 		return config, fmt.Errorf("--listen %s is not loopback, so clients need credentials: set --client-ca-file or --token-audience", o.listen)
 	case secure:
-		if config.TLS, err = o.tls.Server(serving.Protocols(), kube.Complain(ctx, "Cannot reload the TLS files; the last good ones stay")); err != nil {
+		if config.TLS, err = o.tls.Server(serving.Protocols(), complaint.New(ctx, "Cannot reload the TLS files; the last good ones stay")); err != nil {
 			return config, fmt.Errorf("--tls-cert-file, --tls-private-key-file or --client-ca-file: %w", err)
 		}
 	}
@@ -102,7 +103,7 @@ func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, error) {
 	config := controlplane.Config{
 		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile,
-		WriteBack: o.writeBack, MaxStreams: o.maxStreams, Log: log,
+		WriteBack: o.writeBack, MaxClients: o.maxClients, Log: log,
 	}
 	var err error
 	if problems := validation.IsDNS1123Label(o.namespace); len(problems) > 0 {
@@ -130,9 +131,7 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 		return config, err
 	}
 
-	rules := clientcmd.NewDefaultClientConfigLoadingRules()
-	rules.ExplicitPath = o.kubeconfig
-	resolved, err := kubeconfig.Resolve(clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: o.context}))
+	resolved, err := kubeconfig.Resolve(kubeconfig.Load(o.kubeconfig, &clientcmd.ConfigOverrides{CurrentContext: o.context}))
 	config.Cluster, config.Alternates = resolved.Config, resolved.Servers()
 	return config, err
 }

@@ -35,6 +35,6 @@ groups:
     labels: {severity: warning}
     annotations: {summary: "xds-server refuses streams that pass its limits."}
   - alert: ApilbWriteBackStandingBack
-    expr: max(apilb_writeback_standing_back) == 1
+    expr: max(apilb_write_endpoints_standing_back) == 1
     labels: {severity: warning}
     annotations: {summary: "An apiserver reconciles the kubernetes Service too, so write-back has stopped."}

@@ -2,7 +2,7 @@
 // faults, and starts apilb's own programs against them. It needs Linux.
 //
 // An apiserver never publishes a loopback address, so each binds one and
-// advertises another from 192.0.2.0/24, which nothing dials: AddressMap leads back.
+// advertises another from 192.0.2.0/24, which AddressMap leads back from.
 package cluster
 
 import (
@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -26,6 +27,7 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/e2e/sandbox"
 	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/internal/testpki"
 )
@@ -147,15 +149,8 @@ func (s *APIServer) AwaitReady(t T) {
 
 // Published returns the addresses in the kubernetes EndpointSlice.
 func (s *APIServer) Published(ctx context.Context) ([]string, error) {
-	slice, err := s.Admin.DiscoveryV1().EndpointSlices("default").Get(ctx, "kubernetes", metav1.GetOptions{})
-	if err != nil {
-		return nil, err
-	}
-	var addresses []string
-	for _, m := range discovery.FromSlice(slice) {
-		addresses = append(addresses, m.Address)
-	}
-	return addresses, nil
+	members, err := discovery.Published(ctx, s.Admin)
+	return discovery.Addresses(members), err
 }
 
 // Namespace makes a new namespace, and returns its name.
@@ -210,6 +205,19 @@ func AddressMap() string {
 		pairs = append(pairs, fmt.Sprintf("192.0.2.%d=%s", host, IP(host)))
 	}
 	return "--address-map=" + strings.Join(pairs, ",")
+}
+
+// ServeAdvertised makes the advertised addresses work with no map, until the test ends.
+func (c *Cluster) ServeAdvertised(t T) {
+	t.Helper()
+	release, err := sandbox.Claim(netip.MustParseAddr("192.0.2.1"))
+	if err != nil {
+		Lacks(t, "cannot take the advertised addresses: %v", err)
+	}
+	t.Cleanup(func() { Must(t, release()) })
+	for _, s := range c.Servers {
+		NewLink(t, s.Advertised, s.Address)
+	}
 }
 
 // AnsweredBy names the server that sent a response. It goes by the certificate, so it works through any proxy.

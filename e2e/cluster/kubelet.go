@@ -139,6 +139,8 @@ func (k *Kubelet) PortForward(ctx context.Context, pod, _ string, _ int32, strea
 	go func() {
 		_, _ = io.Copy(conn, stream)
 		conn.Close()
+		// SPDY handles a stream's frames in order, so unread data would block its reset for good.
+		_, _ = io.Copy(io.Discard, stream)
 	}()
 	_, _ = io.Copy(stream, conn)
 	return nil

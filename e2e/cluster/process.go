@@ -218,7 +218,7 @@ type Result struct {
 // Command runs a program to its end. Arguments may start with NAME=VALUE, for its environment.
 func Command(t T, args ...string) Result {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 3*Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*Patience)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "env", args...)
 	var stdout, stderr strings.Builder

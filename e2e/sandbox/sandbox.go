@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -65,18 +66,33 @@ func Enter() error {
 const refused = 99
 
 func loopbackUp() error {
+	if configure("lo", unix.SIOCSIFFLAGS, func(r *unix.Ifreq) { r.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING) }) != nil {
+		os.Exit(refused)
+	}
+	return nil
+}
+
+// Claim gives the namespace's loopback device an IPv4 address and the rest of
+// its classful network, until release is called.
+func Claim(ip netip.Addr) (release func() error, err error) {
+	if !Inside() {
+		return nil, errors.New("there is no network namespace")
+	}
+	const alias = "lo:claimed"
+	return func() error { return configure(alias, unix.SIOCSIFFLAGS, func(*unix.Ifreq) {}) },
+		configure(alias, unix.SIOCSIFADDR, func(r *unix.Ifreq) { _ = r.SetInet4Addr(ip.AsSlice()) })
+}
+
+func configure(device string, operation uint, set func(*unix.Ifreq)) error {
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(socket)
-	request, err := unix.NewIfreq("lo")
+	request, err := unix.NewIfreq(device)
 	if err != nil {
 		return err
 	}
-	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
-	if unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request) != nil {
-		os.Exit(refused) //nolint:gocritic // The socket ends with the process.
-	}
-	return nil
+	set(request)
+	return unix.IoctlIfreq(socket, operation, request)
 }

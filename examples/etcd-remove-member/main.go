@@ -57,7 +57,7 @@ func run() error {
 	}
 	defer lb.Close()
 	etcd, err := etcdlb.New(ctx, etcdlb.Options{
-		Selector: "component=etcd", Namespace: *namespace, Kubernetes: lb.Config(),
+		Selector: "component=etcd", PodNamespace: *namespace, Kubernetes: lb.Config(),
 		TLS: &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: cas, Certificates: []tls.Certificate{pair}},
 	})
 	if err != nil {

@@ -148,7 +148,8 @@ func (c Config) Marshal() ([]byte, error) {
 			channel.Config.CA, channel.Config.Cert, channel.Config.Key = s.Files.CA, s.Files.Cert, s.Files.Key
 			channel.Config.ServerName = s.ServerName
 		}
-		entry := fileServer{URI: s.Address, ChannelCreds: []fileCreds{channel}, Features: []string{"xds_v3"}}
+		// A replica that lacks a cluster, as when it has just started, must not make gRPC drop it.
+		entry := fileServer{URI: s.Address, ChannelCreds: []fileCreds{channel}, Features: []string{"xds_v3", "ignore_resource_deletion"}}
 		if s.TokenFile != "" {
 			call := fileCreds{Type: "jwt_token_file"}
 			call.Config.Token = s.TokenFile

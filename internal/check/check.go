@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"time"
 
@@ -22,7 +21,6 @@ import (
 	"github.com/apilb/apilb/internal/fleet"
 	"github.com/apilb/apilb/internal/health"
 	"github.com/apilb/apilb/internal/policy"
-	"github.com/apilb/apilb/internal/readyz"
 	"github.com/apilb/apilb/internal/trust"
 )
 
@@ -132,6 +130,7 @@ func (c *Checker) permissions(ctx context.Context) {
 		{"Leases, for replicas", authorizationv1.ResourceAttributes{
 			Group: "coordination.k8s.io", Resource: "leases", Namespace: c.Namespace,
 		}, []string{"get", "list", "watch", "create", "update", "delete"}, Warn},
+		{"TokenReviews, for --token-audience", authorizationv1.ResourceAttributes{Group: "authentication.k8s.io", Resource: "tokenreviews"}, []string{"create"}, Warn},
 		{"Nodes, for local affinity", authorizationv1.ResourceAttributes{Resource: "nodes"}, []string{"list", "watch"}, Warn},
 	} {
 		var problem error
@@ -145,7 +144,7 @@ func (c *Checker) permissions(ctx context.Context) {
 		if len(denied) > 0 {
 			problem = fmt.Errorf("RBAC denies %v on %s", denied, need.attributes.Resource)
 		}
-		c.expect("this user may use "+need.what, problem, need.otherwise, "bind the roles in deploy/base/rbac.yaml to the user that xds-server runs as")
+		c.expect("this user may use "+need.what, problem, need.otherwise, "bind the roles in deploy/base/rbac.yaml to the user that xds-server runs as; from a client's account, ignore this")
 	}
 }
 
@@ -159,32 +158,24 @@ func (c *Checker) policy(ctx context.Context) {
 	c.expect("the policy is valid", err, Fail, fmt.Sprintf("kubectl -n %s edit configmap %s", c.Namespace, policy.Name))
 }
 
-func (c *Checker) slice(ctx context.Context) (addresses []string) {
-	slice, err := c.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, discovery.SliceName, metav1.GetOptions{})
-	if err == nil {
-		for _, m := range discovery.FromSlice(slice) {
-			addresses = append(addresses, m.Address)
-		}
-		if len(addresses) == 0 {
-			err = discovery.ErrNoEndpoints
-		}
-	}
+func (c *Checker) slice(ctx context.Context) []string {
+	members, err := discovery.Published(ctx, c.Client)
 	c.expect("the apiservers publish themselves", err, Warn, "if they cannot, run xds-server with --discovery set to lease, static or dns")
-	return addresses
+	return discovery.Addresses(members)
 }
 
 func (c *Checker) server(ctx context.Context, direct *health.Direct, hostPort string) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	name := "apiserver " + hostPort + " is reachable, proves a shared name and is ready"
-	switch status, body, err := direct.Get(ctx, hostPort, "/readyz"); {
+	switch answer, err := direct.Readyz(ctx, hostPort); {
 	case trust.Refused(err):
 		c.expect(name, err, Fail, "reissue its certificate from the cluster's CA with the name "+trust.SharedName+
 			", or set the kubeconfig's tls-server-name to a name that all the apiservers have")
 	case err != nil:
 		c.expect(name, err, Fail, "start it, or open the way to it; behind NAT, rewrite its address with --address-map")
-	case status >= http.StatusInternalServerError:
-		c.expect(name, errors.New(new(readyz.Reader).Parse(status, body).Reason), Warn, "read the apiserver's log; clients avoid it until it is ready")
+	case !answer.Ready:
+		c.expect(name, errors.New(answer.Reason), Warn, "read the apiserver's log; clients avoid it until it is ready")
 	default:
 		c.expect(name, nil, Pass, "")
 	}

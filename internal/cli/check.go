@@ -54,9 +54,7 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	c := &o.checker
 	output, outputErr := parseOutput(o.output, "text", "json", "yaml")
 	resolved, configErr := kubeconfig.Resolve(o.cluster.clientConfig())
-	if !o.xds.given() {
-		o.xds.bootstrap = resolved.XDSBootstrap
-	}
+	_ = o.xds.follow(&o.cluster) // Its error is configErr.
 	var xdsErr, mapErr error
 	c.XDS, xdsErr = o.xds.config()
 	c.AddressMap, mapErr = parseAddressMap(o.cluster.addressMap)

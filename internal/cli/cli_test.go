@@ -18,7 +18,7 @@ func execute(args ...string) (string, error) {
 
 func TestBootstrapClient(t *testing.T) {
 	out, err := execute("bootstrap", "client", "--xds-server", "127.0.0.1:18000")
-	want := `{"xds_servers":[{"server_uri":"127.0.0.1:18000","channel_creds":[{"type":"insecure"}],"server_features":["xds_v3"]}],"node":{"id":"apilb-client"}}`
+	want := `{"xds_servers":[{"server_uri":"127.0.0.1:18000","channel_creds":[{"type":"insecure"}],"server_features":["xds_v3","ignore_resource_deletion"]}],"node":{"id":"apilb-client"}}`
 	if got := strings.Join(strings.Fields(out), ""); got != want || err != nil {
 		t.Errorf("got %s, %v", got, err)
 	}

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/spf13/cobra"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/discovery"
@@ -93,6 +92,9 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 }
 
 func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
+	if err := o.xds.follow(&o.cluster); err != nil {
+		return nil, err
+	}
 	var found []string
 	if o.xds.given() {
 		config, err := o.xds.config()
@@ -113,15 +115,9 @@ func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
 		return nil, err
 	}
 	defer disconnect()
-	slice, err := client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(cmd.Context(), discovery.SliceName, metav1.GetOptions{})
+	members, err := discovery.Published(cmd.Context(), client)
 	if err != nil {
 		return nil, fmt.Errorf("%w; name an xds-server to ask instead, with --xds-server", err)
 	}
-	for _, m := range discovery.FromSlice(slice) {
-		found = append(found, m.Address)
-	}
-	if len(found) == 0 {
-		return nil, discovery.ErrNoEndpoints
-	}
-	return found, nil
+	return discovery.Addresses(members), nil
 }

@@ -3,10 +3,7 @@ package cli
 import (
 	"fmt"
 	"io"
-	"strconv"
-	"strings"
 	"sync"
-	"unicode"
 
 	"github.com/go-logr/logr"
 )
@@ -37,12 +34,4 @@ func (n *notices) Info(_ int, message string, pairs ...any) {
 
 func (n *notices) Error(err error, message string, _ ...any) {
 	fmt.Fprintf(n.out, "apilb: %s: %v\n", message, err)
-}
-
-// printable quotes a peer's text if it could move the cursor or fake a line.
-func printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
-		return strconv.Quote(text)
-	}
-	return text
 }

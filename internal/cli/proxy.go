@@ -6,7 +6,6 @@ import (
 	"net"
 	"os"
 	"runtime"
-	"runtime/debug"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,6 +13,7 @@ import (
 	"github.com/apilb/apilb/internal/feed"
 	"github.com/apilb/apilb/internal/logging"
 	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/process"
 	"github.com/apilb/apilb/internal/proxy"
 	"github.com/apilb/apilb/internal/statefile"
 	"github.com/apilb/apilb/internal/tlsfiles"
@@ -70,11 +70,8 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 		// One thread moves far more than a node sends, and handing work between threads costs latency.
 		runtime.GOMAXPROCS(1)
 	}
-	if os.Getenv("GOGC") == "" {
-		// Moving bytes makes no garbage, so collecting early costs little and saves a node's memory.
-		debug.SetGCPercent(20)
-	}
-	ctx := logging.UntilSignal(cmd.Context())
+	process.CollectEarly()
+	ctx := process.UntilSignal(cmd.Context())
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", o.listen)
 	if err != nil {
 		return fmt.Errorf("--listen: %w", err)
@@ -95,7 +92,7 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 		Bootstrap: xds, Identity: o.identity, Cluster: snapshot.APIServers, Log: log, State: statefile.New(o.stateFile, owner, log),
 	})
 	defer f.Stop()
-	f.Await(ctx, 500*time.Millisecond)
+	f.Await(ctx, feed.StartPatience)
 	log.Info("Serving", "address", listener.Addr().String(), "stateFile", o.stateFile)
 	p.Serve(ctx, listener)
 	return nil

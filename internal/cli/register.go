@@ -18,6 +18,7 @@ import (
 	"github.com/apilb/apilb/internal/lease"
 	"github.com/apilb/apilb/internal/logging"
 	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/process"
 )
 
 type registerOptions struct {
@@ -84,7 +85,7 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 		return nil
 	}
 
-	ctx := klog.NewContext(logging.UntilSignal(cmd.Context()), log)
+	ctx := klog.NewContext(process.UntilSignal(cmd.Context()), log)
 	lb, err := o.cluster.balance(ctx, clientlb.Options{})
 	if err != nil {
 		return err

@@ -1,9 +1,7 @@
 package cli
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"math"
@@ -17,11 +15,11 @@ import (
 	"golang.org/x/term"
 	"google.golang.org/protobuf/encoding/protojson"
 	"k8s.io/apimachinery/pkg/util/duration"
-	"sigs.k8s.io/yaml"
 
 	"github.com/apilb/apilb/internal/fleet"
-	"github.com/apilb/apilb/internal/logging"
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/process"
+	"github.com/apilb/apilb/internal/weights"
+	"github.com/apilb/apilb/internal/xdsproto"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
@@ -32,6 +30,7 @@ const (
 )
 
 type statusOptions struct {
+	cluster          clusterFlags
 	xds              xdsFlags
 	output           string
 	watch, noHeaders bool
@@ -45,6 +44,7 @@ func statusCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
+	o.cluster.addChoice(cmd.Flags())
 	o.xds.add(cmd.Flags())
 	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: wide, json or yaml.")
 	cmd.Flags().BoolVarP(&o.watch, "watch", "w", false, "Show it again every two seconds.")
@@ -57,6 +57,9 @@ func (o *statusOptions) run(cmd *cobra.Command) (err error) {
 	if o.output, err = parseOutput(o.output, "table", "wide", "json", "yaml"); err != nil {
 		return err
 	}
+	if err := o.xds.follow(&o.cluster); err != nil {
+		return err
+	}
 	config, err := o.xds.config()
 	if err != nil {
 		return err
@@ -65,7 +68,7 @@ func (o *statusOptions) run(cmd *cobra.Command) (err error) {
 	if o.output == "table" {
 		limit = fewClients
 	}
-	ctx, out := logging.UntilSignal(cmd.Context()), cmd.OutOrStdout()
+	ctx, out := process.UntilSignal(cmd.Context()), cmd.OutOrStdout()
 	for first := true; ctx.Err() == nil; first = false {
 		view, err := fleet.Ask(ctx, config, limit)
 		switch {
@@ -131,7 +134,7 @@ func (o *statusOptions) print(out io.Writer, status *apilbv1.GetStatusResponse) 
 		o.printClients(out, status.GetClients())
 	}
 	if !o.noHeaders {
-		affinity := xdsnode.AffinityFromProto(status.GetAffinity()).String()
+		affinity := xdsproto.AffinityFromProto(status.GetAffinity()).String()
 		if status.GetAffinity() == apilbv1.Affinity_AFFINITY_RESOURCE {
 			affinity += " (sidecars cannot see resources, and use client)"
 		}
@@ -139,20 +142,6 @@ func (o *statusOptions) print(out io.Writer, status *apilbv1.GetStatusResponse) 
 			status.GetClientCount(), len(status.GetClients()), status.GetStaleClientCount(), affinity)
 	}
 	return nil
-}
-
-// printDocument prints JSON text as "json" or "yaml".
-func printDocument(out io.Writer, text []byte, format string) (err error) {
-	var indented bytes.Buffer
-	if format == "yaml" {
-		text, err = yaml.JSONToYAML(text)
-	} else if err = json.Indent(&indented, text, "", "  "); err == nil {
-		text = append(indented.Bytes(), '\n')
-	}
-	if err == nil {
-		_, err = out.Write(text)
-	}
-	return err
 }
 
 func (o *statusOptions) printServers(out io.Writer, title string, servers []*apilbv1.ServerStatus) {
@@ -179,7 +168,7 @@ func (o *statusOptions) printServers(out io.Writer, title string, servers []*api
 		}
 		rows = append(rows, []string{
 			s.GetName(), strings.ToLower(strings.TrimPrefix(s.GetHealth().String(), "HEALTH_")), state,
-			fmt.Sprintf("%.5g/%d", math.Round(float64(s.GetWeight())/10)/10, s.GetOperatorWeight()), latency, share,
+			fmt.Sprintf("%.5g/%d", math.Round(10*float64(s.GetWeight())/weights.Scale)/10, s.GetOperatorWeight()), latency, share,
 			strconv.FormatUint(s.GetOpenStreams(), 10), s.GetReason(),
 			fmt.Sprintf("%.1f", s.GetRequestRate()), since, s.GetAddress(), s.GetNode(), s.GetZone(),
 		})
@@ -197,7 +186,7 @@ func (o *statusOptions) printClients(out io.Writer, clients []*apilbv1.ClientSta
 			state = "up to date"
 		}
 		rows = append(rows, []string{
-			c.GetId(), c.GetKind(), xdsnode.AffinityFromProto(c.GetAffinity()).String(), state,
+			c.GetId(), c.GetKind(), xdsproto.AffinityFromProto(c.GetAffinity()).String(), state,
 			c.GetPeer(), duration.HumanDuration(time.Since(c.GetConnected().AsTime())),
 		})
 	}

@@ -52,7 +52,7 @@ type Config struct {
 	WriteBack bool
 	// Etcd, if set, is published as a second cluster.
 	Etcd       *Backend
-	MaxStreams int
+	MaxClients int
 	Log        logr.Logger
 }
 
@@ -103,12 +103,12 @@ func New(config Config) (*ControlPlane, error) {
 	c := &ControlPlane{
 		config:   config,
 		instance: rand.Text(),
-		XDS:      xdsserver.New(config.MaxStreams, config.Log),
+		XDS:      xdsserver.New(config.MaxClients, config.Log),
 		state:    statefile.New(config.StateFile, origin.String(), config.Log),
 	}
 	client := feed.Locate(balancer.Client{ID: config.Advertise}, "")
 	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})
-	balanced := transport.New(c.pool, origin, false).Config(config.Cluster)
+	balanced := transport.New(c.pool, origin, transport.Options{}).Config(config.Cluster)
 	balanced.QPS, balanced.Burst = 200, 400 // A fleet that reconnects brings as many tokens to review.
 	if c.Client, err = kubernetes.NewForConfig(balanced); err != nil {
 		c.pool.Close()

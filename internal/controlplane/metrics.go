@@ -5,6 +5,7 @@ import (
 
 	"github.com/apilb/apilb/internal/metric"
 	"github.com/apilb/apilb/internal/version"
+	"github.com/apilb/apilb/internal/weights"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
@@ -22,17 +23,17 @@ func (c *ControlPlane) Metrics() prometheus.Collector {
 	counters := &c.XDS.Counters
 	return &metric.Set{
 		metric.Gauge("apilb_build_info", "Always 1, labelled with the version.", func(emit metric.Emit) { emit(1, version.String()) }, "version"),
-		perServer("apilb_server_healthy", "Whether a server passes its probes.",
+		perServer("apilb_server_healthy", "Whether a server passes its probes, and is not far slower than its peers.",
 			func(s *apilbv1.ServerStatus) float64 {
 				return metric.Bool(s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY)
 			}),
 		perServer("apilb_server_draining", "Whether the policy drains a server.",
 			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetDraining()) }),
-		perServer("apilb_server_weight", "The weight that clients are given for a server.",
-			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetWeight()) }),
+		perServer("apilb_server_weight", "A server's weight after slow start and feedback, in the policy's units.",
+			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetWeight()) / weights.Scale }),
 		perServer("apilb_server_probe_latency_seconds", "The median time of the last five consistent reads from a server.",
 			func(s *apilbv1.ServerStatus) float64 { return s.GetLatency().AsDuration().Seconds() }),
-		perServer("apilb_server_reported_request_rate", "Requests a second to a server, as this replica's clients report them.",
+		perServer("apilb_server_reported_requests_per_second", "Requests a second to a server, as this replica's clients report them.",
 			(*apilbv1.ServerStatus).GetRequestRate),
 		perServer("apilb_server_reported_streams", "Watches and sidecar connections open on a server, as this replica's clients report them.",
 			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetOpenStreams()) }),
@@ -41,7 +42,7 @@ func (c *ControlPlane) Metrics() prometheus.Collector {
 			defer c.mu.Unlock()
 			emit(metric.Bool(c.policyErr == nil))
 		}),
-		metric.Gauge("apilb_writeback_standing_back", "Whether write-back has stopped because something else writes the endpoints.",
+		metric.Gauge("apilb_write_endpoints_standing_back", "Whether write-back has stopped because something else writes the endpoints.",
 			func(emit metric.Emit) { emit(metric.Bool(c.writer != nil && c.writer.StandingBack())) }),
 		metric.Gauge("apilb_xds_clients", "Open ADS streams.", func(emit metric.Emit) { emit(float64(c.XDS.ClientCount())) }),
 		metric.Counter("apilb_xds_updates_total", "Snapshots that differed from the one before.", metric.Int(&counters.Updates)),

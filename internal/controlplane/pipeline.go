@@ -132,7 +132,10 @@ func (p *pipeline) step(now time.Time) {
 	}
 	spareTheLast(servers)
 	for i, s := range servers {
-		if s.draining && s.Health == balancer.Healthy {
+		if s.verdict.Excused {
+			servers[i].Health, servers[i].Reason = balancer.Healthy, ""
+		}
+		if s.draining && servers[i].Health == balancer.Healthy {
 			servers[i].Health, servers[i].Reason = balancer.Draining, "drained by the policy"
 		}
 	}

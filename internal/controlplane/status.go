@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/internal/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
@@ -23,7 +23,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 	rules, _ := c.currentPolicy()
 	resp := &apilbv1.GetStatusResponse{
 		Version:     c.XDS.Version(snapshot.APIServers),
-		Affinity:    xdsnode.AffinityToProto(rules.Affinity),
+		Affinity:    xdsproto.AffinityToProto(rules.Affinity),
 		Servers:     c.describe(c.apiservers),
 		EtcdMembers: c.describe(c.etcd),
 
@@ -49,7 +49,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		if resp.GetClientCount() <= min(req.GetMaxClients(), maxListedClients) {
 			resp.Clients = append(resp.Clients, &apilbv1.ClientStatus{
 				Id: client.ID, Kind: client.Kind, Peer: client.Peer, UpToDate: client.UpToDate, Rejection: client.Rejection,
-				Affinity: xdsnode.AffinityToProto(client.Effective(rules.Affinity)), Connected: timestamppb.New(client.Connected),
+				Affinity: xdsproto.AffinityToProto(client.Effective(rules.Affinity)), Connected: timestamppb.New(client.Connected),
 			})
 		}
 	}
@@ -91,7 +91,7 @@ func healthToProto(h balancer.Health) apilbv1.Health {
 	case balancer.Healthy:
 		return apilbv1.Health_HEALTH_HEALTHY
 	case balancer.Degraded:
-		return apilbv1.Health_HEALTH_SLOW
+		return apilbv1.Health_HEALTH_DEGRADED
 	default:
 		return apilbv1.Health_HEALTH_UNHEALTHY
 	}

@@ -37,7 +37,7 @@ func FuzzParseStatic(f *testing.F) {
 }
 
 func TestFromSlice(t *testing.T) {
-	got := FromSlice(&discoveryv1.EndpointSlice{
+	got := fromSlice(&discoveryv1.EndpointSlice{
 		Ports: []discoveryv1.EndpointPort{{Name: new("other"), Port: new(int32(1))}, {Name: new("https"), Port: new(int32(6443))}},
 		Endpoints: []discoveryv1.Endpoint{
 			{Addresses: []string{"fd00:0::1", "fd00::9"}}, {}, {Addresses: []string{"fd00::2"}, Conditions: discoveryv1.EndpointConditions{Ready: new(false)}},

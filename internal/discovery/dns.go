@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"strconv"
 	"strings"
 
@@ -68,7 +67,7 @@ func (r Resolver) Resolve(ctx context.Context, named []Member) ([]Member, error)
 	missing := errors.New("DNS names no server")
 	for _, m := range named {
 		host, port, _ := net.SplitHostPort(m.Address)
-		if _, err := netip.ParseAddr(host); err == nil {
+		if address.IsIP(host) {
 			members = append(members, m)
 			continue
 		}

@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/kube"
 )
 
@@ -26,15 +27,15 @@ var ErrNoEndpoints = errors.New("EndpointSlice default/kubernetes is missing or 
 // EndpointSlice follows the addresses that the apiservers publish.
 func EndpointSlice(client kubernetes.Interface) Source {
 	return func(ctx context.Context, update func([]Member)) {
-		empty := kube.Complain(ctx, "Found no apiservers; the last list stays")
+		empty := complaint.New(ctx, "Found no apiservers; the last list stays")
 		kube.Follow(ctx, client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault), kube.Follower[*discoveryv1.EndpointSlice]{
 			Example: &discoveryv1.EndpointSlice{},
 			Fields:  "metadata.name=" + SliceName,
-			OnError: kube.Complain(ctx, "Cannot read EndpointSlice default/kubernetes; check the kubeconfig, and that it may get, list and watch it"),
+			OnError: complaint.New(ctx, "Cannot read EndpointSlice default/kubernetes; check the kubeconfig, and that it may get, list and watch it"),
 			OnChange: func(all []*discoveryv1.EndpointSlice) {
 				var members []Member
 				if len(all) > 0 {
-					members = FromSlice(all[0])
+					members = fromSlice(all[0])
 				}
 				if update(members); len(members) == 0 {
 					empty(ErrNoEndpoints)
@@ -44,8 +45,29 @@ func EndpointSlice(client kubernetes.Interface) Source {
 	}
 }
 
-// FromSlice returns the ready members of an EndpointSlice.
-func FromSlice(slice *discoveryv1.EndpointSlice) []Member {
+// Published reads the members from the EndpointSlice once. With none, the error is ErrNoEndpoints.
+func Published(ctx context.Context, client kubernetes.Interface) ([]Member, error) {
+	slice, err := client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, SliceName, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	if members := fromSlice(slice); len(members) > 0 {
+		return members, nil
+	}
+	return nil, ErrNoEndpoints
+}
+
+// Addresses returns each member's address.
+func Addresses(members []Member) []string {
+	var addresses []string
+	for _, m := range members {
+		addresses = append(addresses, m.Address)
+	}
+	return addresses
+}
+
+// fromSlice returns the ready members of an EndpointSlice.
+func fromSlice(slice *discoveryv1.EndpointSlice) []Member {
 	var port int32
 	for _, p := range slice.Ports {
 		if port == 0 || ptr.Deref(p.Name, "") == "https" {

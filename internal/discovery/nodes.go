@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/kube"
 )
 
@@ -27,7 +28,7 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 		var nodes []*corev1.Node
 		settled, settle := context.WithTimeout(ctx, nodePatience)
 		defer settle()
-		complain := kube.Complain(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
+		complain := complaint.New(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
 		var running sync.WaitGroup
 		defer running.Wait()
 		running.Go(func() {

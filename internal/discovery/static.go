@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -12,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/policy"
 	"github.com/apilb/apilb/internal/textfile"
 	"github.com/apilb/apilb/pkg/snapshot"
@@ -64,14 +63,9 @@ func parseMember(fields []string) (Member, error) {
 		case strings.EqualFold(key, "zone") && value != "":
 			m.Zone = value
 		case strings.EqualFold(key, "weight"):
-			weight, err := strconv.ParseUint(value, 10, 31)
-			if err != nil {
-				return Member{}, fmt.Errorf("weight %q is not a whole number", value)
-			}
-			if err := policy.CheckWeight(int(weight)); err != nil {
+			if m.Weight, err = policy.ParseWeight(value); err != nil {
 				return Member{}, err
 			}
-			m.Weight = uint32(weight)
 		default:
 			return Member{}, fmt.Errorf("%q is not node=NAME, zone=NAME or weight=N; put each server on a line of its own", field)
 		}
@@ -95,7 +89,7 @@ func ReadStatic(path string) ([]Member, error) {
 // Poll follows what list returns. While that fails, the last members stay.
 func Poll(list func(context.Context) ([]Member, error)) Source {
 	return func(ctx context.Context, update func([]Member)) {
-		complain := kube.Complain(ctx, "Cannot list the servers; the last list stays")
+		complain := complaint.New(ctx, "Cannot list the servers; the last list stays")
 		wait.UntilWithContext(ctx, func(ctx context.Context) {
 			ctx, cancel := context.WithTimeout(ctx, 5*pollEvery)
 			defer cancel()

@@ -2,7 +2,6 @@ package envoy
 
 import (
 	"encoding/hex"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -22,7 +21,7 @@ import (
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/tlsfiles"
 	"github.com/apilb/apilb/internal/trust"
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -148,11 +147,11 @@ func unlimited() *clusterv3.CircuitBreakers {
 func fixed(name string, addresses []string) *clusterv3.Cluster {
 	kind, group := clusterv3.Cluster_STATIC, &endpointv3.LocalityLbEndpoints{}
 	for _, hostPort := range addresses {
-		if _, err := netip.ParseAddr(address.HostOf(hostPort)); err != nil {
+		if !address.IsIP(address.HostOf(hostPort)) {
 			kind = clusterv3.Cluster_STRICT_DNS
 		}
 		group.LbEndpoints = append(group.LbEndpoints, &endpointv3.LbEndpoint{
-			HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsnode.Address(hostPort)}},
+			HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsproto.Address(hostPort)}},
 		})
 	}
 	cluster := &clusterv3.Cluster{
@@ -178,7 +177,7 @@ func tlsSocket(files tlsfiles.Files, protocol string, names ...string) *corev3.T
 	}}
 	for _, name := range names {
 		kind := tlsv3.SubjectAltNameMatcher_IP_ADDRESS
-		if _, err := netip.ParseAddr(name); err != nil {
+		if !address.IsIP(name) {
 			kind, context.Sni = tlsv3.SubjectAltNameMatcher_DNS, name
 		}
 		validation.MatchTypedSubjectAltNames = append(validation.MatchTypedSubjectAltNames, &tlsv3.SubjectAltNameMatcher{

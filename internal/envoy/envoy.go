@@ -23,6 +23,7 @@ import (
 
 	"github.com/apilb/apilb/internal/bootstrap"
 	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 )
 
 // Config describes a sidecar. Its addresses are canonical "host:port".
@@ -70,7 +71,7 @@ func Bootstrap(c Config) ([]byte, error) {
 		ClusterManager:   &bootstrapv3.ClusterManager{LoadStatsConfig: xds},
 	}
 	if c.Admin != "" {
-		b.Admin = &bootstrapv3.Admin{Address: xdsnode.Address(c.Admin)}
+		b.Admin = &bootstrapv3.Admin{Address: xdsproto.Address(c.Admin)}
 	}
 	if err := b.ValidateAll(); err != nil {
 		return nil, fmt.Errorf("the config would not be valid: %w", err)
@@ -92,7 +93,7 @@ func (c Config) listener(upstream string) *listenerv3.Listener {
 		// The wait lets outlier detection eject the server that just refused.
 		BackoffOptions: backoff(10*time.Millisecond, 100*time.Millisecond),
 	}
-	return &listenerv3.Listener{Name: "apilb", Address: xdsnode.Address(c.Listen), FilterChains: []*listenerv3.FilterChain{{
+	return &listenerv3.Listener{Name: "apilb", Address: xdsproto.Address(c.Listen), FilterChains: []*listenerv3.FilterChain{{
 		Filters: []*listenerv3.Filter{{Name: "envoy.filters.network.tcp_proxy", ConfigType: &listenerv3.Filter_TypedConfig{TypedConfig: pack(proxy)}}},
 	}}}
 }

@@ -24,6 +24,9 @@ import (
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
+// StartPatience is the longest that a client waits for the control plane as it starts.
+const StartPatience = 500 * time.Millisecond
+
 // verdictLife is how long the control plane's verdicts outlast its stream.
 // After that nobody would lift them, and the client judges for itself.
 const verdictLife = 30 * time.Second

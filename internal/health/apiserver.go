@@ -36,7 +36,7 @@ func NewDirect(config *rest.Config) (*Direct, error) {
 	if err != nil {
 		return nil, err
 	}
-	if config.Insecure || origin.Scheme != "https" {
+	if !origin.Verified() {
 		return nil, trust.ErrUnverifiable
 	}
 	config = rest.CopyConfig(config)
@@ -57,8 +57,8 @@ func (a advertised) RoundTrip(req *http.Request) (*http.Response, error) {
 	return a.route.RoundTrip(target, func() (*http.Request, error) { return req, nil })
 }
 
-// Get returns the status and the start of the body. It follows no redirect.
-func (d *Direct) Get(ctx context.Context, hostPort, path string) (int, []byte, error) {
+// get returns the status and the start of the body. It follows no redirect.
+func (d *Direct) get(ctx context.Context, hostPort, path string) (int, []byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+hostPort+path, nil)
 	if err != nil {
 		return 0, nil, err
@@ -72,13 +72,22 @@ func (d *Direct) Get(ctx context.Context, hostPort, path string) (int, []byte, e
 	return resp.StatusCode, body, err
 }
 
-// Ready asks /readyz.
+// Readyz asks /readyz. An error means that there was no answer.
+func (d *Direct) Readyz(ctx context.Context, hostPort string) (readyz.Result, error) {
+	status, body, err := d.get(ctx, hostPort, "/readyz")
+	if err != nil {
+		return readyz.Result{}, err
+	}
+	return d.readyz.Parse(status, body), nil
+}
+
+// Ready is Readyz as a check.
 func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
-	status, body, err := d.Get(ctx, hostPort, "/readyz")
+	answer, err := d.Readyz(ctx, hostPort)
 	if err != nil {
 		return FailureOf(err)
 	}
-	return Result{Failure: d.readyz.Parse(status, body).Reason, Certain: true}
+	return Result{Failure: answer.Reason, Certain: true}
 }
 
 // Checks returns the checks for apiservers. /readyz repeats its last word on
@@ -86,7 +95,7 @@ func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
 func (d *Direct) Checks(log logr.Logger) []Check {
 	var warn sync.Once
 	read := func(ctx context.Context, hostPort string) Result {
-		status, _, err := d.Get(ctx, hostPort, readPath)
+		status, _, err := d.get(ctx, hostPort, readPath)
 		switch {
 		case err != nil:
 			return FailureOf(err)

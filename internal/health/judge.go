@@ -27,6 +27,9 @@ const (
 	flapMemory = 2 * time.Minute
 	// pause is a gap between two calls that shows that the prober was not running.
 	pause = 250 * time.Millisecond
+	// grace is how long the others get to follow the first server that answers
+	// after all were silent. Judging them at once would send it the whole fleet.
+	grace = 3 * time.Second
 )
 
 // Verdict is the judgement on one server.
@@ -40,6 +43,9 @@ type Verdict struct {
 	Latency time.Duration
 	// Leader is what the last answer that spoke of it said.
 	Leader bool
+	// Excused marks an Unhealthy server that went silent when all the others
+	// did, while they have yet to answer or have only just begun to.
+	Excused bool
 }
 
 // Judge turns check results into damped verdicts. It does no I/O, reads no
@@ -49,7 +55,21 @@ type Judge struct {
 	members map[string]*record
 	// last is when the judge was last called, and resumed when it last found that it had been paused.
 	last, resumed time.Time
+	// cluster holds, for each check, how the members fare as a whole.
+	cluster []clusterRecord
 }
+
+type clusterRecord struct {
+	// passed is when any member last passed the check.
+	passed time.Time
+	// graceEnds is a grace after the end of the last silence.
+	graceEnds time.Time
+}
+
+func (c clusterRecord) silent(now time.Time) bool { return now.Sub(c.passed) > minSilence }
+
+// stalled reports whether all the members are silent, or have only just been.
+func (c clusterRecord) stalled(now time.Time) bool { return c.silent(now) || now.Before(c.graceEnds) }
 
 type record struct {
 	Verdict
@@ -59,6 +79,8 @@ type record struct {
 	slowSince, betterSince time.Time
 	falls                  int
 	lastFall               time.Time
+	// shared means that the last fall came while no member was passing some check.
+	shared bool
 }
 
 type checkRecord struct {
@@ -68,10 +90,13 @@ type checkRecord struct {
 	passed   time.Time
 	failures int
 	failure  string
+	certain  bool
 }
 
 // NewJudge returns a judge of the given checks, with no members.
-func NewJudge(checks []Check) *Judge { return &Judge{checks: checks, members: map[string]*record{}} }
+func NewJudge(checks []Check) *Judge {
+	return &Judge{checks: checks, members: map[string]*record{}, cluster: make([]clusterRecord, len(checks))}
+}
 
 // Add starts a record, as Unhealthy until the checks pass.
 func (j *Judge) Add(name string) {
@@ -113,7 +138,12 @@ func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
 	paused := !j.resumed.Before(sent)
 	switch {
 	case result.Failure == "":
-		c.passed, c.failures, c.failure = sent, 0, ""
+		all := &j.cluster[check]
+		if all.silent(now) && !all.passed.IsZero() {
+			all.graceEnds = now.Add(grace)
+		}
+		all.passed = now
+		c.passed, c.failures, c.failure, c.certain = sent, 0, "", false
 		if result.Leader != nil {
 			r.Leader = *result.Leader
 		}
@@ -122,7 +152,7 @@ func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
 			r.Latency = slices.Sorted(slices.Values(r.latencies))[(len(r.latencies)-1)/2]
 		}
 	case result.Certain:
-		c.failure = result.Failure
+		c.failure, c.certain = result.Failure, true
 	case !paused:
 		if c.failures++; c.failures >= 2 {
 			c.failure = result.Failure
@@ -136,6 +166,7 @@ func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
 	verdicts := make(map[string]Verdict, len(j.members))
 	for name, r := range j.members {
 		j.judge(r, now)
+		r.Excused = r.shared && r.Health == balancer.Unhealthy && j.excuses(r, now)
 		verdicts[name] = r.Verdict
 	}
 	return verdicts
@@ -148,7 +179,7 @@ func (j *Judge) judge(r *record, now time.Time) {
 	}
 	if health >= r.Health {
 		r.betterSince = time.Time{}
-	} else if !r.Since.IsZero() && j.anyHealthy() {
+	} else if !r.Since.IsZero() && !r.shared && j.anyHealthy() {
 		r.betterSince = cmp.Or(r.betterSince, now)
 		if rise := min(firstRise<<(2*min(max(r.falls-1, 0), 3)), maxRise); now.Sub(r.betterSince) < rise {
 			r.Reason = fmt.Sprintf("recovering: must pass its checks for %v", rise)
@@ -156,10 +187,13 @@ func (j *Judge) judge(r *record, now time.Time) {
 		}
 	}
 	if health > balancer.Healthy && r.Health == balancer.Healthy {
-		if now.Sub(r.lastFall) > flapMemory {
-			r.falls = 0
+		// What befalls all the servers is no flapping of this one.
+		if r.shared = slices.ContainsFunc(j.cluster, func(c clusterRecord) bool { return c.stalled(now) }); !r.shared {
+			if now.Sub(r.lastFall) > flapMemory {
+				r.falls = 0
+			}
+			r.falls, r.lastFall = r.falls+1, now
 		}
-		r.falls, r.lastFall = r.falls+1, now
 	}
 	if health == balancer.Unhealthy {
 		r.latencies, r.Leader = nil, false
@@ -168,6 +202,17 @@ func (j *Judge) judge(r *record, now time.Time) {
 		r.Health, r.Since, r.betterSince = health, now, time.Time{}
 	}
 	r.Reason = reason
+}
+
+// excuses reports whether all the server's trouble is a silence that the others share.
+func (j *Judge) excuses(r *record, now time.Time) bool {
+	for i, c := range r.checks {
+		late := !c.pending.IsZero() && now.Sub(c.pending) > minSilence
+		if c.certain || (late || c.failure != "") && !j.cluster[i].stalled(now) {
+			return false
+		}
+	}
+	return true
 }
 
 // evidence returns what the checks say at this moment, before damping.
@@ -187,7 +232,12 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 		if j.resumed.After(since) {
 			since = j.resumed
 		}
-		if !c.pending.IsZero() && now.Sub(since) > max(minSilence, 4*best) && j.passedSince(i, since) {
+		graced := r.Health == balancer.Healthy && now.Before(j.cluster[i].graceEnds)
+		if graced && j.checks[i].Timed {
+			// Nor do latencies from a stall compare.
+			r.slowSince = time.Time{}
+		}
+		if !c.pending.IsZero() && !graced && now.Sub(since) > max(minSilence, 4*best) && j.passedSince(i, since) {
 			return balancer.Unhealthy, j.checks[i].Name + " is not answered", true
 		}
 		known = known && !c.passed.IsZero()

@@ -37,12 +37,18 @@ func (w *world) run(d time.Duration) (worst, last balancer.Health) {
 			case w.open[name] && age >= delay:
 				w.Answered(name, 0, w.result[name], w.now)
 				w.open[name] = false
+			case w.open[name] && age >= timeout:
+				w.Answered(name, 0, Result{Failure: "not answered"}, w.now)
+				w.open[name] = false
 			case !w.open[name] && age >= Interval:
 				w.Sent(name, 0, w.now)
 				w.sent[name], w.open[name] = w.now, true
 			}
 		}
-		last = w.Verdicts(w.now)["a"].Health
+		verdict := w.Verdicts(w.now)["a"]
+		if last = verdict.Health; verdict.Excused {
+			last = balancer.Healthy
+		}
 		worst = max(worst, last)
 	}
 	return worst, last
@@ -74,6 +80,59 @@ func TestVerdicts(t *testing.T) {
 		if worst, _ := w.run(test.lasts); worst != test.want {
 			t.Errorf("%s: got %s, want %s", name, worst, test.want)
 		}
+	}
+}
+
+func TestAnUnevenRecoveryFromAStallOfAllMovesNobody(t *testing.T) {
+	w := newWorld()
+	stall := func(lasts time.Duration) balancer.Health {
+		w.delay = map[string]time.Duration{"a": time.Hour, "b": time.Hour, "c": time.Hour}
+		during, _ := w.run(lasts)
+		w.delay["b"] = 0
+		after, _ := w.run(2 * time.Second)
+		return max(during, after)
+	}
+	for _, lasts := range []time.Duration{time.Second, 4 * time.Second, 10 * time.Second, 10 * time.Second} {
+		worst := stall(lasts)
+		w.delay["a"], w.delay["c"] = 0, 0
+		if later, _ := w.run(5 * time.Second); max(worst, later) != balancer.Healthy {
+			t.Errorf("after a stall of %v: %s, and then %s", lasts, worst, later)
+		}
+	}
+	for _, lasts := range []time.Duration{time.Second, 10 * time.Second} {
+		stall(lasts)
+		if _, last := w.run(1500 * time.Millisecond); last != balancer.Unhealthy {
+			t.Errorf("a server that did not follow the others out of a stall of %v is %s", lasts, last)
+		}
+		w.delay["a"], w.delay["c"] = 0, 0
+		if _, last := w.run(1500 * time.Millisecond); last != balancer.Healthy {
+			t.Errorf("the stalls were held against it: it is %s", last)
+		}
+	}
+}
+
+// A hung etcd leader stalls every member's reads, and is alone in not answering Status.
+func TestAStallExcusesOnlyWhatTheOthersShare(t *testing.T) {
+	j, now := NewJudge([]Check{{Name: "Status"}, {Name: "a read"}}), time.Unix(1e9, 0)
+	j.Add("leader")
+	j.Add("follower")
+	for step := range 30 {
+		now = now.Add(100 * time.Millisecond)
+		for _, name := range []string{"leader", "follower"} {
+			for check := range 2 {
+				answers := step < 10 || name == "follower" && check == 0
+				if answers || step == 10 {
+					j.Sent(name, check, now)
+				}
+				if answers {
+					j.Answered(name, check, Result{}, now)
+				}
+			}
+		}
+		j.Verdicts(now)
+	}
+	if v := j.Verdicts(now); v["leader"].Health != balancer.Unhealthy || v["leader"].Excused || v["follower"].Health != balancer.Healthy {
+		t.Errorf("got %+v", v)
 	}
 }
 

@@ -20,6 +20,9 @@ const ExtensionName = "apilb"
 
 // Extension is what a kubeconfig's cluster says beyond its server.
 type Extension struct {
+	// Version is 1 if left out. A later version may only add fields, so that
+	// programs of different releases can share a kubeconfig.
+	Version int `json:"version,omitempty"`
 	// AlternateServers rank equally with the cluster's server.
 	AlternateServers []string `json:"alternateServers,omitempty"`
 	// XDSBootstrap is a path, relative to the kubeconfig file.
@@ -44,6 +47,13 @@ func (r Resolved) Servers() []string {
 		return nil
 	}
 	return append([]string{r.Config.Host}, r.AlternateServers...)
+}
+
+// Load returns the kubeconfig that kubectl would use. The path may be empty.
+func Load(path string, overrides *clientcmd.ConfigOverrides) clientcmd.ClientConfig {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = path
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
 }
 
 // Resolve returns the client config's choice of cluster, with its extension.
@@ -109,6 +119,10 @@ func extensionOf(cluster *clientcmdapi.Cluster) (Extension, error) {
 		}
 		text, err := json.Marshal(object)
 		if err == nil {
+			err = textfile.Decode(text, &e, false)
+		}
+		if err == nil && e.Version <= 1 {
+			// This release knows all of its fields, so any other is a slip.
 			err = textfile.Decode(text, &e, true)
 		}
 		if err != nil {

@@ -84,6 +84,10 @@ func TestResolve(t *testing.T) {
 	if err != nil || !got.Overridden || got.Servers() != nil || got.XDSBootstrap != "" {
 		t.Errorf("with --server, got %+v, %v", got, err)
 	}
+	later := write(t, withExtensions("extensions: [{name: apilb, extension: {version: 2, alternateServers: [b], more: true}}]"))
+	if got, err = resolve(clientcmd.ConfigOverrides{}, later); err != nil || !slices.Equal(got.AlternateServers, []string{"b"}) {
+		t.Errorf("a later version gave %+v, %v", got, err)
+	}
 	for want, extension := range map[string]string{"alternateServers[1]": "{alternateServers: [a, 'b:x']}", "must be a list": "{alternateServers: a}", `"servers"`: "{servers: []}"} {
 		path := write(t, withExtensions("extensions: [{name: apilb, extension: "+extension+"}]"))
 		if _, err := resolve(clientcmd.ConfigOverrides{}, path); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), path) {

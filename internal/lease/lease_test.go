@@ -1,6 +1,7 @@
 package lease
 
 import (
+	_ "embed"
 	"fmt"
 	"testing"
 	"time"
@@ -45,7 +46,9 @@ func parse(text string) (discovery.Member, error) {
 }
 
 // version1 must open in every later release.
-const version1 = `{"version":1,"address":"10.0.0.1:6443","node":"cp-1","zone":"a","weight":50}`
+//
+//go:embed testdata/version1.json
+var version1 string
 
 func TestFormat(t *testing.T) {
 	want := discovery.Member{Address: "10.0.0.1:6443", Node: "cp-1", Zone: "a", Weight: 50}

@@ -1,14 +1,10 @@
-// Package logging sets up the programs' logs, and how they end on a signal.
+// Package logging sets up the programs' logs.
 package logging
 
 import (
-	"context"
 	"fmt"
 	"io"
-	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 
 	"github.com/go-logr/logr"
 	"github.com/go-logr/zapr"
@@ -50,11 +46,4 @@ func (o *Options) New(out io.Writer) (logr.Logger, error) {
 	log := zapr.NewLogger(zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(out)), zapcore.Level(-min(max(o.verbosity, 0), maxVerbosity)))))
 	klog.SetLoggerWithOptions(log, klog.ContextualLogger(true))
 	return log, nil
-}
-
-// UntilSignal returns a context that ends at the first SIGINT or SIGTERM. A second one ends the process.
-func UntilSignal(ctx context.Context) context.Context {
-	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop)
-	return ctx
 }

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
+	"strings"
 
 	"sigs.k8s.io/yaml"
 
@@ -44,6 +46,15 @@ type Server struct {
 	// Weight is nil for the default.
 	Weight *int `json:"weight,omitempty"`
 	Drain  bool `json:"drain,omitempty"`
+}
+
+// ParseWeight reads a weight, and refuses one that is out of range.
+func ParseWeight(text string) (uint32, error) {
+	weight, err := strconv.ParseUint(strings.TrimSpace(text), 10, 31)
+	if err != nil {
+		return 0, fmt.Errorf("weight %q is not a whole number from 1 to %d", text, MaxWeight)
+	}
+	return uint32(weight), CheckWeight(int(weight))
 }
 
 // CheckWeight refuses a weight that is out of range.

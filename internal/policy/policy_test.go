@@ -1,6 +1,7 @@
 package policy
 
 import (
+	_ "embed"
 	"strings"
 	"testing"
 
@@ -8,15 +9,9 @@ import (
 )
 
 // version1 must open in every later release.
-const version1 = `affinity: local
-servers:
-  10.0.0.1:6443:
-    weight: 50
-  cp-1:
-    drain: true
-    weight: 7
-version: 1
-`
+//
+//go:embed testdata/version1.yaml
+var version1 string
 
 func TestFormat(t *testing.T) {
 	for _, text := range []string{

@@ -1,6 +1,7 @@
 package statefile
 
 import (
+	_ "embed"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,26 +14,9 @@ import (
 )
 
 // version1 must open in every later release.
-const version1 = `{
-  "version": 1,
-  "saved": "2020-01-02T03:04:05Z",
-  "owner": "prod",
-  "affinity": "none",
-  "members": [
-    {
-      "name": "10.0.0.1:6443",
-      "address": "10.9.0.1:6443",
-      "node": "cp-1",
-      "zone": "a",
-      "draining": true
-    }
-  ],
-  "replicas": [
-    "10.0.0.1:18000"
-  ],
-  "policy": "version: 1\n"
-}
-`
+//
+//go:embed testdata/version1.json
+var version1 string
 
 func TestFormat(t *testing.T) {
 	state, saved, err := Parse([]byte(version1), "prod")

@@ -16,8 +16,8 @@ import (
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
-// MaxStreams is the server's limit.
-const MaxStreams = 50
+// MaxClients is the server's limit.
+const MaxClients = 50
 
 // Server is listening until the test ends, or Stop.
 type Server struct {
@@ -37,7 +37,7 @@ func Member(hostPort string) snapshot.Member {
 // Start serves the members as the apiservers.
 func Start(tb testing.TB, members ...snapshot.Member) *Server {
 	tb.Helper()
-	s := &Server{Server: xdsserver.New(MaxStreams, logr.Discard()), tb: tb}
+	s := &Server{Server: xdsserver.New(MaxClients, logr.Discard()), tb: tb}
 	s.Set(members...)
 	s.Address, s.Bootstrap, s.Stop = Serve(tb, s.Register, xdsserver.ServerOptions()...)
 	return s

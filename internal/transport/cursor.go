@@ -5,6 +5,7 @@ import (
 	"math"
 	"net/url"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/apilb/apilb/internal/wire"
@@ -27,12 +28,15 @@ type cursor struct {
 }
 
 // newCursor takes the caller's query, and the one to send in its place, if any.
-func newCursor(asked, rewritten url.Values) cursor {
+func newCursor(asked, rewritten url.Values, accept string) cursor {
 	if rewritten == nil {
 		rewritten = maps.Clone(asked)
 	}
 	// Bookmarks keep a quiet watch's version young enough for another server.
-	rewritten.Set("allowWatchBookmarks", "true")
+	// But a table's columns come with its first event, which must not be one that is dropped.
+	if !strings.Contains(accept, "as=Table") {
+		rewritten.Set("allowWatchBookmarks", "true")
+	}
 	c := cursor{
 		start:          rewritten,
 		streamedList:   isTrue(asked, "sendInitialEvents"),

@@ -3,7 +3,6 @@ package transport
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"slices"
@@ -14,25 +13,6 @@ import (
 
 // connectPatience is how long a write waits for a connection while there is another server to try.
 const connectPatience = time.Second
-
-// OutcomeUnknownError ends a request that may have an effect, when its server
-// failed after it may have been sent. It may or may not have been applied.
-type OutcomeUnknownError struct {
-	// Method is the request's HTTP method.
-	Method string
-	// Server is the host and port that it was sent to.
-	Server string
-	// Err is how the server failed.
-	Err error
-}
-
-func (e *OutcomeUnknownError) Error() string {
-	return fmt.Sprintf("outcome unknown: apiserver %s failed during a %s, which may or may not have been applied; "+
-		"read the object before trying again: %v", e.Server, e.Method, e.Err)
-}
-
-// Unwrap returns Err.
-func (e *OutcomeUnknownError) Unwrap() error { return e.Err }
 
 // once sends a request to a second server only if it provably never reached the first.
 func (c *call) once() (*http.Response, error) {
@@ -122,7 +102,10 @@ func (a *attempt) unknown(err error) error {
 		err = errors.New("the connection was lost")
 	}
 	a.balancer.Counters.OutcomesUnknown.Add(1)
-	return &OutcomeUnknownError{Method: a.req.Method, Server: a.server.Target().HostPort, Err: err}
+	if describe := a.balancer.options.OutcomeUnknown; describe != nil {
+		return describe(a.req.Method, a.server.Target().HostPort, err)
+	}
+	return err
 }
 
 // onceBody marks an answer that breaks off, since client-go drops its status

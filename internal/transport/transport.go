@@ -27,7 +27,8 @@ import (
 type Origin struct {
 	address.Server
 	// host is the URL's host as client-go spells it.
-	host string
+	host     string
+	verified bool
 }
 
 // OriginOf returns the config's own server.
@@ -37,35 +38,48 @@ func OriginOf(config *rest.Config) (Origin, error) {
 		return Origin{}, err
 	}
 	server, err := address.ParseServer((&url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}).String())
-	return Origin{Server: server, host: u.Host}, err
+	return Origin{Server: server, host: u.Host, verified: server.Scheme == "https" && !config.Insecure}, err
 }
+
+// Verified reports whether a config with this origin checks who answers it, as advertised addresses need.
+func (o Origin) Verified() bool { return o.verified }
 
 // Counters count what the balancer did beyond sending a request once.
 type Counters struct {
 	Retries, Hedges, WatchMoves, OutcomesUnknown atomic.Int64
 }
 
+// Options change what a balancer does. The zero value keeps every promise.
+type Options struct {
+	// AllowStaleReads sends cached reads as they are.
+	AllowStaleReads bool
+	// OutcomeUnknown, if set, makes the error of a request that may have an
+	// effect, when its server failed after it may have been sent.
+	OutcomeUnknown func(method, server string, cause error) error
+}
+
 // Balancer holds what all of one client's transports share.
 type Balancer struct {
 	Counters Counters
 
-	pool   *pool.Pool
-	origin Origin
-	floors *floors // nil if stale reads are allowed
-	budget budget
-	usual  usualTimes
-	readyz readyz.Reader
-	alarms watchdog
+	pool    *pool.Pool
+	origin  Origin
+	options Options
+	floors  *floors // nil if stale reads are allowed
+	budget  budget
+	usual   usualTimes
+	readyz  readyz.Reader
+	alarms  watchdog
 
 	mu     sync.Mutex
 	routes map[http.RoundTripper]weak.Pointer[trust.Route]
 }
 
 // New returns a balancer for requests that are addressed to origin.
-func New(p *pool.Pool, origin Origin, allowStaleReads bool) *Balancer {
-	b := &Balancer{pool: p, origin: origin, routes: map[http.RoundTripper]weak.Pointer[trust.Route]{}}
+func New(p *pool.Pool, origin Origin, options Options) *Balancer {
+	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[trust.Route]{}}
 	b.budget.tokens.Store(budgetBurst)
-	if !allowStaleReads {
+	if !options.AllowStaleReads {
 		b.floors = &floors{}
 	}
 	return b

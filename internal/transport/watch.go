@@ -44,7 +44,7 @@ type watchBody struct {
 func (c *call) watch() (*http.Response, error) {
 	c.stream = rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
 	w := &watchBody{call: c, guard: c.balancer.floors.guard(c), wake: make(chan struct{}, 1)}
-	w.cursor = newCursor(c.query, w.guard.query(true))
+	w.cursor = newCursor(c.query, w.guard.query(true), c.req.Header.Get("Accept"))
 	w.ctx, w.cancel = context.WithCancelCause(c.req.Context())
 	out := w.newRace(w.cursor.query(), nil).run()
 	resp := out.resp

@@ -13,10 +13,10 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/httpstream"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/transport/spdy"
-	"k8s.io/streaming/pkg/httpstream"
 )
 
 // Dial forwards a port over WebSocket, or over SPDY if the apiserver or a proxy
@@ -62,7 +62,7 @@ func dial(ctx context.Context, config *rest.Config, namespace, pod string, port 
 	if target, err = url.Parse(target.String()); err != nil {
 		return nil, err
 	}
-	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(target, config)
+	overWebSocket, err := portforward.NewSPDYOverWebsocketDialer(target, config)
 	if err != nil {
 		return nil, err
 	}
@@ -70,8 +70,8 @@ func dial(ctx context.Context, config *rest.Config, namespace, pod string, port 
 	if err != nil {
 		return nil, err
 	}
-	overSPDY := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, target)
-	session, _, err := portforward.NewFallbackDialerForStreaming(overWebSocket, overSPDY, func(err error) bool {
+	overSPDY := spdy.NewDialer(upgrader, &http.Client{Transport: transport}, http.MethodPost, target)
+	session, _, err := portforward.NewFallbackDialer(overWebSocket, overSPDY, func(err error) bool {
 		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
 	}).Dial(portforward.PortForwardProtocolV1Name)
 	if err != nil {

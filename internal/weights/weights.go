@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// scale turns a weight with fractions into the whole number that xDS carries.
-	scale = 100
+	// Scale turns a weight with fractions into the whole number that xDS carries.
+	Scale = 100
 	// Ramp is how long slow start lasts, and how long a change of the operator's
 	// weight takes. Both go in rampSteps, each of which moves a few clients.
 	Ramp      = 20 * time.Second
@@ -75,7 +75,7 @@ func (c *Controller) Weights(now time.Time, servers []Server) map[string]uint32 
 		}
 		c.follow(s, in, now)
 		next[in.Name] = s
-		weights[in.Name] = uint32(max(math.Round(scale*s.target(now)*s.correction), 1))
+		weights[in.Name] = uint32(max(math.Round(Scale*s.target(now)*s.correction), 1))
 	}
 	if len(next) != len(c.servers) {
 		c.load.disturb(now)

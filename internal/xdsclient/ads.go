@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -57,11 +58,11 @@ func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
 	}
 	node := c.config.Identity.Node(c.config.Bootstrap.NodeID, "apilb")
 	s := &subscription{Client: c, stream: stream, accepted: map[string]string{}, nonces: map[string]string{}}
-	first := s.request(snapshot.ClusterType)
+	first := s.request(xdsproto.ClusterType)
 	first.Node = node
 	// A failed Send says only EOF. Recv has the reason.
 	_ = stream.Send(first)
-	_ = stream.Send(s.request(snapshot.EndpointType))
+	_ = stream.Send(s.request(xdsproto.EndpointType))
 
 	responses, ended := make(chan *adsv3.DiscoveryResponse), make(chan error, 1)
 	running.Go(func() {
@@ -104,7 +105,7 @@ func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
 
 func (s *subscription) request(typeURL string) *adsv3.DiscoveryRequest {
 	names := []string{s.config.Cluster}
-	if typeURL == snapshot.EndpointType {
+	if typeURL == xdsproto.EndpointType {
 		names = append(names, snapshot.Replicas)
 	}
 	return &adsv3.DiscoveryRequest{TypeUrl: typeURL, ResourceNames: names, VersionInfo: s.accepted[typeURL], ResponseNonce: s.nonces[typeURL]}
@@ -114,9 +115,9 @@ func (s *subscription) request(typeURL string) *adsv3.DiscoveryRequest {
 func (s *subscription) handle(resp *adsv3.DiscoveryResponse) {
 	var err error
 	switch resp.GetTypeUrl() {
-	case snapshot.ClusterType:
+	case xdsproto.ClusterType:
 		err = s.applyClusters(resp)
-	case snapshot.EndpointType:
+	case xdsproto.EndpointType:
 		err = s.applyEndpoints(resp)
 	default:
 		return

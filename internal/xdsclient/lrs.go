@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 )
 
 // Load is the client's use of one endpoint.
@@ -69,7 +70,7 @@ func (c *Client) report(ctx context.Context, conn *grpc.ClientConn, node *corev3
 
 func endpointStats(load Load) *endpointv3.UpstreamEndpointStats {
 	return &endpointv3.UpstreamEndpointStats{
-		Address:                 xdsnode.Address(load.Address),
+		Address:                 xdsproto.Address(load.Address),
 		TotalIssuedRequests:     load.Issued,
 		TotalRequestsInProgress: load.InFlight + load.Streams,
 		LoadMetricStats: []*endpointv3.EndpointLoadMetricStats{{

@@ -4,16 +4,13 @@ package xdsnode
 
 import (
 	"cmp"
-	"net"
-	"strconv"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
-	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 // The keys in a node's metadata.
@@ -51,17 +48,17 @@ func (id Identity) Node(nodeID, cluster string) *corev3.Node {
 	fields := map[string]*structpb.Value{}
 	for key, value := range map[string]string{IDKey: id.ID, NodeKey: id.Client.Node, AffinityKey: string(id.Affinity)} {
 		if value != "" {
-			fields[key] = structpb.NewStringValue(valid(value))
+			fields[key] = structpb.NewStringValue(xdsproto.Text(value))
 		}
 	}
 	node := &corev3.Node{
-		Id:            valid(cmp.Or(nodeID, id.ID)),
+		Id:            xdsproto.Text(cmp.Or(nodeID, id.ID)),
 		Cluster:       cluster,
 		UserAgentName: id.Kind,
 		Metadata:      &structpb.Struct{Fields: fields},
 	}
 	if id.Zone != "" {
-		node.Locality = &corev3.Locality{Zone: valid(id.Zone)}
+		node.Locality = &corev3.Locality{Zone: xdsproto.Text(id.Zone)}
 	}
 	return node
 }
@@ -95,33 +92,5 @@ func (id Identity) Effective(fallback balancer.Affinity) balancer.Affinity {
 
 // Clip returns a bounded copy of a peer's text.
 func Clip(text string) string {
-	return strings.Clone(valid(text[:min(len(text), maxText)]))
-}
-
-func valid(text string) string { return strings.ToValidUTF8(text, "?") }
-
-// AffinityToProto returns the mode's wire form.
-func AffinityToProto(a balancer.Affinity) apilbv1.Affinity {
-	return apilbv1.Affinity(apilbv1.Affinity_value["AFFINITY_"+strings.ToUpper(string(a))])
-}
-
-// AffinityFromProto returns the zero value for a mode that this release does not know.
-func AffinityFromProto(a apilbv1.Affinity) balancer.Affinity {
-	affinity, _ := balancer.ParseAffinity(strings.TrimPrefix(a.String(), "AFFINITY_"))
-	return affinity
-}
-
-// Address returns the xDS form of a canonical "host:port".
-func Address(hostPort string) *corev3.Address {
-	host, port := address.Split(hostPort)
-	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address:       host,
-		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
-	}}}
-}
-
-// ParseAddress is the inverse of Address, for an address from a peer.
-func ParseAddress(a *corev3.Address) (string, error) {
-	socket := a.GetSocketAddress()
-	return address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
+	return strings.Clone(xdsproto.Text(text[:min(len(text), maxText)]))
 }

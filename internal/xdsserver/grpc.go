@@ -1,8 +1,6 @@
 package xdsserver
 
 import (
-	"os"
-	"runtime/debug"
 	"time"
 
 	"google.golang.org/grpc"
@@ -43,15 +41,6 @@ func ServerOptions() []grpc.ServerOption {
 		grpc.StaticConnWindowSize(64 << 10),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 15 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 4 * time.Second, PermitWithoutStream: true}),
-	}
-}
-
-// TuneGC sets the process's collector for a server, unless GOGC does. Nearly
-// all of its memory is idle connections and it makes little garbage, so Go's
-// default would leave as much again unused.
-func TuneGC() {
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(30)
 	}
 }
 

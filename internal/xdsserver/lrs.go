@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -138,7 +139,7 @@ func parseReport(req *lrsv3.LoadStatsRequest, sidecar bool, s *state) []Load {
 
 func parseLoad(stats *endpointv3.UpstreamEndpointStats, sidecar bool, seconds float64) Load {
 	var load Load
-	load.Address, _ = xdsnode.ParseAddress(stats.GetAddress())
+	load.Address, _ = xdsproto.ParseAddress(stats.GetAddress())
 	open := min(stats.GetTotalRequestsInProgress(), maxOpen)
 	load.Rate = min(float64(stats.GetTotalIssuedRequests())/seconds, maxRate)
 	for _, m := range stats.GetLoadMetricStats() {

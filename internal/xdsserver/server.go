@@ -34,7 +34,7 @@ type Server struct {
 
 	log        logr.Logger
 	nackLog    *rate.Limiter
-	maxStreams int
+	maxClients int
 	state      atomic.Pointer[state]
 	publishMu  sync.Mutex
 
@@ -43,11 +43,11 @@ type Server struct {
 	reporters map[*reporter]struct{}
 }
 
-// New returns a server with nothing to serve. It takes up to maxStreams ADS
+// New returns a server with nothing to serve. It takes up to maxClients ADS
 // streams, and as many for load.
-func New(maxStreams int, log logr.Logger) *Server {
+func New(maxClients int, log logr.Logger) *Server {
 	s := &Server{
-		log: log, nackLog: rate.NewLimiter(1, 10), maxStreams: maxStreams,
+		log: log, nackLog: rate.NewLimiter(1, 10), maxClients: maxClients,
 		streams: map[*stream]struct{}{}, reporters: map[*reporter]struct{}{},
 	}
 	s.state.Store(&state{})
@@ -119,8 +119,8 @@ func admit[T comparable](s *Server, set map[T]struct{}, member T) (func(), error
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(set) >= s.maxStreams {
-		return nil, s.refuse("this xds-server is at its limit of %d streams: add replicas, or raise --max-streams", s.maxStreams)
+	if len(set) >= s.maxClients {
+		return nil, s.refuse("this xds-server is at its limit of %d clients: add replicas, or raise --max-clients", s.maxClients)
 	}
 	set[member] = struct{}{}
 	return func() {

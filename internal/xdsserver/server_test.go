@@ -21,6 +21,8 @@ import (
 
 	"github.com/apilb/apilb/internal/testxds"
 	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -52,7 +54,7 @@ func subscribe(t *testing.T, s *testxds.Server, id string, names ...string) clie
 	if err != nil {
 		t.Fatal(err)
 	}
-	_ = stream.Send(&adsv3.DiscoveryRequest{Node: &corev3.Node{Id: id}, TypeUrl: snapshot.EndpointType, ResourceNames: names})
+	_ = stream.Send(&adsv3.DiscoveryRequest{Node: &corev3.Node{Id: id}, TypeUrl: xdsproto.EndpointType, ResourceNames: names})
 	return client{stream, t}
 }
 
@@ -100,6 +102,29 @@ func TestOnlyChangesAreSentAndANACKIsNotResent(t *testing.T) {
 	}
 }
 
+func TestAChangedClusterIsFollowedByItsEndpoints(t *testing.T) {
+	s := testxds.Start(t, first)
+	c := subscribe(t, s, "c", ours...)
+	expect := func(typeURL string) {
+		t.Helper()
+		resp, err := c.Recv()
+		if err != nil || resp.GetTypeUrl() != typeURL || len(resp.GetResources()) != 1 {
+			t.Fatalf("got %v, %v; want one %s", resp, err, typeURL)
+		}
+		_ = c.Send(&adsv3.DiscoveryRequest{TypeUrl: typeURL, ResourceNames: ours, ResponseNonce: resp.GetNonce()})
+	}
+	expect(xdsproto.EndpointType)
+	// A listener that this replica lacks gets no answer, which would delete it.
+	_ = c.Send(&adsv3.DiscoveryRequest{TypeUrl: xdsproto.ListenerType, ResourceNames: []string{snapshot.Etcd}})
+	_ = c.Send(&adsv3.DiscoveryRequest{TypeUrl: xdsproto.ClusterType, ResourceNames: ours})
+	expect(xdsproto.ClusterType)
+	if _, err := s.Publish(snapshot.Snapshot{Name: snapshot.APIServers, Affinity: balancer.AffinityNone, Members: []snapshot.Member{first}}); err != nil {
+		t.Fatal(err)
+	}
+	expect(xdsproto.ClusterType)
+	expect(xdsproto.EndpointType)
+}
+
 func TestDelta(t *testing.T) {
 	s := testxds.Start(t, first)
 	publishEtcd := func(m snapshot.Member) {
@@ -119,11 +144,11 @@ func TestDelta(t *testing.T) {
 		if r := resp.GetResources(); err != nil || len(r) != 1 || r[0].GetName() != name || r[0].GetVersion() != s.Version(name) {
 			t.Fatalf("got %v, %v; want only %s", resp, err, name)
 		}
-		_ = stream.Send(&adsv3.DeltaDiscoveryRequest{TypeUrl: snapshot.EndpointType, ResponseNonce: resp.GetNonce(), ResourceNamesUnsubscribe: unsubscribe})
+		_ = stream.Send(&adsv3.DeltaDiscoveryRequest{TypeUrl: xdsproto.EndpointType, ResponseNonce: resp.GetNonce(), ResourceNamesUnsubscribe: unsubscribe})
 		eventually(t, func() bool { return s.Clients()[0].UpToDate })
 	}
 	_ = stream.Send(&adsv3.DeltaDiscoveryRequest{
-		TypeUrl: snapshot.EndpointType, ResourceNamesSubscribe: []string{snapshot.APIServers, snapshot.Etcd},
+		TypeUrl: xdsproto.EndpointType, ResourceNamesSubscribe: []string{snapshot.APIServers, snapshot.Etcd},
 		InitialResourceVersions: map[string]string{snapshot.APIServers: s.Version(snapshot.APIServers)},
 	})
 	expect(snapshot.Etcd, snapshot.Etcd)
@@ -145,7 +170,7 @@ func TestBadClientsDelayNobody(t *testing.T) {
 	big := first
 	for generation := range int64(12) {
 		for _, c := range guessers {
-			_ = c.Send(&adsv3.DiscoveryRequest{TypeUrl: snapshot.EndpointType, ResourceNames: ours, ResponseNonce: fmt.Sprintf("%x.0", generation+1)})
+			_ = c.Send(&adsv3.DiscoveryRequest{TypeUrl: xdsproto.EndpointType, ResourceNames: ours, ResponseNonce: fmt.Sprintf("%x.0", generation+1)})
 		}
 		big.Reason = strings.Repeat(fmt.Sprint(generation), 50_000)
 		s.Set(big)
@@ -160,14 +185,14 @@ func TestLimits(t *testing.T) {
 	subscribe(t, s, strings.Repeat("x", 600<<10)).endsWith(codes.ResourceExhausted, "larger than max")
 	looping := subscribe(t, s, "loops", ours...)
 	for range 5000 {
-		_ = looping.Send(&adsv3.DiscoveryRequest{TypeUrl: snapshot.EndpointType, ErrorDetail: status.New(codes.Internal, "no").Proto()})
+		_ = looping.Send(&adsv3.DiscoveryRequest{TypeUrl: xdsproto.EndpointType, ErrorDetail: status.New(codes.Internal, "no").Proto()})
 	}
 	looping.endsWith(codes.ResourceExhausted, "requests a second")
 	eventually(t, func() bool { return s.ClientCount() == 0 })
-	for range testxds.MaxStreams {
+	for range testxds.MaxClients {
 		subscribe(t, s, "one of many", ours...).expect(s.Version(snapshot.APIServers), nil)
 	}
-	subscribe(t, s, "one too many", ours...).endsWith(codes.ResourceExhausted, "--max-streams")
+	subscribe(t, s, "one too many", ours...).endsWith(codes.ResourceExhausted, "--max-clients")
 }
 
 func TestAbsurdLoadIsCutDown(t *testing.T) {
@@ -179,7 +204,7 @@ func TestAbsurdLoadIsCutDown(t *testing.T) {
 	}
 	entry := func(hostPort string) *endpointv3.UpstreamEndpointStats {
 		return &endpointv3.UpstreamEndpointStats{
-			Address: xdsnode.Address(hostPort), TotalIssuedRequests: math.MaxUint64, TotalRequestsInProgress: 3,
+			Address: xdsproto.Address(hostPort), TotalIssuedRequests: math.MaxUint64, TotalRequestsInProgress: 3,
 			LoadMetricStats: []*endpointv3.EndpointLoadMetricStats{{MetricName: xdsnode.StreamsMetric, TotalMetricValue: math.NaN()}},
 		}
 	}

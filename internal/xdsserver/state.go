@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -25,7 +26,7 @@ const (
 )
 
 var (
-	typeURLs     = [kinds]string{snapshot.ClusterType, snapshot.EndpointType, snapshot.ListenerType}
+	typeURLs     = [kinds]string{xdsproto.ClusterType, xdsproto.EndpointType, xdsproto.ListenerType}
 	clusterNames = [...]string{snapshot.APIServers, snapshot.Etcd, snapshot.Replicas}
 )
 
@@ -45,8 +46,8 @@ type state struct {
 
 type cluster struct {
 	snapshot  snapshot.Snapshot
-	resources [kinds]snapshot.Resource
-	// sidecars holds a snapshot.Resource for each Key of a snapshot.Sidecar.
+	resources [kinds]xdsproto.Resource
+	// sidecars holds a xdsproto.Resource for each Key of a snapshot.Sidecar.
 	sidecars sync.Map
 }
 
@@ -54,7 +55,7 @@ func encodeCluster(snap snapshot.Snapshot) (*cluster, error) {
 	c := &cluster{snapshot: snap}
 	for k, message := range [kinds]proto.Message{snap.Cluster(), snap.LoadAssignment(), snap.Listener()} {
 		var err error
-		if c.resources[k], err = snapshot.Encode(message); err != nil {
+		if c.resources[k], err = xdsproto.Encode(message); err != nil {
 			return nil, err
 		}
 	}
@@ -62,19 +63,19 @@ func encodeCluster(snap snapshot.Snapshot) (*cluster, error) {
 }
 
 func (c *cluster) same(other *cluster) bool {
-	return c != nil && slices.EqualFunc(c.resources[:], other.resources[:], func(a, b snapshot.Resource) bool { return a.Version == b.Version })
+	return c != nil && slices.EqualFunc(c.resources[:], other.resources[:], func(a, b xdsproto.Resource) bool { return a.Version == b.Version })
 }
 
 // resource returns what a client should have of one type.
-func (c *cluster) resource(k kind, client xdsnode.Identity) (snapshot.Resource, error) {
+func (c *cluster) resource(k kind, client xdsnode.Identity) (xdsproto.Resource, error) {
 	if k != endpointKind || client.Kind != xdsnode.KindEnvoy {
 		return c.resources[k], nil
 	}
 	sidecar := c.snapshot.Sidecar(client.Client, client.Effective(c.snapshot.Affinity))
 	if cached, found := c.sidecars.Load(sidecar.Key()); found {
-		return cached.(snapshot.Resource), nil
+		return cached.(xdsproto.Resource), nil
 	}
-	resource, err := snapshot.Encode(sidecar.LoadAssignment())
+	resource, err := xdsproto.Encode(sidecar.LoadAssignment())
 	if err == nil {
 		c.sidecars.Store(sidecar.Key(), resource)
 	}
@@ -94,7 +95,7 @@ type response struct {
 }
 
 // response returns the encoded response for the resources that the key names.
-func (s *state) response(key responseKey, resources *[len(clusterNames)]snapshot.Resource) (*response, error) {
+func (s *state) response(key responseKey, resources *[len(clusterNames)]xdsproto.Resource) (*response, error) {
 	s.mu.RLock()
 	r := s.responses[key]
 	s.mu.RUnlock()

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/apilb/apilb/internal/xdsnode"
-	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/internal/xdsproto"
 )
 
 // stream is one ADS stream. Its handler's goroutine only receives; whoever has
@@ -44,7 +44,7 @@ type subscription struct {
 }
 
 // pendingLocked returns the resources that the client should have of one type.
-func (st *stream) pendingLocked(s *state, k kind) (resources [len(clusterNames)]snapshot.Resource, current versions, err error) {
+func (st *stream) pendingLocked(s *state, k kind) (resources [len(clusterNames)]xdsproto.Resource, current versions, err error) {
 	sub := &st.subs[k]
 	for i, c := range s.clusters {
 		// An Envoy that asks for all listeners could not use one that is meant for gRPC.
@@ -78,12 +78,19 @@ func (st *stream) nextLocked() (*response, error) {
 				key.versions[i] = ""
 			}
 		}
-		// An empty response says that listeners and clusters do not exist. For endpoints it says nothing.
-		if !news && (!sub.owed || k == endpointKind && key.versions == versions{}) {
+		// An empty response would delete a named listener or cluster, which this
+		// replica may only have yet to find. For endpoints it says nothing.
+		if !news && (!sub.owed || key.versions == versions{} && (k == endpointKind || !sub.wildcard)) {
 			continue
 		}
 		r, err := s.response(key, &resources)
 		if err == nil {
+			for i, version := range current {
+				if k == clusterKind && sub.sent[i] != "" && sub.sent[i] != version {
+					// Envoy warms a changed cluster until it gets its endpoints again.
+					st.subs[endpointKind].sent[i] = ""
+				}
+			}
 			sub.sent, sub.nonce, sub.unacked, sub.owed = current, r.nonce, true, false
 		}
 		return r, err

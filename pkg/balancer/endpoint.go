@@ -6,7 +6,8 @@ import (
 )
 
 // Health ranks servers, best first. Affinity and weights choose only among the
-// servers of the best rank that is left, so no rank is ever ruled out.
+// servers of the best rank that is left, so no rank is ever ruled out. Ranks may
+// be added, so store the name and not the number.
 type Health uint8
 
 const (
@@ -29,6 +30,9 @@ const (
 func (h Health) String() string {
 	return [...]string{"healthy", "draining", "degraded", "standby", "unhealthy", "dead"}[min(h, Dead)]
 }
+
+// MarshalText returns the name, for JSON and logs.
+func (h Health) MarshalText() ([]byte, error) { return []byte(h.String()), nil }
 
 // Endpoint is one server, as far as the choice is concerned.
 type Endpoint struct {

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
@@ -25,7 +25,7 @@ func ParseCluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
 	if err := unpack(cluster.GetMetadata(), policy); err != nil {
 		return "", err
 	}
-	return xdsnode.AffinityFromProto(policy.GetAffinity()), nil
+	return xdsproto.AffinityFromProto(policy.GetAffinity()), nil
 }
 
 // ParseLoadAssignment returns the members in an EDS resource. It refuses the
@@ -55,7 +55,7 @@ func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member
 }
 
 func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
-	hostPort, err := xdsnode.ParseAddress(endpoint.GetEndpoint().GetAddress())
+	hostPort, err := xdsproto.ParseAddress(endpoint.GetEndpoint().GetAddress())
 	if err != nil {
 		return Member{}, err
 	}

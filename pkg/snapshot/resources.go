@@ -1,8 +1,6 @@
 package snapshot
 
 import (
-	"strings"
-
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
@@ -14,13 +12,14 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 // Listener returns the LDS resource, where a gRPC client that dials xds:///NAME starts.
 func (s Snapshot) Listener() *listenerv3.Listener {
+	s.Name = xdsproto.Text(s.Name)
 	route := &routev3.Route{
 		Match:  &routev3.RouteMatch{PathSpecifier: &routev3.RouteMatch_Prefix{}},
 		Action: &routev3.Route_Route{Route: &routev3.RouteAction{ClusterSpecifier: &routev3.RouteAction_Cluster{Cluster: s.Name}}},
@@ -44,7 +43,7 @@ func (s Snapshot) Cluster() *clusterv3.Cluster {
 			ResourceApiVersion:    corev3.ApiVersion_V3,
 			ConfigSourceSpecifier: &corev3.ConfigSource_Ads{Ads: &corev3.AggregatedConfigSource{}},
 		}},
-		Metadata: metadata(&apilbv1.Policy{Affinity: xdsnode.AffinityToProto(s.Affinity)}),
+		Metadata: metadata(&apilbv1.Policy{Affinity: xdsproto.AffinityToProto(s.Affinity)}),
 	}
 }
 
@@ -71,14 +70,13 @@ func locality(priority uint32, members []Member) *endpointv3.LocalityLbEndpoints
 }
 
 func lbEndpoint(m Member) *endpointv3.LbEndpoint {
-	text := func(s string) string { return strings.ToValidUTF8(s, "?") }
 	return &endpointv3.LbEndpoint{
-		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsnode.Address(m.Address)}},
+		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsproto.Address(m.Address)}},
 		HealthStatus:        healthStatus(m.Health),
 		LoadBalancingWeight: wrapperspb.UInt32(max(m.Weight, 1)),
 		Metadata: metadata(&apilbv1.EndpointMetadata{
-			Name: text(m.Name), Node: text(m.Node), Zone: text(m.Zone), SpillPercent: m.SpillPercent, Reason: text(m.Reason),
-			Leader: m.Leader,
+			Name: xdsproto.Text(m.Name), Node: xdsproto.Text(m.Node), Zone: xdsproto.Text(m.Zone), SpillPercent: m.SpillPercent,
+			Reason: xdsproto.Text(m.Reason), Leader: m.Leader,
 		}),
 	}
 }

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"slices"
 
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
@@ -30,7 +31,7 @@ func (s Snapshot) Sidecar(client balancer.Client, affinity balancer.Affinity) Si
 	view.order = balancer.NewPicker(endpoints, affinity, client).Order()
 	if view.spread {
 		slices.SortFunc(view.order, func(i, j int) int {
-			return (int(members[i].Health)-int(members[j].Health))*len(members) + i - j
+			return cmp.Or(cmp.Compare(members[i].Health, members[j].Health), cmp.Compare(i, j))
 		})
 	}
 	return view

@@ -4,14 +4,12 @@ package snapshot
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
-	"fmt"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -23,13 +21,6 @@ const (
 	Etcd = "etcd"
 	// Replicas are the xds-servers that advertise themselves.
 	Replicas = "xds-server"
-)
-
-// The type URLs of the resources.
-const (
-	ListenerType = "type.googleapis.com/envoy.config.listener.v3.Listener"
-	ClusterType  = "type.googleapis.com/envoy.config.cluster.v3.Cluster"
-	EndpointType = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
 )
 
 // MaxMembers is the most members that a client accepts.
@@ -60,28 +51,10 @@ type Snapshot struct {
 	Members []Member
 }
 
-// Resource is an encoded xDS resource.
-type Resource struct {
-	// Version is a hash of the body, so replicas that agree give the same one.
-	Version string
-	// Body must not be changed.
-	Body *anypb.Any
-}
-
-// Encode encodes a resource deterministically and derives its version.
-func Encode(m proto.Message) (Resource, error) {
-	body := &anypb.Any{}
-	if err := anypb.MarshalFrom(body, m, proto.MarshalOptions{Deterministic: true}); err != nil {
-		return Resource{}, fmt.Errorf("encoding %s: %w", proto.MessageName(m), err)
-	}
-	sum := sha256.Sum256(body.GetValue())
-	return Resource{Version: hex.EncodeToString(sum[:8]), Body: body}, nil
-}
-
 // pack wraps a message that this package built. Only invalid UTF-8 could make
 // that fail, and the builders replace it.
 func pack(m proto.Message) *anypb.Any {
-	r, err := Encode(m)
+	r, err := xdsproto.Encode(m)
 	if err != nil {
 		panic(err)
 	}

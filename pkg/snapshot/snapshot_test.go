@@ -9,6 +9,7 @@ import (
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
@@ -40,7 +41,7 @@ func TestRoundTrip(t *testing.T) {
 
 func TestVersionFollowsContentAlone(t *testing.T) {
 	version := func(s snapshot.Snapshot) string {
-		r, err := snapshot.Encode(s.LoadAssignment())
+		r, err := xdsproto.Encode(s.LoadAssignment())
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -37,6 +37,9 @@ func overhead(b *bench) {
 		envoySidecar: c.Config(cluster.Envoy(b, "--xds-server", x.Address, "--id", id).Address),
 		proxy:        c.Config(cluster.Proxy(b, "--xds-server", x.Address, "--id", id).Address),
 		balanced:     cluster.Balance(b, c.Config(first.Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: id}).Config(),
+		control:      c.Config(first.Address),
+		naive:        cluster.Balance(b, c.Config(first.Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: id, AllowStaleReads: true}).Config(),
+		alone:        cluster.Balance(b, c.Config(first.Address), clientlb.Options{}).Config(),
 	}
 	namespace := c.Namespace(b)
 	_, err := first.Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "small"}}, metav1.CreateOptions{})

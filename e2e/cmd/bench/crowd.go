@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/internal/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -76,8 +77,8 @@ func (c *crowd) follow(conn net.Conn, id string) error {
 	}
 	// A run sends and receives too little to need any flow control.
 	err = errors.Join(err, framer.WriteSettings(), framer.WriteHeaders(http2.HeadersFrameParam{StreamID: 1, BlockFragment: block.Bytes(), EndHeaders: true}),
-		send(&adsv3.DiscoveryRequest{Node: &corev3.Node{Id: id}, TypeUrl: snapshot.ClusterType, ResourceNames: names}),
-		send(&adsv3.DiscoveryRequest{TypeUrl: snapshot.EndpointType, ResourceNames: names}))
+		send(&adsv3.DiscoveryRequest{Node: &corev3.Node{Id: id}, TypeUrl: xdsproto.ClusterType, ResourceNames: names}),
+		send(&adsv3.DiscoveryRequest{TypeUrl: xdsproto.EndpointType, ResourceNames: names}))
 
 	var received []byte
 	for err == nil {
@@ -98,7 +99,7 @@ func (c *crowd) follow(conn net.Conn, id string) error {
 		// A gRPC message follows a flag and its length.
 		for err == nil && len(received) >= 5 && len(received) >= 5+int(binary.BigEndian.Uint32(received[1:])) {
 			end, resp := 5+binary.BigEndian.Uint32(received[1:]), &adsv3.DiscoveryResponse{}
-			if err = proto.Unmarshal(received[5:end], resp); resp.GetTypeUrl() == snapshot.EndpointType && len(resp.GetResources()) == 1 {
+			if err = proto.Unmarshal(received[5:end], resp); resp.GetTypeUrl() == xdsproto.EndpointType && len(resp.GetResources()) == 1 {
 				c.last.Store(time.Now().UnixNano())
 				c.updates.Add(1)
 			}

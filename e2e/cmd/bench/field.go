@@ -14,6 +14,7 @@ import (
 // The contenders.
 const (
 	plain        = "client-go"
+	control      = "client-go again"
 	guide        = "HAProxy, guide"
 	tuned        = "HAProxy, tuned"
 	nginx        = "nginx"
@@ -27,7 +28,7 @@ const (
 	apilb        = "apilb"
 )
 
-var contenderOrder = []string{plain, guide, tuned, nginx, envoyStatic, envoySidecar, proxy, naive, alone, balanced, stock, apilb}
+var contenderOrder = []string{plain, control, guide, tuned, nginx, envoyStatic, envoySidecar, proxy, naive, alone, balanced, stock, apilb}
 
 // field is all the contenders, on one cluster.
 type field struct {

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/internal/process"
 	"github.com/apilb/apilb/internal/serving"
 	"github.com/apilb/apilb/internal/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -86,7 +87,7 @@ func scaleServer(t cluster.T, role, address string) {
 	var publish func(snapshot.Snapshot) error
 	var serve func()
 	if role == apilb {
-		xdsserver.TuneGC()
+		process.CollectEarly()
 		xds := xdsserver.New(20000, logr.Discard())
 		publish = func(s snapshot.Snapshot) error { _, err := xds.Publish(s); return err }
 		serve = func() {

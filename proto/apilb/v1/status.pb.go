@@ -30,7 +30,7 @@ const (
 	Health_HEALTH_UNSPECIFIED Health = 0
 	Health_HEALTH_HEALTHY     Health = 1
 	// It works, but far more slowly than its peers.
-	Health_HEALTH_SLOW Health = 2
+	Health_HEALTH_DEGRADED Health = 2
 	// It is dead, hung, unready or cut off from etcd.
 	Health_HEALTH_UNHEALTHY Health = 3
 )
@@ -40,13 +40,13 @@ var (
 	Health_name = map[int32]string{
 		0: "HEALTH_UNSPECIFIED",
 		1: "HEALTH_HEALTHY",
-		2: "HEALTH_SLOW",
+		2: "HEALTH_DEGRADED",
 		3: "HEALTH_UNHEALTHY",
 	}
 	Health_value = map[string]int32{
 		"HEALTH_UNSPECIFIED": 0,
 		"HEALTH_HEALTHY":     1,
-		"HEALTH_SLOW":        2,
+		"HEALTH_DEGRADED":    2,
 		"HEALTH_UNHEALTHY":   3,
 	}
 )
@@ -276,7 +276,8 @@ type ServerStatus struct {
 	Draining bool `protobuf:"varint,8,opt,name=draining,proto3" json:"draining,omitempty"`
 	// The weight in the policy.
 	OperatorWeight uint32 `protobuf:"varint,9,opt,name=operator_weight,json=operatorWeight,proto3" json:"operator_weight,omitempty"`
-	// The weight given to clients, after slow start and feedback.
+	// The weight given to clients, after slow start and feedback. It is in
+	// hundredths of operator_weight's unit.
 	Weight uint32 `protobuf:"varint,10,opt,name=weight,proto3" json:"weight,omitempty"`
 	// The usual time of the probe's consistent read.
 	Latency *durationpb.Duration `protobuf:"bytes,11,opt,name=latency,proto3" json:"latency,omitempty"`
@@ -572,11 +573,11 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\n" +
 	"up_to_date\x18\x05 \x01(\bR\bupToDate\x12\x1c\n" +
 	"\trejection\x18\x06 \x01(\tR\trejection\x128\n" +
-	"\tconnected\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tconnected*[\n" +
+	"\tconnected\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tconnected*_\n" +
 	"\x06Health\x12\x16\n" +
 	"\x12HEALTH_UNSPECIFIED\x10\x00\x12\x12\n" +
-	"\x0eHEALTH_HEALTHY\x10\x01\x12\x0f\n" +
-	"\vHEALTH_SLOW\x10\x02\x12\x14\n" +
+	"\x0eHEALTH_HEALTHY\x10\x01\x12\x13\n" +
+	"\x0fHEALTH_DEGRADED\x10\x02\x12\x14\n" +
 	"\x10HEALTH_UNHEALTHY\x10\x032Z\n" +
 	"\rStatusService\x12I\n" +
 	"\tGetStatus\x12\x1a.apilb.v1.GetStatusRequest\x1a\x1b.apilb.v1.GetStatusResponse\"\x03\x90\x02\x01B7Z5github.com/apilb/apilb/proto/apilb/v1;apilbv1b\x06proto3"

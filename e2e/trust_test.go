@@ -1,4 +1,4 @@
-package trust
+package e2e
 
 import (
 	"context"
@@ -14,14 +14,16 @@ import (
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/trust"
 )
 
-// This pins what siblings rely on in client-go: the names of its holders, and when it reloads a CA.
+// This pins what package trust relies on in a client-go that reloads its CA, as
+// the root module's does not: the names of its holders, and when it reloads.
 func TestAdvertisedServersFollowTheCAFile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		old, rotated := testpki.NewCA("old"), testpki.NewCA("new")
 		caFile, _ := old.Write(t.TempDir(), "ca")
-		serving := rotated.Config(rotated.Issue("apiserver", SharedName))
+		serving := rotated.Config(rotated.Issue("apiserver", trust.SharedName))
 		serving.SessionTicketsDisabled = true
 		next, err := rest.TransportFor(&rest.Config{
 			TLSClientConfig: rest.TLSClientConfig{CAFile: caFile},
@@ -41,15 +43,15 @@ func TestAdvertisedServersFollowTheCAFile(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		route := NewRoute(next, address.Server{Scheme: "https", HostPort: "127.0.0.1:1"})
+		route := trust.NewRoute(next, address.Server{Scheme: "https", HostPort: "127.0.0.1:1"})
 		get := func() error {
-			resp, err := route.RoundTrip(Target{Origin: Advertised}, func() (*http.Request, error) { return http.NewRequest(http.MethodGet, "https://192.0.2.1:1", nil) })
+			resp, err := route.RoundTrip(trust.Target{Origin: trust.Advertised}, func() (*http.Request, error) { return http.NewRequest(http.MethodGet, "https://192.0.2.1:1", nil) })
 			if err == nil {
 				resp.Body.Close()
 			}
 			return err
 		}
-		if err := get(); !Refused(err) {
+		if err := get(); !trust.Refused(err) {
 			t.Errorf("before the rotation: %v", err)
 		}
 		if err := os.WriteFile(caFile, rotated.Cert, 0o600); err != nil {

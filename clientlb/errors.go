@@ -1,0 +1,40 @@
+package clientlb
+
+import (
+	"errors"
+	"fmt"
+)
+
+// OutcomeUnknownError ends a write whose server failed after the write may have
+// been sent. It may or may not have been applied, and was not sent again.
+type OutcomeUnknownError struct {
+	// Method is the request's HTTP method.
+	Method string
+	// Server is the host and port that it was sent to.
+	Server string
+	// Err is how the server failed.
+	Err error
+}
+
+func outcomeUnknown(method, server string, cause error) error {
+	return &OutcomeUnknownError{Method: method, Server: server, Err: cause}
+}
+
+// Error names the server and the cause, and says what to do.
+func (e *OutcomeUnknownError) Error() string {
+	return fmt.Sprintf("outcome unknown: apiserver %s failed during a %s, which may or may not have been applied; "+
+		"read the object before trying again: %v", e.Server, e.Method, e.Err)
+}
+
+// Unwrap returns Err.
+func (e *OutcomeUnknownError) Unwrap() error { return e.Err }
+
+// IsOutcomeUnknown reports whether err is or wraps an *OutcomeUnknownError.
+// Read the object to learn what happened, or repeat the write if that is harmless.
+//
+// False does not prove that a write was not applied: the caller's own timeout
+// or cancellation comes back as it does in plain client-go.
+func IsOutcomeUnknown(err error) bool {
+	_, is := errors.AsType[*OutcomeUnknownError](err)
+	return is
+}

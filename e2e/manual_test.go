@@ -1,0 +1,102 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/programs"
+)
+
+// reader follows pages of the manual word for word, in a home folder of their own.
+type reader struct {
+	cluster *cluster.Cluster
+	home    string
+}
+
+func newReader(t *testing.T, c *cluster.Cluster) reader {
+	r := reader{c, cluster.Dir(t)}
+	c.ServeAdvertised(t)
+	cluster.Must(t, os.Mkdir(filepath.Join(r.home, ".kube"), 0o700))
+	r.write(t, ".kube/config", must(os.ReadFile(c.Kubeconfig(t)))(t))
+	// The reader's module takes apilb from this checkout.
+	r.write(t, "go.mod", fmt.Appendf(nil, "module example.com/pods\n\ngo 1.26.0\n\nreplace github.com/apilb/apilb => %q\n", programs.Root()))
+	r.write(t, "go.sum", read(t, "go.sum"))
+	return r
+}
+
+func read(t *testing.T, path string) []byte {
+	return must(os.ReadFile(filepath.Join(programs.Root(), path)))(t)
+}
+
+func (r reader) write(t *testing.T, name string, text []byte) {
+	cluster.Must(t, os.WriteFile(filepath.Join(r.home, name), text, 0o600))
+}
+
+// shell returns the command line for a script. Go keeps its caches, which have
+// all that it needs, since there is no network here.
+func (r reader) shell(script string) []string {
+	const prelude = `export GOPATH="$(go env GOPATH)" GOMODCACHE="$(go env GOMODCACHE)" GOCACHE="$(go env GOCACHE)" GOPROXY=off GOSUMDB=off GOWORK=off
+export HOME="$1" PATH="$3:$PATH" GOFLAGS="-buildvcs=false -race=$4"
+unset KUBECONFIG APILB_XDS_BOOTSTRAP MAKEFLAGS
+checkout=$2
+make() { command make -C "$checkout" BIN="$HOME/bin" "$@"; }
+cd
+`
+	return []string{"sh", "-ec", prelude + script, "sh", r.home, programs.Root(), filepath.Dir(programs.Path(programs.Kubectl)), fmt.Sprint(programs.Race)}
+}
+
+var (
+	codeBlock = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
+	makeTest  = regexp.MustCompile(`(?m)^make test\b.*\n`)
+)
+
+// follow runs every block of a page, and returns what they printed and the last of them.
+func (r reader) follow(t *testing.T, page string) (out, last string) {
+	for _, block := range codeBlock.FindAllStringSubmatch(string(read(t, page)), -1) {
+		language, text := block[1], block[2]
+		command, background := strings.CutSuffix(text, " &\n")
+		switch {
+		case language == "go":
+			r.write(t, "main.go", []byte(text))
+		case language != "sh":
+			t.Fatalf("%s has a block that cannot be run:\n%s", page, text)
+		case background:
+			server := cluster.Spawn(t, "xds-server", r.shell("exec "+command)...)
+			server.Await(t, "finds the apiservers", func() error {
+				return cluster.Expect(strings.Count(server.Log(), `"health": "healthy"`) >= len(r.cluster.Servers), "its log is %s", server.Log())
+			})
+		default:
+			// make test is what runs this test.
+			last = makeTest.ReplaceAllString(text, "")
+			out += cluster.Command(t, r.shell(last)...).OK(t)
+		}
+	}
+	return out, last
+}
+
+func TestTheManualWordForWord(t *testing.T) {
+	c := shared(t)
+	r := newReader(t, c)
+	t.Run("getting started", func(t *testing.T) {
+		out, _ := r.follow(t, "docs/getting-started.md")
+		contains(t, out, "[pass] xds-server answers", "kube-system", " drained\n", " undrained\n")
+	})
+	t.Run("README", func(t *testing.T) {
+		out, last := r.follow(t, "README.md")
+		contains(t, out, "SUMMARY", c.Servers[2].Advertised, " pods, from https://")
+		if !slices.Contains(strings.Split(string(read(t, ".ci/run")), "\n"), "make test") {
+			t.Error("CI does not run the README's test command")
+		}
+
+		c.Servers[0].Kill()
+		if out = cluster.Command(t, r.shell(last)...).OK(t); !strings.Contains(out, " pods, from https://") || strings.Contains(out, c.Servers[0].Advertised) {
+			t.Errorf("without the kubeconfig's server, the example printed %q", out)
+		}
+	})
+}

@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/kubeconfig"
+)
+
+// apiTimeout bounds a short command's requests, unless --request-timeout does.
+const apiTimeout = 15 * time.Second
+
+// clusterFlags say how to reach the cluster, as kubectl's do.
+type clusterFlags struct {
+	path       string
+	overrides  clientcmd.ConfigOverrides
+	addressMap map[string]string
+}
+
+// addChoice adds only the flags that choose a cluster.
+func (f *clusterFlags) addChoice(flags *pflag.FlagSet) {
+	flags.StringVar(&f.path, "kubeconfig", "", "Path of the kubeconfig. Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.")
+	flags.StringVar(&f.overrides.CurrentContext, "context", "", "The kubeconfig context to use.")
+}
+
+func (f *clusterFlags) add(flags *pflag.FlagSet) {
+	f.addChoice(flags)
+	flags.StringVarP(&f.overrides.ClusterInfo.Server, "server", "s", "", "Use this apiserver alone, in place of those in the kubeconfig.")
+	flags.StringVar(&f.overrides.AuthInfo.Impersonate, "as", "", "User to impersonate.")
+	flags.StringVar(&f.overrides.Timeout, "request-timeout", "", "How long to wait for one request to the cluster, such as 30s.")
+	addAddressMap(flags, &f.addressMap)
+}
+
+func addAddressMap(flags *pflag.FlagSet, into *map[string]string) {
+	flags.StringToStringVar(into, "address-map", nil, "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
+}
+
+func addNamespace(flags *pflag.FlagSet, into *string) {
+	flags.StringVarP(into, "namespace", "n", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
+}
+
+func (f *clusterFlags) clientConfig() clientcmd.ClientConfig {
+	return kubeconfig.Load(f.path, &f.overrides)
+}
+
+func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*clientlb.Balancer, error) {
+	if _, err := parseAddressMap(f.addressMap); err != nil {
+		return nil, err
+	}
+	options.AddressMap = f.addressMap
+	return clientlb.NewFromClientConfig(ctx, f.clientConfig(), options)
+}
+
+func parseAddressMap(entries map[string]string) (address.Map, error) {
+	m, err := address.NewMap(entries)
+	if err != nil {
+		return nil, fmt.Errorf("--address-map: %w", err)
+	}
+	return m, nil
+}
+
+// connect returns a balanced client for a short command, and what closes it.
+func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func(), error) {
+	lb, err := f.balance(cmd.Context(), clientlb.Options{Logger: logr.New(&notices{out: cmd.ErrOrStderr()})})
+	if err != nil {
+		return nil, nil, err
+	}
+	config := lb.Config()
+	config.Timeout = cmp.Or(config.Timeout, apiTimeout)
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, nil, errors.Join(err, lb.Close())
+	}
+	return client, func() { lb.Close() }, nil
+}

@@ -1,0 +1,106 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+)
+
+// ListWatcher is a typed client for one resource.
+type ListWatcher[L runtime.Object] interface {
+	List(context.Context, metav1.ListOptions) (L, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+}
+
+// Follower calls OnChange with all the objects that match, once they are first
+// known and after each change.
+type Follower[T runtime.Object] struct {
+	// Example is an empty object of the type.
+	Example        T
+	Fields, Labels string
+	// Trim, if set, drops what is not needed before an object is stored.
+	Trim     func(T) T
+	OnChange func([]T)
+	// OnError gets each failure to list.
+	OnError func(error)
+}
+
+// Follow runs a follower until ctx ends. Its retries come at least every two
+// seconds, where an informer's would back off to a minute, so that the control
+// plane is back as soon as the cluster is.
+func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f Follower[T]) {
+	selected := func(o metav1.ListOptions) metav1.ListOptions {
+		o.FieldSelector, o.LabelSelector = f.Fields, f.Labels
+		return o
+	}
+	source := &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
+			return client.List(ctx, selected(o))
+		},
+		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
+			w, err := client.Watch(ctx, selected(o))
+			if err != nil {
+				// Hiding the cause leaves the retry to the loop below.
+				return nil, fmt.Errorf("watch: %s", err.Error())
+			}
+			return w, nil
+		},
+	}
+	s := &store[T]{follower: f, objects: map[string]T{}}
+	// The reflector would log each error again.
+	quiet := klog.NewContext(ctx, klog.FromContext(ctx).V(4))
+	reflector := cache.NewReflector(source, f.Example, s, 0)
+	wait.JitterUntilWithContext(quiet, func(ctx context.Context) {
+		if err := reflector.ListAndWatchWithContext(ctx); err != nil && ctx.Err() == nil {
+			f.OnError(err)
+		}
+	}, time.Second, 1, true)
+}
+
+// store is a reflector's store that reports each change.
+type store[T runtime.Object] struct {
+	follower Follower[T]
+	mu       sync.Mutex
+	objects  map[string]T
+}
+
+func (s *store[T]) change(reset, keep bool, objects ...any) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if reset {
+		clear(s.objects)
+	}
+	for _, object := range objects {
+		key, err := cache.MetaNamespaceKeyFunc(object)
+		if err != nil {
+			return err
+		}
+		if delete(s.objects, key); keep {
+			typed := object.(T)
+			if s.follower.Trim != nil {
+				typed = s.follower.Trim(typed)
+			}
+			s.objects[key] = typed
+		}
+	}
+	all := make([]T, 0, len(s.objects))
+	for _, object := range s.objects {
+		all = append(all, object)
+	}
+	s.follower.OnChange(all)
+	return nil
+}
+
+func (s *store[T]) Add(object any) error                  { return s.change(false, true, object) }
+func (s *store[T]) Update(object any) error               { return s.change(false, true, object) }
+func (s *store[T]) Delete(object any) error               { return s.change(false, false, object) }
+func (s *store[T]) Replace(objects []any, _ string) error { return s.change(true, true, objects...) }
+func (s *store[T]) Resync() error                         { return nil }

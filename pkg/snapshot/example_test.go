@@ -1,0 +1,27 @@
+package snapshot_test
+
+import (
+	"fmt"
+
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+// Members come back from the EDS resource in order of address.
+func ExampleSnapshot_LoadAssignment() {
+	s := snapshot.Snapshot{Name: snapshot.APIServers, Members: []snapshot.Member{
+		{Address: "192.0.2.2:6443", Endpoint: balancer.Endpoint{Name: "cp-2", Weight: 2, Health: balancer.Draining}},
+		{Address: "192.0.2.1:6443", Endpoint: balancer.Endpoint{Name: "cp-1", Weight: 1}},
+	}}
+
+	members, err := snapshot.ParseLoadAssignment(s.LoadAssignment())
+	if err != nil {
+		fmt.Println(err)
+	}
+	for _, m := range members {
+		fmt.Println(m.Name, m.Address, m.Weight, m.Health)
+	}
+	// Output:
+	// cp-1 192.0.2.1:6443 1 healthy
+	// cp-2 192.0.2.2:6443 2 draining
+}
