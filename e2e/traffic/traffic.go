@@ -16,8 +16,7 @@ import (
 )
 
 const (
-	stampName  = "stamp"
-	stampEvery = 200 * time.Millisecond
+	stampName = "stamp"
 	// Timeout ends each read and write.
 	Timeout = 10 * time.Second
 	// maxRun stops the traffic by itself if nothing else does.
@@ -41,7 +40,10 @@ type Run struct {
 
 // Start stamps an object five times a second. It writes straight to etcd, so
 // that no apiserver's fault holds the stamps up.
-func Start(t cluster.T, c *cluster.Cluster) *Run {
+func Start(t cluster.T, c *cluster.Cluster) *Run { return StartEvery(t, c, 200*time.Millisecond) }
+
+// StartEvery is Start with another time between stamps.
+func StartEvery(t cluster.T, c *cluster.Cluster, stampEvery time.Duration) *Run {
 	r := &Run{t: t, cluster: c, Namespace: c.Namespace(t)}
 	r.ctx, r.stop = context.WithTimeout(t.Context(), maxRun)
 	t.Cleanup(r.halt)

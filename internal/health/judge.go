@@ -232,10 +232,10 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 		if j.resumed.After(since) {
 			since = j.resumed
 		}
-		graced := r.Health == balancer.Healthy && now.Before(j.cluster[i].graceEnds)
+		graced := (r.Health == balancer.Healthy || r.Excused) && now.Before(j.cluster[i].graceEnds)
+		// Nor do latencies from a stall compare.
 		if graced && j.checks[i].Timed {
-			// Nor do latencies from a stall compare.
-			r.slowSince = time.Time{}
+			best = 0
 		}
 		if !c.pending.IsZero() && !graced && now.Sub(since) > max(minSilence, 4*best) && j.passedSince(i, since) {
 			return balancer.Unhealthy, j.checks[i].Name + " is not answered", true

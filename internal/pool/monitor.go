@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // Pinger checks one server. It returns None if the server is ready, and Silent
@@ -34,11 +36,12 @@ const (
 	quiet = 280 * time.Millisecond
 
 	// minPatience is how long a ping may go unanswered before the server is
-	// Suspect. It grows with latency and after a false alarm, up to maxPatience.
+	// Suspect. It grows with latency, up to maxPatience.
 	minPatience = 170 * time.Millisecond
 	maxPatience = time.Second
-	// alarmHalfLife is how fast a false alarm is forgotten.
-	alarmHalfLife = 30 * time.Second
+	// wariness is how long a false alarm counts. It shows that this machine or
+	// the cluster is busy, which a fleet that pings and moves would make worse.
+	wariness = 30 * time.Second
 	// confirm is how much longer the silence must last before writes are given up.
 	confirm = 1500 * time.Millisecond
 	// pingTimeout outlasts the two seconds that /readyz waits for etcd.
@@ -55,8 +58,6 @@ type schedule struct {
 	pinger   Pinger
 	urgency  Urgency
 	lastPing time.Duration
-	// alarm is the time that a ping took when it raised a false alarm at alarmAt.
-	alarm, alarmAt time.Duration
 }
 
 // Check asks for a ping. The pinger may be nil, to use that of the newest user.
@@ -146,15 +147,19 @@ func (s *Server) plan() (wait time.Duration, busy, forgotten bool) {
 		s.urgency = 0
 		return idlePing, true, false
 	}
+	gaps := [...]time.Duration{Routinely: idlePing, Soon: busyPing, Now: urgentPing}
+	if s.waryLocked() {
+		gaps[Soon], gaps[Now] = idlePing, busyPing
+	}
 	if busy {
-		gap := idlePing
+		gap := gaps[Routinely]
 		if s.events.Load() >= busyEvents {
-			gap = busyPing
+			gap = gaps[Soon]
 		}
 		due = max(max(time.Duration(s.fresh.Load()), busySince)+quiet, s.lastPing+gap)
 	}
 	if s.urgency != 0 {
-		due = min(due, s.lastPing+[...]time.Duration{Routinely: idlePing, Soon: busyPing, Now: urgentPing}[s.urgency])
+		due = min(due, s.lastPing+gaps[s.urgency])
 	}
 	switch s.fault {
 	case None:
@@ -179,11 +184,12 @@ func (s *Server) ping() {
 	pinger, patience, start := s.pinger, s.patienceLocked(), p.now()
 	s.lastPing, s.urgency = start, 0
 	p.mu.Unlock()
+	known := s.heard.Load() != 0
 	s.events.Store(0)
 	s.stale.Store(0)
 	if pinger == nil {
 		// Only time can clear a server that cannot be asked.
-		s.judge(pingResult{}, start)
+		s.judge(pingResult{}, start, false)
 		return
 	}
 
@@ -200,7 +206,7 @@ func (s *Server) ping() {
 		fault Fault
 	}{{patience, Suspect}, {confirm, Silent}, {pingTimeout - confirm, Silent}} {
 		if result, answered := await(results, stage.wait); answered {
-			s.judge(result, start)
+			s.judge(result, start, known)
 			return
 		}
 		if time.Duration(s.heard.Load()) < start {
@@ -229,7 +235,8 @@ func await(results <-chan pingResult, period time.Duration) (pingResult, bool) {
 	}
 }
 
-func (s *Server) judge(result pingResult, start time.Duration) {
+// judge takes a ping's result. known means that the server had answered before, so that the ping needed no handshake.
+func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 	p := s.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -244,8 +251,8 @@ func (s *Server) judge(result pingResult, start time.Duration) {
 	default:
 		s.vetted.Store(true)
 		s.heard.Store(int64(now))
-		if s.fault == Suspect && now-start > minPatience {
-			s.alarm, s.alarmAt = now-start, now
+		if s.fault <= Suspect && now-start > max(minPatience, 4*s.Load.Latency()) && known {
+			p.falseAlarm = now
 		}
 		if now >= s.holdUntil {
 			s.setFaultLocked(None, "")
@@ -256,11 +263,24 @@ func (s *Server) judge(result pingResult, start time.Duration) {
 	}
 }
 
+// waryLocked reports whether the client should distrust its own suspicion of the
+// server: it has lately been wrong, or already suspects another, and nobody else agrees.
+func (s *Server) waryLocked() bool {
+	if s.listing.Load().member.Health == balancer.Unhealthy {
+		return false
+	}
+	for _, other := range s.pool.servers {
+		if other != s && other.fault == Suspect {
+			return true
+		}
+	}
+	return s.pool.now()-s.pool.falseAlarm < wariness
+}
+
 func (s *Server) patienceLocked() time.Duration {
-	if s.heard.Load() == 0 {
-		// Nothing is known of the path, and the ping must shake hands first.
+	// If nothing has been heard, the ping must shake hands first, on a path that is unknown.
+	if s.heard.Load() == 0 || s.waryLocked() {
 		return maxPatience
 	}
-	alarm := 2 * s.alarm >> ((s.pool.now() - s.alarmAt) / alarmHalfLife)
-	return min(max(minPatience, 4*s.Load.Latency(), alarm), maxPatience)
+	return min(max(minPatience, 4*s.Load.Latency()), maxPatience)
 }

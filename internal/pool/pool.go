@@ -51,6 +51,8 @@ type Pool struct {
 	mu       sync.Mutex // also guards each Server's judgement
 	snapshot snapshot.Snapshot
 	servers  map[string]*Server // by address, with those that have been withdrawn
+	// falseAlarm is when a server last passed a ping that it had been late with.
+	falseAlarm time.Duration
 }
 
 // view is immutable. Its servers are in the order of the picker's indexes.
@@ -109,7 +111,9 @@ func (p *Pool) Update(next snapshot.Snapshot) {
 				p.running.Go(s.monitor)
 			}
 		}
-		s.listing.Store(l)
+		if s.listing.Swap(l).member.Health != l.member.Health {
+			s.nudge()
+		}
 		s.withdrawn = 0
 	}
 	p.publishLocked()

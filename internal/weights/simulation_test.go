@@ -199,7 +199,7 @@ func TestABurstOfLatencyCostsNoWeight(t *testing.T) {
 		}
 		return 3 * time.Millisecond
 	}
-	if f.run(80 * time.Second); f.weights[f.servers[0].Name] != 100*scale {
+	if f.run(80 * time.Second); f.weights[f.servers[0].Name] != 100*Scale {
 		t.Errorf("the weights are %v", f.weights)
 	}
 }

@@ -38,8 +38,6 @@ func overhead(b *bench) {
 		proxy:        c.Config(cluster.Proxy(b, "--xds-server", x.Address, "--id", id).Address),
 		balanced:     cluster.Balance(b, c.Config(first.Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: id}).Config(),
 		control:      c.Config(first.Address),
-		naive:        cluster.Balance(b, c.Config(first.Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: id, AllowStaleReads: true}).Config(),
-		alone:        cluster.Balance(b, c.Config(first.Address), clientlb.Options{}).Config(),
 	}
 	namespace := c.Namespace(b)
 	_, err := first.Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "small"}}, metav1.CreateOptions{})
@@ -50,7 +48,7 @@ func overhead(b *bench) {
 	for name, config := range configs {
 		names, clients[name] = append(names, name), coreclient.NewForConfigOrDie(config).ConfigMaps(namespace)
 	}
-	for range 300 {
+	for range 600 {
 		rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
 		for _, name := range names {
 			for range 10 {
