@@ -81,5 +81,5 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&o.Servers, "apiserver-endpoints", o.Servers,
 		"Comma-separated apiserver URLs to balance over when no control plane has named any.")
 	flags.Var(&o.Affinity, "apiserver-affinity",
-		"How to choose among apiservers: one of "+balancer.AffinityChoices+". Defaults to what the control plane says.")
+		"How to choose among apiservers: one of "+balancer.AffinityChoices()+". Defaults to what the control plane says.")
 }

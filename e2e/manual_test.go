@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/e2e/sandbox"
 )
 
 // reader follows pages of the manual word for word, in a home folder of their own.
@@ -42,7 +44,7 @@ func (r reader) write(t *testing.T, name string, text []byte) {
 // all that it needs, since there is no network here.
 func (r reader) shell(script string) []string {
 	const prelude = `export GOPATH="$(go env GOPATH)" GOMODCACHE="$(go env GOMODCACHE)" GOCACHE="$(go env GOCACHE)" GOPROXY=off GOSUMDB=off GOWORK=off
-export HOME="$1" PATH="$3:$PATH" GOFLAGS="-buildvcs=false -race=$4"
+export HOME="$1" PATH="$3:$PATH" GOFLAGS="-buildvcs=false -race=$4 -ldflags=-w"
 unset KUBECONFIG APILB_XDS_BOOTSTRAP MAKEFLAGS
 checkout=$2
 make() { command make -C "$checkout" BIN="$HOME/bin" "$@"; }
@@ -99,4 +101,24 @@ func TestTheManualWordForWord(t *testing.T) {
 			t.Errorf("without the kubeconfig's server, the example printed %q", out)
 		}
 	})
+}
+
+func TestTheManualsOperator(t *testing.T) {
+	if !sandbox.Inside() {
+		cluster.Lacks(t, "the manager's metrics port is fixed, so it needs a network namespace")
+	}
+	c := shared(t)
+	_, section, _ := strings.Cut(string(read(t, "docs/go-clients.md")), "## A controller-runtime operator")
+	source, program := cluster.File(t, "main.go", []byte(codeBlock.FindStringSubmatch(section)[2])), filepath.Join(cluster.Dir(t), "operator")
+	cluster.Command(t, "go", "build", fmt.Sprint("-race=", programs.Race), "-ldflags=-s -w", "-o", program, source).OK(t)
+
+	operator := cluster.Spawn(t, "operator", program, "--kubeconfig", c.Kubeconfig(t), "--xds-bootstrap", c.XDS(t).Bootstrap)
+	operator.AwaitPort(t, "127.0.0.1:8080")
+	operator.Await(t, "shows the balancer among its metrics", func() error {
+		text, err := fetch(http.DefaultClient, "http://127.0.0.1:8080/metrics")
+		return cluster.Expect(strings.Contains(text, fmt.Sprintf("apilb_client_server_healthy{server=%q} 1", c.Servers[2].Address)), "they are %s (%v)", text, err)
+	})
+	if code := operator.Stop(t); code != 0 {
+		t.Errorf("SIGTERM gave exit code %d:\n%s", code, operator.Log())
+	}
 }

@@ -50,7 +50,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.context, "context", "", "The kubeconfig context to use.")
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:18000", "Address for xDS, the status page, /metrics, /livez and /readyz.")
 	flags.StringVar(&o.advertise, "advertise-address", "", "Host, or host and port, at which clients reach this replica. Replicas that set it tell clients of each other.")
-	flags.Var(&o.affinity, "affinity", "Affinity of clients that set no affinity, unless the policy sets one: one of "+balancer.AffinityChoices+".")
+	flags.Var(&o.affinity, "affinity", "Affinity of clients that set no affinity, unless the policy sets one: one of "+balancer.AffinityChoices()+".")
 	flags.StringToStringVar(&o.addressMap, "address-map", nil, "Rewrites advertised addresses, for probes and for clients: ADVERTISED=REACHABLE, each a host or a host and port.")
 	flags.StringVar(&o.namespace, "namespace", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
 	flags.StringVar(&o.stateFile, "state-file", "", "File in which to keep the last members, to start from when the kubeconfig's server is down.")

@@ -68,7 +68,7 @@ func runCommand() *cobra.Command {
 	cmd.Flags().SetInterspersed(false)
 	cluster.add(cmd.Flags())
 	options.AddFlags(cmd.Flags())
-	complete(cmd, "apiserver-affinity", balancer.AffinityChoices)
+	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
 	return cmd
 }
 

@@ -179,7 +179,7 @@ func (j *Judge) judge(r *record, now time.Time) {
 	}
 	if health >= r.Health {
 		r.betterSince = time.Time{}
-	} else if !r.Since.IsZero() && !r.shared && j.anyHealthy() {
+	} else if !r.Since.IsZero() && !r.Excused && j.anyHealthy() {
 		r.betterSince = cmp.Or(r.betterSince, now)
 		if rise := min(firstRise<<(2*min(max(r.falls-1, 0), 3)), maxRise); now.Sub(r.betterSince) < rise {
 			r.Reason = fmt.Sprintf("recovering: must pass its checks for %v", rise)

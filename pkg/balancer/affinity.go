@@ -24,14 +24,14 @@ const (
 	AffinityResource Affinity = "resource"
 )
 
-// AffinityChoices lists the modes, for help texts and errors.
-const AffinityChoices = "client, none, local, resource"
+// AffinityChoices lists the modes, with commas, for help texts and errors.
+func AffinityChoices() string { return "client, none, local, resource" }
 
 // ParseAffinity reads a mode in any letter case. Blank text gives the zero value.
 func ParseAffinity(text string) (Affinity, error) {
 	a := Affinity(strings.ToLower(strings.TrimSpace(text)))
 	if !slices.Contains([]Affinity{"", AffinityClient, AffinityNone, AffinityLocal, AffinityResource}, a) {
-		return "", fmt.Errorf("unknown affinity %q: choose one of %s", text, AffinityChoices)
+		return "", fmt.Errorf("unknown affinity %q: choose one of %s", text, AffinityChoices())
 	}
 	return a, nil
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // Nearness counts only among the healthiest servers.
-func ExamplePicker_local() {
+func ExamplePicker() {
 	endpoints := []balancer.Endpoint{
 		{Name: "on my node", Node: "cp-1", Zone: "a", Health: balancer.Unhealthy},
 		{Name: "in my zone", Node: "cp-2", Zone: "a"},

@@ -151,15 +151,3 @@ func TestParseAffinity(t *testing.T) {
 		t.Errorf("got %v, want the choices", err)
 	}
 }
-
-func ExamplePicker() {
-	endpoints := []balancer.Endpoint{
-		{Name: "10.0.0.1:6443", Zone: "a", Health: balancer.Unhealthy},
-		{Name: "10.0.0.2:6443", Zone: "a"},
-		{Name: "10.0.0.3:6443", Zone: "b"},
-	}
-	picker := balancer.NewPicker(endpoints, balancer.AffinityLocal, balancer.Client{ID: "node-7/kubelet", Zone: "a"})
-	i, _ := picker.Pick(balancer.Request{})
-	fmt.Println(endpoints[i].Name)
-	// Output: 10.0.0.2:6443
-}

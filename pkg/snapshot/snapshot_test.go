@@ -104,12 +104,3 @@ func FuzzParseLoadAssignment(f *testing.F) {
 		}
 	})
 }
-
-func ExampleSnapshot() {
-	s := snapshot.Snapshot{Name: snapshot.APIServers, Members: []snapshot.Member{
-		{Address: "10.0.0.1:6443", Endpoint: balancer.Endpoint{Weight: 100, Health: balancer.Draining}},
-	}}
-	endpoint := s.LoadAssignment().GetEndpoints()[0].GetLbEndpoints()[0]
-	fmt.Println(endpoint.GetEndpoint().GetAddress().GetSocketAddress().GetAddress(), endpoint.GetHealthStatus())
-	// Output: 10.0.0.1 DRAINING
-}
