@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -35,6 +36,23 @@ func TestAReadSurvivesItsServer(t *testing.T) {
 			}
 		})
 	}
+}
+
+// In an overloaded cluster, verdicts change faster than a read is answered.
+func TestAReadThatAVerdictCutOffGetsAnotherRound(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	cutOff := make(chan struct{})
+	once := sync.OnceFunc(func() { close(cutOff) })
+	r.a.setReady(hang)
+	r.a.set(func(w http.ResponseWriter, req *http.Request) { hang(w, req); once() })
+	for _, f := range []*fake{r.b, r.c} {
+		f.set(func(w http.ResponseWriter, req *http.Request) {
+			f.set(reply(http.StatusOK, object("1")))
+			<-cutOff
+			abort(w, req)
+		})
+	}
+	r.expect(podPath, object("1"))
 }
 
 func TestOneLogLineForAFailover(t *testing.T) {

@@ -30,7 +30,7 @@ type Server struct {
 	standing atomic.Uint32 // Standing
 
 	// Moments, on the pool's clock.
-	used, heard, fresh atomic.Int64
+	used, heard, fresh, abandoned atomic.Int64
 	// events counts fresh answers since the last ping.
 	events atomic.Int64
 	// stale counts answers since the last fresh one.

@@ -57,10 +57,19 @@ func (s *Server) standingLocked(best balancer.Health) Standing {
 	}
 }
 
+// AbandonedSince reports whether the server's work was given up at any time from
+// just before start. Its connections may have been closed under other work too.
+func (s *Server) AbandonedSince(start time.Time) bool {
+	return s.Standing() >= Abandon || time.Duration(s.abandoned.Load()) > start.Sub(s.pool.epoch)-time.Second
+}
+
 // standLocked sets the server's standing, and tells its users.
 func (s *Server) standLocked(best balancer.Health) {
 	now := s.standingLocked(best)
 	was := Standing(s.standing.Swap(uint32(now))) //nolint:gosec // Stored from a Standing.
+	if max(was, now) >= Abandon {
+		s.abandoned.Store(int64(s.pool.now()))
+	}
 
 	s.usersMu.Lock()
 	inUse := len(s.users) > 0 || s.pool.now()-time.Duration(s.used.Load()) < recentUse

@@ -61,6 +61,8 @@ type attempt struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	trace  httptrace.ClientTrace
+	// finished belongs to the attempt's race, if it has one.
+	finished bool
 
 	mu   sync.Mutex
 	conn net.Conn

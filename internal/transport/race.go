@@ -36,8 +36,11 @@ type outcome struct {
 	asAsked bool
 }
 
+// extraRounds is how often a race may start over.
+const extraRounds = 2
+
 // race gets one answer to a request that is safe to repeat. It tries each
-// server at most once. A lane tries servers one after another: the caller's
+// server at most once in a round. A lane tries servers one after another: the caller's
 // goroutine is the first lane, and each hedge is another.
 type race struct {
 	*call
@@ -56,6 +59,7 @@ type race struct {
 	few     [3]*attempt
 	backed  []*attempt // those for which a hedge was started
 	paid    int
+	rounds  int
 	settled bool
 	best    outcome
 }
@@ -175,7 +179,7 @@ func (r *race) finish(out outcome) *attempt {
 	if r.prefers(out) {
 		r.best = out
 	}
-	if slices.Contains(r.backed, out.attempt) && r.lanes > 1 {
+	if out.attempt.finished = true; slices.Contains(r.backed, out.attempt) && r.runningLocked() {
 		return nil
 	}
 	limit := balancer.Dead
@@ -184,10 +188,25 @@ func (r *race) finish(out outcome) *attempt {
 		limit = max(r.best.attempt.server.Health(), balancer.Standby)
 	}
 	a := r.nextLocked(limit, out.grade == refused)
+	if a == nil && r.wrongedLocked() {
+		r.tried, r.backed, r.rounds = nil, nil, r.rounds+1
+		a = r.nextLocked(balancer.Dead, false)
+	}
 	if a != nil {
 		r.balancer.Counters.Retries.Add(1)
 	}
 	return a
+}
+
+func (r *race) runningLocked() bool {
+	return slices.ContainsFunc(r.tried, func(a *attempt) bool { return !a.finished })
+}
+
+// wrongedLocked reports whether a round is over with no response, and one of the
+// client's own verdicts may be why. A wrong verdict must never fail a read.
+func (r *race) wrongedLocked() bool {
+	return r.best.resp == nil && r.rounds < extraRounds && !r.runningLocked() && r.ctx.Err() == nil && !r.givenUp() &&
+		slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.server.AbandonedSince(a.start) })
 }
 
 // prefers reports whether a failure would serve the caller better than the best so far.

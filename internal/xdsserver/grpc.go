@@ -34,8 +34,9 @@ func ServerOptions() []grpc.ServerOption {
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		// Each connection owns a read buffer, and nearly all requests are tiny.
 		grpc.ReadBufferSize(512),
-		// In a broadcast, thousands of connections hold a write buffer at once.
-		grpc.WriteBufferSize(2 << 10),
+		// In a broadcast, every connection would hold a write buffer at once.
+		// Package serving joins the pieces of each frame instead.
+		grpc.WriteBufferSize(0),
 		// Fixed windows spare each connection the pings that estimate its bandwidth.
 		grpc.StaticStreamWindowSize(64 << 10),
 		grpc.StaticConnWindowSize(64 << 10),
