@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -72,7 +73,8 @@ func dial(ctx context.Context, config *rest.Config, namespace, pod string, port 
 	}
 	overSPDY := spdy.NewDialer(upgrader, &http.Client{Transport: transport}, http.MethodPost, target)
 	session, _, err := portforward.NewFallbackDialer(overWebSocket, overSPDY, func(err error) bool {
-		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
+		// From 0.36 on, client-go's error has the same words but a type in a module that older ones lack.
+		return strings.Contains(err.Error(), "unable to upgrade streaming request") || httpstream.IsHTTPSProxyError(err)
 	}).Dial(portforward.PortForwardProtocolV1Name)
 	if err != nil {
 		return nil, err
