@@ -14,11 +14,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-
-	_ "github.com/apilb/apilb/clientlb"
-	_ "github.com/apilb/apilb/etcdlb"
-	_ "github.com/apilb/apilb/pkg/balancer"
-	_ "github.com/apilb/apilb/pkg/snapshot"
 )
 
 const module = "github.com/apilb/apilb/"
@@ -82,6 +77,10 @@ func TestGoAPIStays(t *testing.T) {
 	var lines []string
 	for entry := range strings.Lines(string(out)) {
 		path, export, _ := strings.Cut(strings.TrimSpace(entry), " ")
+		// Go runs a test again only if something that the test itself read has changed.
+		if _, err := os.ReadDir("../" + strings.TrimPrefix(path, module)); err != nil {
+			t.Fatal(err)
+		}
 		pkg, err := importer.ForCompiler(token.NewFileSet(), "gc", func(string) (io.ReadCloser, error) { return os.Open(export) }).Import(path)
 		if err != nil {
 			t.Fatal(err)

@@ -53,6 +53,9 @@ func prepare() error {
 		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB); err != nil {
 			return err
 		}
+		if err := programs.FetchModuleGraph(); err != nil {
+			return err
+		}
 		// Without one of these, only the tests that need it fail.
 		for _, name := range []programs.Name{programs.ControllerManager, programs.Scheduler, programs.Python, programs.Helm, programs.Chromium} {
 			if err := programs.Require(name); err != nil {

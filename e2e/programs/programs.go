@@ -54,6 +54,9 @@ func Require(names ...Name) error {
 	return nil
 }
 
+// FetchModuleGraph downloads the go.mod files that "go get" reads in a module that imports ours.
+func FetchModuleGraph() error { return run(Root(), "go", "mod", "graph") }
+
 // Path returns where a required program is, or "".
 func Path(name Name) string { return os.Getenv(name.variable()) }
 

@@ -39,7 +39,7 @@ func (f *xdsFlags) follow(cluster *clusterFlags) error {
 		return nil
 	}
 	resolved, err := kubeconfig.Resolve(cluster.clientConfig())
-	if err != nil && (cluster.path != "" || cluster.overrides.CurrentContext != "") {
+	if err != nil && (cluster.path != "" || cluster.overrides.CurrentContext != "" || os.Getenv("KUBECONFIG") != "") {
 		return err
 	}
 	f.bootstrap = resolved.XDSBootstrap

@@ -79,7 +79,7 @@ type record struct {
 	slowSince, betterSince time.Time
 	falls                  int
 	lastFall               time.Time
-	// shared means that the last fall came while no member was passing some check.
+	// shared means that it fell during a stall of all the members that is not over.
 	shared bool
 }
 
@@ -166,6 +166,7 @@ func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
 	verdicts := make(map[string]Verdict, len(j.members))
 	for name, r := range j.members {
 		j.judge(r, now)
+		r.shared = r.shared && j.stalled(now)
 		r.Excused = r.shared && r.Health == balancer.Unhealthy && j.excuses(r, now)
 		verdicts[name] = r.Verdict
 	}
@@ -187,11 +188,11 @@ func (j *Judge) judge(r *record, now time.Time) {
 		}
 	}
 	if health > balancer.Healthy && r.Health == balancer.Healthy {
+		if now.Sub(r.lastFall) > flapMemory {
+			r.falls = 0
+		}
 		// What befalls all the servers is no flapping of this one.
-		if r.shared = slices.ContainsFunc(j.cluster, func(c clusterRecord) bool { return c.stalled(now) }); !r.shared {
-			if now.Sub(r.lastFall) > flapMemory {
-				r.falls = 0
-			}
+		if r.shared = j.stalled(now); !r.shared {
 			r.falls, r.lastFall = r.falls+1, now
 		}
 	}
@@ -202,6 +203,10 @@ func (j *Judge) judge(r *record, now time.Time) {
 		r.Health, r.Since, r.betterSince = health, now, time.Time{}
 	}
 	r.Reason = reason
+}
+
+func (j *Judge) stalled(now time.Time) bool {
+	return slices.ContainsFunc(j.cluster, func(c clusterRecord) bool { return c.stalled(now) })
 }
 
 // excuses reports whether all the server's trouble is a silence that the others share.

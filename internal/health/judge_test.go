@@ -104,7 +104,11 @@ func TestAnUnevenRecoveryFromAStallOfAllMovesNobody(t *testing.T) {
 		if _, last := w.run(1500 * time.Millisecond); last != balancer.Unhealthy {
 			t.Errorf("a server that did not follow the others out of a stall of %v is %s", lasts, last)
 		}
-		w.delay["a"], w.delay["c"] = 0, 0
+		w.delay["b"] = time.Hour
+		if _, last := w.run(2 * time.Second); last != balancer.Unhealthy {
+			t.Errorf("a later stall made a server that was already down %s", last)
+		}
+		w.delay = map[string]time.Duration{"a": 0, "b": 0, "c": 0}
 		if _, last := w.run(1500 * time.Millisecond); last != balancer.Healthy {
 			t.Errorf("the stalls were held against it: it is %s", last)
 		}

@@ -148,13 +148,14 @@ func (s *Server) plan() (wait time.Duration, busy, forgotten bool) {
 		return idlePing, true, false
 	}
 	gaps := [...]time.Duration{Routinely: idlePing, Soon: busyPing, Now: urgentPing}
-	if s.waryLocked() {
-		gaps[Soon], gaps[Now] = idlePing, busyPing
+	wary := s.waryLocked()
+	if wary {
+		gaps[Now] = busyPing
 	}
 	if busy {
-		gap := gaps[Routinely]
-		if s.events.Load() >= busyEvents {
-			gap = gaps[Soon]
+		gap := idlePing
+		if s.events.Load() >= busyEvents && !wary {
+			gap = busyPing
 		}
 		due = max(max(time.Duration(s.fresh.Load()), busySince)+quiet, s.lastPing+gap)
 	}

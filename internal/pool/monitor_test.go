@@ -78,6 +78,13 @@ func TestAFalseAlarmMakesAClientWaryForAWhile(t *testing.T) {
 			t.Errorf("after a calm time, a late ping gave standing %d", got)
 		}
 
+		// Work that is overdue, such as a write, gets its ping all the same.
+		before = w.pings.Load()
+		w.Overdue(time.Now())
+		if time.Sleep(busyPing); w.pings.Load() == before {
+			t.Error("overdue work got no ping")
+		}
+
 		// Wariness does not delay what the control plane confirms.
 		p.Update(members(balancer.Unhealthy))
 		if got := w.fallSilent(time.Hour, 2500*time.Millisecond); got != Gone {
