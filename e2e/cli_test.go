@@ -141,7 +141,7 @@ func TestStatusPageInABrowser(t *testing.T) {
 	}
 	for i, id := range ids {
 		options := clientlb.Options{Bootstrap: x.Bootstrap, ID: id, Affinity: affinities[1-i%2]}
-		run.Add("page", cluster.Balance(t, c.Config(c.Servers[0].Address), options).Config(), traffic.Mix{ReadEvery: 40 * time.Millisecond})
+		run.Add("page", cluster.Balance(t, c.Config(c.Servers[0].Address), options).Config(), traffic.Mix{ReadEvery: 40 * time.Millisecond, ClosedLoop: true})
 	}
 	x.AwaitStatus(t, "has load", func(s *status) bool { return server(s, c.Servers[0]).GetRequestRate() > 0 })
 

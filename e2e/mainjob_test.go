@@ -21,7 +21,7 @@ import (
 func TestMainJob(t *testing.T) {
 	c := shared(t)
 	x, run := c.XDS(t, "--affinity=none"), traffic.Start(t, c)
-	reads := traffic.Mix{ReadEvery: 50 * time.Millisecond, NoInformer: true}
+	reads := traffic.Mix{ReadEvery: 50 * time.Millisecond, NoInformer: true, ClosedLoop: true}
 	// Envoy balances connections, so its client makes a new one for each request.
 	viaEnvoy := c.Config(cluster.Envoy(t, "--xds-server", x.Address, "--id", "node-1").Address)
 	viaEnvoy.Wrap(func(next http.RoundTripper) http.RoundTripper {

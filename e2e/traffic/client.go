@@ -25,6 +25,9 @@ type Mix struct {
 	// CachedOf10 is how many of ten reads have resourceVersion=0.
 	CachedOf10 int
 	NoInformer bool
+	// ClosedLoop makes each request wait for the last. A test with a high rate
+	// needs it, or a slow machine falls ever further behind.
+	ClosedLoop bool
 	// ClassicList makes the informer list and then watch, instead of streaming its list.
 	ClassicList bool
 }
@@ -91,7 +94,7 @@ func (n noteServer) RoundTrip(req *http.Request) (*http.Response, error) {
 	return resp, err
 }
 
-// Add starts a client. It is open loop: a request that stalls does not delay the next.
+// Add starts a client. Unless the mix says otherwise, a request that stalls does not delay the next.
 func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	config = rest.CopyConfig(config)
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return noteServer{next} })
@@ -106,7 +109,12 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	}
 	loop := func(period time.Duration, do func(context.Context, *Op) error) {
 		delay := phase(period)
-		r.running.Go(func() { every(r.ctx, delay, period, func() { r.running.Go(func() { c.perform(r.ctx, do) }) }) })
+		perform := func() { c.perform(r.ctx, do) }
+		start := func() { r.running.Go(perform) }
+		if mix.ClosedLoop {
+			start = perform
+		}
+		r.running.Go(func() { every(r.ctx, delay, period, start) })
 	}
 	if mix.ReadEvery > 0 {
 		loop(mix.ReadEvery, c.read)
