@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -101,16 +102,24 @@ func TestCachedReadsNeverGoBackInTime(t *testing.T) {
 	c := shared(t)
 	run := traffic.Start(t, c)
 	groups := everyKind(t, c, c.XDS(t), run, traffic.Cached)
-	naive := optionsOn(c, nil, c.Servers[0], c.Servers[1])
-	naive.AllowStaleReads = true
-	run.Add("naive", cluster.Balance(t, c.Config(c.Servers[0].Address), naive).Config(), traffic.Cached)
-	c.Servers[1].EtcdLink.Delay(1500 * time.Millisecond)
-	cluster.Sleep(t, 2*time.Second)
+	// This one has no guard, and no verdict that could steer it past the server that lags.
+	naive := c.Config(c.Servers[0].Address)
+	dial := naive.Dial
+	naive.ServerName, naive.Dial = cluster.SharedName, func(ctx context.Context, network, address string) (net.Conn, error) {
+		if conn, err := dial(ctx, network, address); err == nil {
+			return conn, nil
+		}
+		return dial(ctx, network, c.Servers[1].Address)
+	}
+	run.Add("naive", naive, traffic.Cached)
+	heal := cluster.LoseEtcd.Inject(t, c.Servers[1])
+	cluster.Sleep(t, time.Second)
+	run.Await()
 	c.Servers[0].Kill()
 	// This one starts on the server that lags.
 	run.Add("late", on(t, c, nil, c.Servers[1]).Config(), traffic.Cached)
 	run.Await()
-	c.Servers[1].EtcdLink.Delay(0)
+	heal()
 	h := run.Finish()
 	h.Keeps(t, append(groups, "late")...)
 	if h.Judge("naive").Backwards == 0 {
