@@ -61,8 +61,8 @@ type attempt struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	trace  httptrace.ClientTrace
-	// finished belongs to the attempt's race, if it has one.
-	finished bool
+	// These belong to the attempt's race, if it has one. An extra attempt was paid for from the budget.
+	extra, finished bool
 
 	mu   sync.Mutex
 	conn net.Conn

@@ -98,6 +98,7 @@ func (r *race) nextLocked(limit balancer.Health, pay bool) *attempt {
 		r.paid++
 	}
 	a := r.newAttempt(r.ctx, s)
+	a.extra = pay
 	r.tried = append(r.tried, a)
 	return a
 }
@@ -128,7 +129,10 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 	})
 	after, known := r.balancer.usual.overdue(r.kind)
 	overdue := r.balancer.alarms.set(a.start.Add(after), func() {
-		a.server.Overdue(a.start)
+		if !a.extra {
+			// An extra attempt that is late too says only that all are slow. If a third outruns it, that earns a ping.
+			a.server.Overdue(a.start)
+		}
 		switch {
 		case a.server.Health() >= balancer.Unhealthy:
 			r.hedge(a, false)
