@@ -238,8 +238,8 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 			since = j.resumed
 		}
 		graced := (r.Health == balancer.Healthy || r.Excused) && now.Before(j.cluster[i].graceEnds)
-		// Nor do latencies from a stall compare.
 		if graced && j.checks[i].Timed {
+			// Latencies from a stall do not compare.
 			best = 0
 		}
 		if !c.pending.IsZero() && !graced && now.Sub(since) > max(minSilence, 4*best) && j.passedSince(i, since) {

@@ -236,7 +236,7 @@ func await(results <-chan pingResult, period time.Duration) (pingResult, bool) {
 	}
 }
 
-// judge takes a ping's result. known means that the server had answered before, so that the ping needed no handshake.
+// judge takes a ping's result. known is false for the first contact with a server, which is always slow.
 func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 	p := s.pool
 	p.mu.Lock()
