@@ -241,6 +241,26 @@ func TestAWatchThatCannotBeResumedEndsAsAReflectorNeeds(t *testing.T) {
 	r.expect(podsPath+"?watch=true&resourceVersion=5", gone)
 }
 
+func TestAWatchGoesToAServerThatIsSittingOutItsHoldRatherThanRelist(t *testing.T) {
+	for _, recovered := range []bool{true, false} {
+		r := newRig(t, clientlb.Options{})
+		r.a.setReady(reply(500, "[-]etcd failed"))
+		r.a.set(reply(500, ""))
+		eventually(t, "the client gives the server up", func() bool {
+			_, _ = r.do(http.MethodGet, podPath, nil)
+			return len(r.logged("no_storage")) > 0
+		})
+		want := `{"type":"ERROR","object":{"code":410}}` + "\n"
+		r.b.set(reply(200, want))
+		r.c.set(reply(200, want))
+		if r.a.set(reply(200, event("MODIFIED", "6"))); recovered {
+			r.a.setReady(reply(200, "ok"))
+			want = event("MODIFIED", "6")
+		}
+		r.expect(podsPath+"?watch=true&resourceVersion=5", want)
+	}
+}
+
 func TestATableIsSentNoBookmarkThatWouldTakeItsColumns(t *testing.T) {
 	f := newFake(t, "127.0.0.1")
 	r := open(t, configFor(f.URL), clientlb.Options{})

@@ -94,6 +94,19 @@ func (s *Server) Vet(ctx context.Context, pinger Pinger) bool {
 	return false
 }
 
+// Recheck pings a server that is held to be bad, and reports whether it passed
+// in time. It must still sit out its hold before it is picked by choice.
+func (s *Server) Recheck(ctx context.Context, pinger Pinger) bool {
+	s.pings.Add(1)
+	ctx, cancel := context.WithTimeout(ctx, maxPatience)
+	defer cancel()
+	fault, _ := pinger(ctx)
+	if fault == None {
+		s.judge(pingResult{}, s.pool.now(), false)
+	}
+	return fault == None
+}
+
 func (s *Server) offerLocked(pinger Pinger) {
 	if pinger != nil {
 		s.pinger = pinger

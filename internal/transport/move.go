@@ -130,7 +130,28 @@ func (w *watchBody) replace() bool {
 	}
 	// With a refusal in hand, a relist is better than waiting on a bad server.
 	moved, _ := w.move(func(s *pool.Server) bool { return len(w.refusedBy) > 0 && s.Health() >= balancer.Unhealthy })
-	return moved
+	return moved || len(w.refusedBy) > 0 && w.moveToRecovered()
+}
+
+// moveToRecovered tries the servers that have not refused the watch and pass a
+// ping now. A verdict outlasts its fault, and must not be the cause of a relist.
+func (w *watchBody) moveToRecovered() bool {
+	var asked []*pool.Server
+	for {
+		s := w.pick(func(s *pool.Server) bool { return slices.Contains(asked, s) || slices.Contains(w.refusedBy, s) })
+		if s == nil {
+			return false
+		}
+		asked = append(asked, s)
+		a := w.newAttempt(w.ctx, s)
+		passed := s.Recheck(a.ctx, a.Pinger())
+		if a.cancel(nil); !passed {
+			continue
+		}
+		if moved, _ := w.move(func(other *pool.Server) bool { return other != s }); moved {
+			return true
+		}
+	}
 }
 
 // move opens a new leg on a server that skip does not report and that can
