@@ -28,6 +28,7 @@ var errMemberDown = errors.New("the member is down or cut off from the quorum")
 
 // use is one call on one member. It is the member's user in the pool until end.
 type use struct {
+	cluster *etcdmember.Cluster
 	address string
 	// server is nil for a member that the pool does not know, such as a learner.
 	server *pool.Server
@@ -45,7 +46,7 @@ func (r *router) begin(ctx context.Context, address string, stream bool, leaveAt
 	if err != nil {
 		return nil, err
 	}
-	u := &use{address: address, conn: conn, stream: stream, leaveAt: leaveAt, release: conn.Hold(leaveAt == pool.Keep)}
+	u := &use{cluster: r.cluster, address: address, conn: conn, stream: stream, leaveAt: leaveAt, release: conn.Hold(leaveAt == pool.Keep)}
 	u.ctx, u.cancel = context.WithCancelCause(ctx)
 	u.server = r.pool.Pick(pool.Choice{Skip: func(s *pool.Server) bool { return s.Target().HostPort != address }})
 	if u.server != nil {
@@ -122,13 +123,19 @@ func (u *use) Reconsider(standing pool.Standing) {
 
 // Pinger implements pool.User.
 func (u *use) Pinger() pool.Pinger {
-	conn := u.conn
-	return func(ctx context.Context) (pool.Fault, string) {
+	cluster, own := u.cluster, u.server
+	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
+		conn, err := cluster.Conn(server.Target().HostPort)
+		if err != nil {
+			return faultOf(err), err.Error()
+		}
 		s, err := conn.Status(ctx)
 		switch {
 		case err != nil && ctx.Err() != nil:
-			// It may be the tunnel that is dead, and a new one may take another apiserver.
-			conn.Drop()
+			if server == own {
+				// It may be the tunnel that is dead, and a new one may take another apiserver.
+				conn.Drop()
+			}
 			return pool.Silent, ""
 		case err != nil:
 			return faultOf(err), err.Error()

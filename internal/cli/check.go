@@ -9,7 +9,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/check"
-	"github.com/apilb/apilb/internal/kubeconfig"
 )
 
 type checkOptions struct {
@@ -53,7 +52,7 @@ func checkCommand() *cobra.Command {
 func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	c := &o.checker
 	output, outputErr := parseOutput(o.output, "text", "json", "yaml")
-	resolved, configErr := kubeconfig.Resolve(o.cluster.clientConfig())
+	resolved, configErr := o.cluster.resolve()
 	_ = o.xds.follow(&o.cluster) // Its error is configErr.
 	var xdsErr, mapErr error
 	c.XDS, xdsErr = o.xds.config()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -27,6 +28,7 @@ type clusterFlags struct {
 	path       string
 	overrides  clientcmd.ConfigOverrides
 	addressMap map[string]string
+	resolved   func() (kubeconfig.Resolved, error)
 }
 
 // addChoice adds only the flags that choose a cluster.
@@ -53,6 +55,14 @@ func addNamespace(flags *pflag.FlagSet, into *string) {
 
 func (f *clusterFlags) clientConfig() clientcmd.ClientConfig {
 	return kubeconfig.Load(f.path, &f.overrides)
+}
+
+// resolve reads the kubeconfig, once.
+func (f *clusterFlags) resolve() (kubeconfig.Resolved, error) {
+	if f.resolved == nil {
+		f.resolved = sync.OnceValues(func() (kubeconfig.Resolved, error) { return kubeconfig.Resolve(f.clientConfig()) })
+	}
+	return f.resolved()
 }
 
 func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*clientlb.Balancer, error) {

@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/kubeconfig"
 )
 
 const defaultXDSServer = "127.0.0.1:18000"
@@ -38,7 +37,7 @@ func (f *xdsFlags) follow(cluster *clusterFlags) error {
 	if len(f.servers) > 0 || f.bootstrap != "" || f.creds != (bootstrap.Server{}) {
 		return nil
 	}
-	resolved, err := kubeconfig.Resolve(cluster.clientConfig())
+	resolved, err := cluster.resolve()
 	if err != nil && (cluster.path != "" || cluster.overrides.CurrentContext != "" || os.Getenv("KUBECONFIG") != "") {
 		return err
 	}

@@ -175,8 +175,9 @@ func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affi
 		inputs[i] = weights.Server{Name: s.Name, Operator: s.operator, Serving: s.Health == balancer.Healthy, Latency: s.verdict.Latency}
 		endpoints[i], names[s.Address] = &servers[i].Endpoint, s.Name
 	}
-	for name, weight := range p.weights.Weights(now, inputs) {
-		endpoints[slices.IndexFunc(endpoints, func(e *balancer.Endpoint) bool { return e.Name == name })].Weight = weight
+	byName := p.weights.Weights(now, inputs)
+	for _, e := range endpoints {
+		e.Weight, e.HashWeight = byName[e.Name].Weight, byName[e.Name].HashWeight
 	}
 	if now.Sub(p.observed) >= time.Second {
 		p.observed = now

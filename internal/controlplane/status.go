@@ -63,7 +63,7 @@ func (c *ControlPlane) describe(p *pipeline) []*apilbv1.ServerStatus {
 		status := &apilbv1.ServerStatus{
 			Name: s.Name, Address: s.Address, Node: s.Node, Zone: s.Zone, Leader: s.Leader,
 			Health: healthToProto(s.verdict.Health), Reason: s.verdict.Reason, Latency: durationpb.New(s.verdict.Latency),
-			Draining: s.draining, OperatorWeight: s.operator, Weight: s.Weight,
+			Draining: s.draining, OperatorWeight: s.operator, Weight: s.HashWeight,
 		}
 		if !s.verdict.Since.IsZero() {
 			status.Since = timestamppb.New(s.verdict.Since)

@@ -29,7 +29,10 @@ const (
 	pause = 250 * time.Millisecond
 	// grace is how long the others get to follow the first server that answers
 	// after all were silent. Judging them at once would send it the whole fleet.
+	// It is also how long the rest get to take in the clients of one that left.
 	grace = 3 * time.Second
+	// strainedSilence stands in for minSilence in that time. Sending those clients on would start a cascade.
+	strainedSilence = 2 * time.Second
 )
 
 // Verdict is the judgement on one server.
@@ -57,6 +60,9 @@ type Judge struct {
 	last, resumed time.Time
 	// cluster holds, for each check, how the members fare as a whole.
 	cluster []clusterRecord
+	// leaver is the last member to stop being healthy, and left is when it did.
+	leaver *record
+	left   time.Time
 }
 
 type clusterRecord struct {
@@ -107,7 +113,17 @@ func (j *Judge) Add(name string) {
 }
 
 // Remove forgets a member.
-func (j *Judge) Remove(name string) { delete(j.members, name) }
+func (j *Judge) Remove(name string) {
+	if r := j.members[name]; r != nil && r.Health == balancer.Healthy {
+		j.leaver, j.left = r, j.last
+	}
+	delete(j.members, name)
+}
+
+// strained reports whether, at a moment, a member was taking in the clients of another.
+func (j *Judge) strained(r *record, moment time.Time) bool {
+	return r != j.leaver && r.Health == balancer.Healthy && moment.After(j.left) && moment.Sub(j.left) < grace
+}
 
 func (j *Judge) tick(now time.Time) {
 	if !j.last.IsZero() && now.Sub(j.last) > pause {
@@ -188,6 +204,7 @@ func (j *Judge) judge(r *record, now time.Time) {
 		}
 	}
 	if health > balancer.Healthy && r.Health == balancer.Healthy {
+		j.leaver, j.left = r, now
 		if now.Sub(r.lastFall) > flapMemory {
 			r.falls = 0
 		}
@@ -242,12 +259,16 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 			// Latencies from a stall do not compare.
 			best = 0
 		}
-		if !c.pending.IsZero() && !graced && now.Sub(since) > max(minSilence, 4*best) && j.passedSince(i, since) {
+		patience := max(minSilence, 4*best)
+		if j.strained(r, since) {
+			patience = max(patience, strainedSilence)
+		}
+		if !c.pending.IsZero() && !graced && now.Sub(since) > patience && j.passedSince(i, since) {
 			return balancer.Unhealthy, j.checks[i].Name + " is not answered", true
 		}
 		known = known && !c.passed.IsZero()
 	}
-	if best == 0 || r.Latency <= max(slowFactor*best, best+slowMargin) {
+	if best == 0 || j.strained(r, now) || r.Latency <= max(slowFactor*best, best+slowMargin) {
 		r.slowSince = time.Time{}
 		return balancer.Healthy, "", known
 	}

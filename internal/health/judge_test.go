@@ -69,6 +69,21 @@ func TestVerdicts(t *testing.T) {
 		"all slow": {func(w *world) {
 			w.delay = map[string]time.Duration{"a": time.Second, "b": time.Second, "c": time.Second}
 		}, 20 * time.Second, balancer.Healthy},
+		"busy with the clients of one that died": {func(w *world) {
+			w.result["b"] = Result{Failure: "refused", Certain: true}
+			w.run(500 * time.Millisecond)
+			w.delay["a"] = 1500 * time.Millisecond
+		}, 2400 * time.Millisecond, balancer.Healthy},
+		"slow with the clients of one that was withdrawn": {func(w *world) {
+			w.Remove("b")
+			w.delay["a"] = 300 * time.Millisecond
+		}, 3 * time.Second, balancer.Healthy},
+		"hung after another died": {func(w *world) {
+			w.result["b"] = Result{Failure: "refused", Certain: true}
+			w.run(500 * time.Millisecond)
+			w.delay["a"] = time.Hour
+		}, 2400 * time.Millisecond, balancer.Unhealthy},
+		"hung together with another": {func(w *world) { w.delay["a"], w.delay["b"] = time.Hour, time.Hour }, time.Second, balancer.Unhealthy},
 		"the prober pauses": {func(w *world) {
 			w.delay["a"] = time.Hour
 			w.run(300 * time.Millisecond)

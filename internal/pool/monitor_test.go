@@ -15,14 +15,26 @@ import (
 type watcher struct {
 	*Server
 	delay atomic.Int64
+	// others holds the delays of the other servers, by address. It never changes.
+	others map[string]time.Duration
 }
+
+// refuses is the delay of a server that takes no connection.
+const refuses = -1
 
 func (*watcher) Reconsider(Standing) {}
 
 func (w *watcher) Pinger() Pinger {
-	return func(ctx context.Context) (Fault, string) {
+	return func(ctx context.Context, s *Server) (Fault, string) {
+		delay := time.Duration(w.delay.Load())
+		if s != w.Server {
+			delay = w.others[s.Target().HostPort]
+		}
+		if delay == refuses {
+			return Unreachable, "refused"
+		}
 		select {
-		case <-time.After(time.Duration(w.delay.Load())):
+		case <-time.After(delay):
 			return None, ""
 		case <-ctx.Done():
 			return Silent, ""
@@ -47,7 +59,8 @@ func (w *watcher) fallSilent(delay, lasts time.Duration) (worst Standing) {
 func members(first balancer.Health) snapshot.Snapshot {
 	return snapshot.Snapshot{Members: []snapshot.Member{
 		{Address: "a:1", Endpoint: balancer.Endpoint{Name: "a", Health: first}},
-		{Address: "b:1", Endpoint: balancer.Endpoint{Name: "b"}},
+		{Address: "b:1", Endpoint: balancer.Endpoint{Name: "b", Weight: 1 << 30}},
+		{Address: "c:1", Endpoint: balancer.Endpoint{Name: "c"}},
 	}}
 }
 

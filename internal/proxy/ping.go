@@ -18,13 +18,13 @@ const busyReads = 10
 
 // Pinger implements pool.User.
 func (l *link) Pinger() pool.Pinger {
-	ping, server, traffic := l.proxy.Ping, l.server, l.traffic
-	return func(ctx context.Context) (pool.Fault, string) {
+	ping, own, traffic := l.proxy.Ping, l.server, l.traffic
+	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
 		hostPort := server.Target().HostPort
 		switch {
 		case ping != nil:
 			return ping(ctx, hostPort)
-		case traffic.Swap(0) < busyReads && server.Health() < balancer.Unhealthy:
+		case server == own && traffic.Swap(0) < busyReads && server.Health() < balancer.Unhealthy:
 			// A poke leaves a line in the apiserver's log. An idle node relies on the push and on TCP keepalives.
 			return pool.None, ""
 		default:

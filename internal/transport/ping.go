@@ -30,8 +30,8 @@ func (a *attempt) Pinger() pool.Pinger {
 		// server. Ending it makes the caller open it again with a new one.
 		expired = func() { cancel(errExpired) }
 	}
-	route, server, answers := a.route, a.server, &a.balancer.readyz
-	return func(ctx context.Context) (pool.Fault, string) {
+	route, answers := a.route, &a.balancer.readyz
+	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
 		var conn net.Conn
 		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) { conn = info.Conn }})
 		target := server.Target()

@@ -20,7 +20,7 @@ type fleet struct {
 	servers []Server
 	rates   []float64
 	homes   []int
-	weights map[string]uint32
+	weights map[string]Weight
 	// latency gives a server's from its share of all requests.
 	latency func(server int, share float64) time.Duration
 	// moves counts changes of server, and peak the most in one second.
@@ -58,12 +58,12 @@ func (f *fleet) run(d time.Duration) {
 	}
 }
 
-func (f *fleet) place(weights map[string]uint32) {
+func (f *fleet) place(weights map[string]Weight) {
 	var endpoints []balancer.Endpoint
 	for _, s := range f.servers {
-		e := balancer.Endpoint{Name: s.Name, Weight: weights[s.Name]}
+		e := balancer.Endpoint{Name: s.Name, Weight: weights[s.Name].Weight, HashWeight: weights[s.Name].HashWeight}
 		if !s.Serving {
-			e.Health, weights[s.Name] = balancer.Unhealthy, 0
+			e.Health, weights[s.Name] = balancer.Unhealthy, Weight{}
 		}
 		endpoints = append(endpoints, e)
 	}
@@ -143,6 +143,22 @@ func TestOperatorWeightsGiveThoseShares(t *testing.T) {
 	}
 }
 
+func TestTheLoadCorrectionLeavesTheSharesOfNoneAlone(t *testing.T) {
+	f := newFleet(1, 300, 3, 0.5)
+	f.servers[0].Operator, f.servers[1].Operator, f.servers[2].Operator = 1, 2, 5
+	f.run(2 * time.Minute)
+	var corrected bool
+	for _, s := range f.servers {
+		w := f.weights[s.Name]
+		if corrected = corrected || w.HashWeight != w.Weight; w.Weight != s.Operator*Scale {
+			t.Errorf("weight %d has become %+v", s.Operator, w)
+		}
+	}
+	if !corrected {
+		t.Error("this fleet needed no correction, so it proves nothing")
+	}
+}
+
 func TestOverloadedServerLosesWeightAndRegainsIt(t *testing.T) {
 	f := newFleet(2, 1000, 3, 1)
 	// The first server queues steeply as it nears a capacity of 0.3.
@@ -199,7 +215,7 @@ func TestABurstOfLatencyCostsNoWeight(t *testing.T) {
 		}
 		return 3 * time.Millisecond
 	}
-	if f.run(80 * time.Second); f.weights[f.servers[0].Name] != 100*Scale {
+	if f.run(80 * time.Second); f.weights[f.servers[0].Name].Weight != 100*Scale {
 		t.Errorf("the weights are %v", f.weights)
 	}
 }

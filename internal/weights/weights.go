@@ -31,6 +31,14 @@ type Server struct {
 	Latency time.Duration
 }
 
+// Weight is a server's weight, in the fields of balancer.Endpoint.
+type Weight struct {
+	// Weight is the share that the server should get.
+	Weight uint32
+	// HashWeight is that with the correction for load.
+	HashWeight uint32
+}
+
 // Report is one client's request rate to one server.
 type Report struct {
 	Server string
@@ -60,12 +68,12 @@ type server struct {
 }
 
 // Weights takes the servers' state, and returns each one's weight by name.
-func (c *Controller) Weights(now time.Time, servers []Server) map[string]uint32 {
+func (c *Controller) Weights(now time.Time, servers []Server) map[string]Weight {
 	if c.started.IsZero() {
 		c.started = now
 	}
 	next := make(map[string]*server, len(servers))
-	weights := make(map[string]uint32, len(servers))
+	weights := make(map[string]Weight, len(servers))
 	for _, in := range servers {
 		in.Operator = max(in.Operator, 1)
 		s := c.servers[in.Name]
@@ -75,7 +83,7 @@ func (c *Controller) Weights(now time.Time, servers []Server) map[string]uint32 
 		}
 		c.follow(s, in, now)
 		next[in.Name] = s
-		weights[in.Name] = uint32(max(math.Round(Scale*s.target(now)*s.correction), 1))
+		weights[in.Name] = Weight{whole(s.target(now)), whole(s.target(now) * s.correction)}
 	}
 	if len(next) != len(c.servers) {
 		c.load.disturb(now)
@@ -83,6 +91,8 @@ func (c *Controller) Weights(now time.Time, servers []Server) map[string]uint32 
 	c.servers = next
 	return weights
 }
+
+func whole(weight float64) uint32 { return uint32(max(math.Round(Scale*weight), 1)) }
 
 func (c *Controller) follow(s *server, in Server, now time.Time) {
 	// A replica that has just started takes the cluster as it finds it, so as to agree with the others.

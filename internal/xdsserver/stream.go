@@ -84,18 +84,26 @@ func (st *stream) nextLocked() (*response, error) {
 			continue
 		}
 		r, err := s.response(key, &resources)
-		if err == nil {
-			for i, version := range current {
-				if k == clusterKind && sub.sent[i] != "" && sub.sent[i] != version {
-					// Envoy warms a changed cluster until it gets its endpoints again.
-					st.subs[endpointKind].sent[i] = ""
-				}
-			}
-			sub.sent, sub.nonce, sub.unacked, sub.owed = current, r.nonce, true, false
+		if err != nil {
+			return nil, err
 		}
-		return r, err
+		if k == clusterKind {
+			st.resendEndpointsLocked(current)
+		}
+		sub.sent, sub.nonce, sub.unacked, sub.owed = current, r.nonce, true, false
+		return r, nil
 	}
 	return nil, nil
+}
+
+// resendEndpointsLocked marks as unsent the endpoints of the clusters that are
+// about to change. Envoy warms a changed cluster until it gets them again.
+func (st *stream) resendEndpointsLocked(next versions) {
+	for i, sent := range st.subs[clusterKind].sent {
+		if sent != "" && sent != next[i] {
+			st.subs[endpointKind].sent[i] = ""
+		}
+	}
 }
 
 // flush sends what is due. It returns at once if another goroutine is at it.

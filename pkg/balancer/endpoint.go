@@ -40,6 +40,9 @@ type Endpoint struct {
 	Name string
 	// Weight is the server's share, relative to the others. Zero counts as one.
 	Weight uint32
+	// HashWeight, if not zero, stands in for Weight where a client's ID is hashed.
+	// It makes up for the luck of that hash, in which AffinityNone has no part.
+	HashWeight uint32
 	// Health is the server's rank.
 	Health Health
 	// Node and Zone place the server for AffinityLocal. Empty matches nothing.

@@ -45,6 +45,9 @@ func NewPicker(endpoints []Endpoint, affinity Affinity, client Client) *Picker {
 	p := &Picker{affinity: affinity, client: hash(client.ID)}
 	for i, e := range endpoints {
 		next := entry{Endpoint: e, hash: hash(e.Name), weight: float64(max(e.Weight, 1))}
+		if affinity != AffinityNone && e.HashWeight != 0 {
+			next.weight = float64(e.HashWeight)
+		}
 		if affinity == AffinityLocal {
 			next.distance = distance(e, client)
 		}

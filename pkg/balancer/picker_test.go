@@ -49,6 +49,25 @@ func TestSharesFollowWeights(t *testing.T) {
 	})
 }
 
+func TestHashWeightPlacesOnlyHashedClients(t *testing.T) {
+	endpoints := []balancer.Endpoint{{Name: "a", Weight: 1, HashWeight: 3}, {Name: "b", Weight: 3, HashWeight: 1}}
+	for _, mode := range modes {
+		const clients = 3000
+		share, want := 0.0, 0.75
+		if mode == balancer.AffinityNone {
+			want = 0.25
+		}
+		for n := range clients {
+			if choose(endpoints, mode, n) == "a" {
+				share += 1.0 / clients
+			}
+		}
+		if math.Abs(share-want) > 0.03 {
+			t.Errorf("%s: a has %.3f, want %.2f", mode, share, want)
+		}
+	}
+}
+
 func TestAChangeMovesOnlyTheClientsItMust(t *testing.T) {
 	eachSeed(t, func(t *testing.T, random *rand.Rand, mode balancer.Affinity, endpoints []balancer.Endpoint) {
 		victim := random.IntN(len(endpoints))

@@ -76,6 +76,7 @@ func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
 		Endpoint: balancer.Endpoint{
 			Name:         cmp.Or(extra.GetName(), hostPort),
 			Weight:       max(endpoint.GetLoadBalancingWeight().GetValue(), 1),
+			HashWeight:   extra.GetHashWeight(),
 			Health:       parseHealth(endpoint.GetHealthStatus()),
 			Node:         extra.GetNode(),
 			Zone:         extra.GetZone(),

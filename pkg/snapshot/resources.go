@@ -76,7 +76,7 @@ func lbEndpoint(m Member) *endpointv3.LbEndpoint {
 		LoadBalancingWeight: wrapperspb.UInt32(max(m.Weight, 1)),
 		Metadata: metadata(&apilbv1.EndpointMetadata{
 			Name: xdsproto.Text(m.Name), Node: xdsproto.Text(m.Node), Zone: xdsproto.Text(m.Zone), SpillPercent: m.SpillPercent,
-			Reason: xdsproto.Text(m.Reason), Leader: m.Leader,
+			Reason: xdsproto.Text(m.Reason), Leader: m.Leader, HashWeight: m.HashWeight,
 		}),
 	}
 }

@@ -55,7 +55,7 @@ func (s Sidecar) LoadAssignment() *endpointv3.ClusterLoadAssignment {
 	for _, i := range s.order {
 		m := s.members[i]
 		// Leaving out what Envoy has no use for spares it most updates.
-		m.Reason, m.SpillPercent = "", 0
+		m.Reason, m.SpillPercent, m.HashWeight = "", 0, 0
 		if !s.spread {
 			m.Weight = 1
 		}

@@ -18,7 +18,7 @@ func sample() snapshot.Snapshot {
 	return snapshot.Snapshot{Name: snapshot.APIServers, Affinity: balancer.AffinityLocal, Members: []snapshot.Member{
 		{Address: "10.0.0.1:6443", Endpoint: balancer.Endpoint{Name: "a", Weight: 1, Node: "n", Zone: "z", SpillPercent: 5}, Leader: true},
 		{Address: "10.0.0.2:6443", Endpoint: balancer.Endpoint{Name: "b", Weight: 2}},
-		{Address: "10.0.0.3:6443", Endpoint: balancer.Endpoint{Name: "c", Weight: 3, Health: balancer.Draining}},
+		{Address: "10.0.0.3:6443", Endpoint: balancer.Endpoint{Name: "c", Weight: 3, HashWeight: 7, Health: balancer.Draining}},
 		{Address: "[fd00::4]:6443", Endpoint: balancer.Endpoint{Name: "d", Weight: 4, Health: balancer.Unhealthy}, Reason: "why"},
 	}}
 }

@@ -15,7 +15,12 @@ import (
 )
 
 func affinityScenarios() []scenario {
-	return []scenario{{"spread", "affinity", spread}, {"heavy-client", "affinity", heavyClient}, {"weights", "affinity", weighted}}
+	return []scenario{
+		{"spread", "affinity", spread},
+		{"all-pause", "affinity", allPause},
+		{"heavy-client", "affinity", heavyClient},
+		{"weights", "affinity", weighted},
+	}
 }
 
 // fleet starts clients whose IDs are left to chance, as a real fleet's are.
@@ -61,27 +66,66 @@ func spread(b *bench) {
 	b.figures = append(b.figures, f)
 
 	// The calm minutes start here, and overlap the wait for the watches.
-	homes, moved := map[*clientlb.Balancer]string{}, map[*clientlb.Balancer]bool{}
+	moves := newMoves(clients)
 	calm := time.Now()
-	watchUntil := func(end time.Time) {
-		for ; time.Now().Before(end); cluster.Sleep(b, 100*time.Millisecond) {
-			for _, lb := range clients {
-				home := lb.Status().Preferred
-				if was, known := homes[lb]; known && was != home {
-					moved[lb] = true
-				}
-				homes[lb] = home
-			}
-		}
-	}
-	watchUntil(rolled.Add(3 * time.Minute))
+	moves.watch(b, time.Until(rolled.Add(3*time.Minute)))
 	b.solo("busiest ÷ mean watches, three minutes later", busiestWatches(b, c), 1.15)
-	watchUntil(calm.Add(10 * time.Minute))
-	b.solo("clients that changed server in ten calm minutes, %", 100*float64(len(moved))/float64(len(clients)), 0.99)
+	moves.watch(b, time.Until(calm.Add(10*time.Minute)))
+	b.solo("clients that changed server in ten calm minutes, %", moves.percent(), 0.99)
 	h = run.Finish()
 	b.solo("relists", float64(h.Judge(balanced).Relists), 0)
 	h.Keeps(b, balanced)
 }
+
+// allPause stops all the apiservers at once, as a host that they share does when it is busy.
+func allPause(b *bench) {
+	c := b.cluster()
+	run := traffic.StartEvery(b, c, 2*time.Second)
+	clients := fleet(b, c, c.XDS(b), run, 300, traffic.Mix{ReadEvery: 2 * time.Second})
+	run.Await()
+	// By then the weights have settled, and the clients are no longer wary from their own start.
+	cluster.Sleep(b, 40*time.Second)
+	moves, from := newMoves(clients), time.Now()
+	var resumes []func()
+	for _, s := range c.Servers {
+		resumes = append(resumes, s.Hang())
+	}
+	moves.watch(b, time.Second)
+	for _, resume := range resumes {
+		resume()
+	}
+	moves.watch(b, 10*time.Second)
+	h := run.Finish()
+	b.note("clients that changed server, %", moves.percent())
+	b.note(slowestRead, slowest(h.Between(balanced, from, h.End)))
+	h.Keeps(b, balanced)
+}
+
+// moves notes which clients have preferred another server than at the start, however briefly.
+type moves struct {
+	homes map[*clientlb.Balancer]string
+	moved map[*clientlb.Balancer]bool
+}
+
+func newMoves(clients []*clientlb.Balancer) moves {
+	m := moves{homes: map[*clientlb.Balancer]string{}, moved: map[*clientlb.Balancer]bool{}}
+	for _, lb := range clients {
+		m.homes[lb] = lb.Status().Preferred
+	}
+	return m
+}
+
+func (m moves) watch(t cluster.T, d time.Duration) {
+	for end := time.Now().Add(d); time.Now().Before(end); cluster.Sleep(t, 100*time.Millisecond) {
+		for lb, home := range m.homes {
+			if lb.Status().Preferred != home {
+				m.moved[lb] = true
+			}
+		}
+	}
+}
+
+func (m moves) percent() float64 { return 100 * float64(len(m.moved)) / float64(len(m.homes)) }
 
 var openWatches = regexp.MustCompile(`(?m)^apiserver_longrunning_requests\{[^}]*resource="configmaps"[^}]*verb="WATCH"[^}]*\} (\d+)`)
 

@@ -104,9 +104,12 @@ func measure(t cluster.T, chosen []scenario, runs int, save string) {
 	for run := range runs {
 		for _, s := range chosen {
 			fmt.Fprintf(os.Stderr, "==> %s (run %d of %d)\n", s.name, run+1, runs)
-			b := &bench{shared: common, name: s.name}
+			b, before := &bench{shared: common, name: s.name}, readCPU()
 			if !cluster.Run(t.Context(), func(t cluster.T) { b.T = t; s.run(b) }) {
 				t.Errorf("%s did not finish cleanly", s.name)
+			}
+			if stolen := readCPU().stolenSince(before); stolen >= 0.02 {
+				fmt.Fprintf(os.Stderr, "    This machine's host withheld %.0f%% of the CPU time, so the figures are worse than they should be.\n", 100*stolen)
 			}
 			cluster.Must(t, t.Context().Err())
 			if all = append(all, b.figures...); save != "" {

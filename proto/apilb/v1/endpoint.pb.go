@@ -39,7 +39,10 @@ type EndpointMetadata struct {
 	// Why the server is not healthy, for people to read.
 	Reason string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
 	// Whether the member leads its etcd cluster.
-	Leader        bool `protobuf:"varint,6,opt,name=leader,proto3" json:"leader,omitempty"`
+	Leader bool `protobuf:"varint,6,opt,name=leader,proto3" json:"leader,omitempty"`
+	// If not zero, stands in for load_balancing_weight where a client's ID is
+	// hashed. It evens out the load of the clients that the hash has placed.
+	HashWeight    uint32 `protobuf:"varint,7,opt,name=hash_weight,json=hashWeight,proto3" json:"hash_weight,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -116,18 +119,27 @@ func (x *EndpointMetadata) GetLeader() bool {
 	return false
 }
 
+func (x *EndpointMetadata) GetHashWeight() uint32 {
+	if x != nil {
+		return x.HashWeight
+	}
+	return 0
+}
+
 var File_apilb_v1_endpoint_proto protoreflect.FileDescriptor
 
 const file_apilb_v1_endpoint_proto_rawDesc = "" +
 	"\n" +
-	"\x17apilb/v1/endpoint.proto\x12\bapilb.v1\"\xa3\x01\n" +
+	"\x17apilb/v1/endpoint.proto\x12\bapilb.v1\"\xc4\x01\n" +
 	"\x10EndpointMetadata\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x12\n" +
 	"\x04zone\x18\x03 \x01(\tR\x04zone\x12#\n" +
 	"\rspill_percent\x18\x04 \x01(\rR\fspillPercent\x12\x16\n" +
 	"\x06reason\x18\x05 \x01(\tR\x06reason\x12\x16\n" +
-	"\x06leader\x18\x06 \x01(\bR\x06leaderB7Z5github.com/apilb/apilb/proto/apilb/v1;apilbv1b\x06proto3"
+	"\x06leader\x18\x06 \x01(\bR\x06leader\x12\x1f\n" +
+	"\vhash_weight\x18\a \x01(\rR\n" +
+	"hashWeightB7Z5github.com/apilb/apilb/proto/apilb/v1;apilbv1b\x06proto3"
 
 var (
 	file_apilb_v1_endpoint_proto_rawDescOnce sync.Once

@@ -276,8 +276,8 @@ type ServerStatus struct {
 	Draining bool `protobuf:"varint,8,opt,name=draining,proto3" json:"draining,omitempty"`
 	// The weight in the policy.
 	OperatorWeight uint32 `protobuf:"varint,9,opt,name=operator_weight,json=operatorWeight,proto3" json:"operator_weight,omitempty"`
-	// The weight given to clients, after slow start and feedback. It is in
-	// hundredths of operator_weight's unit.
+	// The weight by which clients are hashed, after slow start and feedback. It is
+	// in hundredths of operator_weight's unit.
 	Weight uint32 `protobuf:"varint,10,opt,name=weight,proto3" json:"weight,omitempty"`
 	// The usual time of the probe's consistent read.
 	Latency *durationpb.Duration `protobuf:"bytes,11,opt,name=latency,proto3" json:"latency,omitempty"`
