@@ -101,6 +101,33 @@ func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 	}
 }
 
+func TestServersThatAllLookBadGetLittleMoreLoad(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	for _, f := range []*fake{r.a, r.b, r.c} {
+		f.set(abort)
+		f.setReady(reply(500, "busy"))
+	}
+	eventually(t, "all are unready", func() bool {
+		_, _ = r.do(http.MethodGet, podPath, nil)
+		return !slices.ContainsFunc(r.lb.Status().Servers, func(s clientlb.ServerStatus) bool { return !strings.HasPrefix(s.Reason, "unready") })
+	})
+	for _, f := range []*fake{r.a, r.b, r.c} {
+		f.seen()
+		f.set(func(w http.ResponseWriter, req *http.Request) {
+			time.Sleep(700 * time.Millisecond)
+			reply(200, "late")(w, req)
+		})
+	}
+	var reads sync.WaitGroup
+	for range 20 {
+		reads.Go(func() { r.expect(podPath, "late") })
+	}
+	reads.Wait()
+	if sent := len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()); sent > 28 {
+		t.Errorf("%d requests for 20 reads", sent)
+	}
+}
+
 func TestAListThatIsSlowEverywhereIsNotHedged(t *testing.T) {
 	r := newRig(t, clientlb.Options{})
 	r.a.set(func(w http.ResponseWriter, req *http.Request) {

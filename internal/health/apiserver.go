@@ -87,7 +87,8 @@ func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
 	if err != nil {
 		return FailureOf(err)
 	}
-	return Result{Failure: answer.Reason, Certain: true}
+	// A server that is only busy may be late with its check of etcd, and the others with it.
+	return Result{Failure: answer.Reason, Certain: !answer.NoStorage}
 }
 
 // Checks returns the checks for apiservers. /readyz repeats its last word on

@@ -1,6 +1,10 @@
 package pool
 
-import "time"
+import (
+	"time"
+
+	"github.com/apilb/apilb/pkg/balancer"
+)
 
 // Urgency is how soon a ping is wanted.
 type Urgency uint8
@@ -55,6 +59,12 @@ func (s *Server) Check(urgency Urgency, pinger Pinger) {
 func (s *Server) Overdue(start time.Time) {
 	if time.Duration(s.fresh.Load()) < start.Sub(s.pool.epoch) {
 		s.Check(Soon, nil)
+	}
+	if s.Health() >= balancer.Unhealthy && s.Standing() == Keep {
+		// All look bad, but a verdict may have outlasted its fault.
+		for _, other := range s.pool.view.Load().servers {
+			other.Check(Routinely, s.newestPinger())
+		}
 	}
 }
 
@@ -132,6 +142,13 @@ func (s *Server) plan() (wait time.Duration, busy, forgotten bool) {
 		due = min(due, max(s.holdUntil, s.lastPing+busyPing))
 	default:
 		due = min(due, max(s.holdUntil, s.lastPing+idlePing))
+	}
+	if s.needsWitnessLocked() {
+		due = max(due, p.restUntil)
+		if p.inquiries > 0 {
+			// This server is being asked already, or soon will be.
+			due = max(due, now+urgentPing)
+		}
 	}
 	return due - now, busy, false
 }

@@ -19,8 +19,11 @@ type watcher struct {
 	others map[string]time.Duration
 }
 
-// refuses is the delay of a server that takes no connection.
-const refuses = -1
+// These delays stand for servers that fail a ping at once.
+const (
+	refuses time.Duration = -1 - iota
+	lostEtcd
+)
 
 func (*watcher) Reconsider(Standing) {}
 
@@ -30,8 +33,11 @@ func (w *watcher) Pinger() Pinger {
 		if s != w.Server {
 			delay = w.others[s.Target().HostPort]
 		}
-		if delay == refuses {
+		switch delay {
+		case refuses:
 			return Unreachable, "refused"
+		case lostEtcd:
+			return NoStorage, "no etcd"
 		}
 		select {
 		case <-time.After(delay):

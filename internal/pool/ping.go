@@ -60,7 +60,7 @@ func (s *Server) Vet(ctx context.Context, pinger Pinger) bool {
 }
 
 // Recheck pings a server that is held to be bad, and reports whether it passed
-// in time. It must still sit out its hold before it is picked by choice.
+// in time. Passing does not cut its hold short, unless all the servers are dead.
 func (s *Server) Recheck(ctx context.Context, pinger Pinger) bool {
 	result := s.askBriefly(ctx, pinger)
 	if result.fault == None {
@@ -69,13 +69,12 @@ func (s *Server) Recheck(ctx context.Context, pinger Pinger) bool {
 	return result.fault == None
 }
 
-// ping checks the server, and judges it as the silence lengthens.
+// ping checks the server, and judges it.
 func (s *Server) ping() {
 	p := s.pool
 	p.mu.Lock()
 	s.offerLocked(s.newestPinger())
-	pinger, patience, start := s.pinger, s.patienceLocked(), p.now()
-	needsWitness := s.fault <= Suspect && s.listing.Load().member.Health != balancer.Unhealthy
+	pinger, patience, needsWitness, start := s.pinger, s.patienceLocked(), s.needsWitnessLocked(), p.now()
 	s.lastPing, s.urgency = start, 0
 	p.mu.Unlock()
 	known := s.heard.Load() != 0
@@ -86,43 +85,61 @@ func (s *Server) ping() {
 		s.judge(pingResult{}, start, false)
 		return
 	}
+	switch result, answered := s.askPatiently(pinger, start, patience, needsWitness); {
+	case !answered:
+	case result.fault == NoStorage && needsWitness && !s.aloneWithoutStorage(pinger):
+		s.heard.Store(int64(p.now()))
+		s.rest()
+	default:
+		s.judge(result, start, known)
+	}
+}
 
-	ctx, cancel := context.WithCancel(p.ctx)
+// askPatiently sends a ping, and judges the server as the silence lengthens.
+func (s *Server) askPatiently(pinger Pinger, start, patience time.Duration, needsWitness bool) (result pingResult, answered bool) {
+	ctx, cancel := context.WithCancel(s.pool.ctx)
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer cancel()
-	results := make(chan pingResult, 1)
+	results, counts := make(chan pingResult, 1), make(chan time.Time, 1)
 	running.Go(func() { results <- s.ask(ctx, pinger) })
-	var witnessed chan time.Time
 	if needsWitness {
-		witnessed = make(chan time.Time, 1)
-		running.Go(func() { s.seekWitness(ctx, pinger, start, patience, witnessed) })
+		running.Go(func() { s.witnessSilence(ctx, pinger, start, patience, counts) })
+	} else {
+		counts <- time.Now()
 	}
 
-	result, answered := await(results, patience)
-	if !answered && needsWitness {
-		select {
-		case result = <-results:
-			answered = true
-		case due := <-witnessed:
-			result, answered = await(results, time.Until(due))
-		case <-time.After(pingTimeout):
-			s.runOut(start)
-			return
+	if result, answered = await(results, patience); answered {
+		return result, true
+	}
+	select {
+	case result = <-results:
+		if s.pool.now()-start > maxPatience && !s.heardSince(start) {
+			s.rest()
 		}
+		return result, true
+	case <-time.After(pingTimeout):
+		s.runOut(start)
+		return result, false
+	case from := <-counts:
+		result, answered = await(results, time.Until(from))
 	}
-	for _, stage := range []struct {
-		fault Fault
-		wait  time.Duration
-	}{{Suspect, confirm}, {Silent, pingTimeout - confirm}} {
-		if !answered {
-			s.blameSilence(stage.fault, start)
-			result, answered = await(results, stage.wait)
-		}
+	if !answered {
+		s.blameSilence(Suspect, start)
+		result, answered = await(results, confirm)
 	}
-	if answered {
-		s.judge(result, start, known)
+	if !answered {
+		s.blameSilence(Silent, start)
+		result, answered = await(results, pingTimeout-confirm)
 	}
+	return result, answered
+}
+
+// rest holds the client's pings back, after one that found all the servers in trouble.
+func (s *Server) rest() {
+	s.pool.mu.Lock()
+	defer s.pool.mu.Unlock()
+	s.pool.restUntil = max(s.pool.restUntil, s.lastPing+idlePing)
 }
 
 // blameSilence records a fault if the server has sent nothing at all since a ping was sent.
@@ -137,6 +154,10 @@ func (s *Server) blameSilence(fault Fault, sent time.Duration) {
 // runOut ends a ping during which no server answered. Twice in a row, the cause
 // may be that all the client's connections are dead, which only a verdict mends.
 func (s *Server) runOut(sent time.Duration) {
+	if s.heardSince(sent) {
+		return
+	}
+	s.rest()
 	s.pool.mu.Lock()
 	before := s.ranOut
 	s.ranOut = sent
@@ -186,7 +207,8 @@ func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 		if s.fault <= Suspect && now-start > max(minPatience, 4*s.Load.Latency()) && known {
 			p.falseAlarm = now
 		}
-		if now >= s.holdUntil {
+		// When all the servers are dead, one that passes need not sit out its hold.
+		if now >= s.holdUntil || s.Health() == balancer.Dead && s.Standing() == Keep {
 			s.setFaultLocked(None, "")
 		} else if s.fault > Unready {
 			// It is back, but must still sit out its hold.

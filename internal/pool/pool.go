@@ -53,6 +53,10 @@ type Pool struct {
 	servers  map[string]*Server // by address, with those that have been withdrawn
 	// falseAlarm is when a server last passed a ping that it had been late with.
 	falseAlarm time.Duration
+	// inquiries counts the searches for a witness that are under way.
+	inquiries int
+	// restUntil is the earliest time for another ping, after one that found all the servers in trouble.
+	restUntil time.Duration
 }
 
 // view is immutable. Its servers are in the order of the picker's indexes.

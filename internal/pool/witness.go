@@ -9,67 +9,104 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
+// A server that is silent or has lost its storage is left only if another, the
+// witness, shows that it is not. When all are in the same trouble, the cause is
+// this machine, etcd or a busy cluster, and a fleet that moves would add to it.
+
 // witnessBackoff multiplies the wait before each further server is asked. The
 // first nearly always answers, and a stall of all should not bring on many handshakes.
 const witnessBackoff = 4
 
-// seekWitness finds out whether a server is alone in being late with a ping. If
-// all are, the cause is this machine or a busy cluster, and moving would add to it.
-//
-// Half way through the ping's patience it asks the server that the client would
-// move to, and later the next. Once one passes, or none is left that might, it
-// sends the time from which the silence counts.
-func (s *Server) seekWitness(ctx context.Context, pinger Pinger, sent, patience time.Duration, witnessed chan<- time.Time) {
-	type testimony struct {
-		passed bool
-		took   time.Duration
-	}
+// testimony is another server's answer to a ping.
+type testimony struct {
+	fault Fault
+	took  time.Duration
+}
+
+// needsWitnessLocked is false if there is other evidence against the server already.
+func (s *Server) needsWitnessLocked() bool {
+	return s.fault <= Suspect && s.listing.Load().member.Health != balancer.Unhealthy
+}
+
+// findWitness asks the other servers, in the order in which the client would
+// move to them, until ctx ends. It reports whether one passed, or all are down
+// in other ways, and how long the one that passed took.
+func (s *Server) findWitness(ctx context.Context, pinger Pinger, patience time.Duration) (took time.Duration, found bool) {
+	s.pool.countInquiries(1)
+	defer s.pool.countInquiries(-1)
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer cancel()
 
 	testimonies := make(chan testimony)
-	asked, open, wait := []*Server{s}, 0, patience/2
-	for next := time.After(wait); ; {
+	asked, open, shared := []*Server{s}, 0, false
+	for wait := patience * 3 / 2; ; {
+		if next := s.pool.Pick(Choice{Skip: func(other *Server) bool { return slices.Contains(asked, other) }}); next != nil {
+			asked, open = append(asked, next), open+1
+			running.Go(func() {
+				select {
+				case testimonies <- next.testify(ctx, pinger):
+				case <-ctx.Done():
+				}
+			})
+		} else if open == 0 {
+			return 0, !shared
+		}
 		select {
 		case <-ctx.Done():
-			return
-		case <-next:
+			return 0, false
+		case <-time.After(wait):
 			wait *= witnessBackoff
-			next = time.After(wait)
 		case t := <-testimonies:
-			if open--; t.passed {
-				// A witness that was slow may be the first out of a stall. The server gets time to follow.
-				witnessed <- time.Now().Add(t.took / 2)
-				return
+			if t.fault == None {
+				return t.took, true
 			}
+			open, shared = open-1, shared || t.fault == NoStorage || t.fault == Silent
 		}
-		if s.heardSince(sent) {
-			return
-		}
-		witness := s.pool.Pick(Choice{Skip: func(other *Server) bool {
-			return other.Health() == balancer.Dead || slices.Contains(asked, other)
-		}})
-		if witness == nil {
-			if open == 0 {
-				witnessed <- time.Now()
-				return
-			}
-			continue
-		}
-		asked, open = append(asked, witness), open+1
-		running.Go(func() {
-			start := time.Now()
-			passed := witness.ask(ctx, pinger).fault == None
-			if !passed {
-				// The ping may have opened a connection to a server that has restarted.
-				witness.Unvet()
-			}
-			select {
-			case testimonies <- testimony{passed, time.Since(start)}:
-			case <-ctx.Done():
-			}
-		})
 	}
+}
+
+func (p *Pool) countInquiries(change int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.inquiries += change
+}
+
+func (s *Server) testify(ctx context.Context, pinger Pinger) testimony {
+	start := s.pool.now()
+	result := s.ask(ctx, pinger)
+	switch {
+	case result.fault != None:
+		// The ping may have opened a connection to a server that has restarted.
+		s.Unvet()
+	case s.Health() >= balancer.Unhealthy:
+		s.judge(result, start, false)
+	}
+	return testimony{result.fault, s.pool.now() - start}
+}
+
+// witnessSilence sends the time from which the silence after a ping counts, if
+// it ever does. It starts half way through the patience, so as to add nothing to it.
+func (s *Server) witnessSilence(ctx context.Context, pinger Pinger, sent, patience time.Duration, counts chan<- time.Time) {
+	select {
+	case <-ctx.Done():
+		return
+	case <-time.After(patience / 2):
+	}
+	if s.heardSince(sent) {
+		return
+	}
+	if took, found := s.findWitness(ctx, pinger, patience); found {
+		// A witness that was slow may be the first out of a stall. The server gets time to follow.
+		counts <- time.Now().Add(took / 2)
+	}
+}
+
+// aloneWithoutStorage reports whether the others still have the storage that the server has lost.
+func (s *Server) aloneWithoutStorage(pinger Pinger) bool {
+	ctx, cancel := context.WithTimeout(s.pool.ctx, pingTimeout)
+	defer cancel()
+	_, found := s.findWitness(ctx, pinger, minPatience)
+	return found
 }

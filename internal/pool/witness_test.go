@@ -8,7 +8,7 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
-func TestSilenceCountsOnlyWhileAnotherServerAnswers(t *testing.T) {
+func TestAServerIsLeftOnlyIfAnotherIsNotInTheSameTrouble(t *testing.T) {
 	const ms, never = time.Millisecond, time.Hour
 	for name, test := range map[string]struct {
 		// own, b and c are how long each takes over a ping. The client would move to b.
@@ -24,7 +24,10 @@ func TestSilenceCountsOnlyWhileAnotherServerAnswers(t *testing.T) {
 		"two hang":                   {own: never, b: never, c: 20 * ms, lasts: 720 * ms, want: Flee, witnesses: 2},
 		"the next is dead":           {own: never, b: refuses, c: 20 * ms, lasts: 420 * ms, want: Flee, witnesses: 2},
 		"all the others are dead":    {own: never, b: refuses, c: refuses, lasts: 2 * time.Second, want: Gone, witnesses: 2},
-		"all pause":                  {own: 400 * ms, b: 320 * ms, c: 320 * ms, lasts: time.Second, want: Keep, witnesses: 1},
+		"one loses etcd":             {own: lostEtcd, b: 20 * ms, lasts: 300 * ms, want: Abandon, witnesses: 1},
+		"two lose etcd":              {own: lostEtcd, b: lostEtcd, c: 20 * ms, lasts: 300 * ms, want: Abandon, witnesses: 2},
+		"all lose etcd":              {own: lostEtcd, b: lostEtcd, c: lostEtcd, lasts: 9 * time.Second, want: Keep, witnesses: 4},
+		"all pause":                  {own: 400 * ms, b: 320 * ms, c: 320 * ms, lasts: time.Second, want: Keep, witnesses: 2},
 		"it is last out of a stall":  {own: 2500 * ms, b: 2000 * ms, c: 2000 * ms, lasts: 4 * time.Second, want: Keep, witnesses: 2},
 		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 2 * time.Second, want: Flee, witnesses: 2},
 		"all stall for long":         {own: never, b: never, c: never, lasts: 5 * time.Second, want: Keep, witnesses: 2},
@@ -44,4 +47,53 @@ func TestSilenceCountsOnlyWhileAnotherServerAnswers(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAVerdictThatOutlastsItsFaultDoesNotHideTheLastGoodServer(t *testing.T) {
+	for name, condemned := range map[string][]string{"as a witness": {"c:1"}, "when all are dead": {"a:1", "b:1", "c:1"}} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p := New(Config{})
+				defer p.Close()
+				p.Update(members(balancer.Healthy))
+				w := &watcher{Server: p.servers["a:1"], others: map[string]time.Duration{"b:1": time.Hour}}
+				w.delay.Store(int64(time.Hour))
+				w.Heard(true)
+				w.Begin(w, false)
+				for _, address := range condemned {
+					p.servers[address].Fail(Silent, "", nil)
+				}
+				time.Sleep(time.Millisecond)
+				w.Overdue(time.Now())
+				// This is less than any hold.
+				time.Sleep(time.Second)
+				if c := p.servers["c:1"]; c.Health() == balancer.Dead || w.Standing() < Flee {
+					t.Errorf("the good server is %s, and the hung one has standing %d", c.Health(), w.Standing())
+				}
+			})
+		})
+	}
+}
+
+func TestAStallOfAllCostsEachServerOnePing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := New(Config{})
+		defer p.Close()
+		p.Update(members(balancer.Healthy))
+		stalled := map[string]time.Duration{"a:1": time.Hour, "b:1": time.Hour, "c:1": time.Hour}
+		// A read is hedged from each server to the next.
+		for _, address := range []string{"a:1", "b:1", "c:1"} {
+			w := &watcher{Server: p.servers[address], others: stalled}
+			w.delay.Store(int64(time.Hour))
+			w.Heard(true)
+			w.Begin(w, false)
+			time.Sleep(100 * time.Millisecond)
+		}
+		time.Sleep(idlePing - time.Second)
+		for _, s := range p.Status() {
+			if s.Pings != 1 || s.Health != balancer.Healthy {
+				t.Errorf("%s is %s after %d pings", s.Advertised, s.Health, s.Pings)
+			}
+		}
+	})
 }

@@ -56,11 +56,12 @@ func (c *call) givenUp() bool {
 // attempt is one call on one server. It is the server's user from begin to end.
 type attempt struct {
 	*call
-	server *pool.Server
-	start  time.Time
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	trace  httptrace.ClientTrace
+	server    *pool.Server
+	start     time.Time
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+	trace     httptrace.ClientTrace
+	handshake *handshake
 	// These belong to the attempt's race, if it has one. An extra attempt was paid for from the budget.
 	extra, finished bool
 
@@ -72,7 +73,7 @@ type attempt struct {
 }
 
 func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
-	a := &attempt{call: c, server: s, start: time.Now()}
+	a := &attempt{call: c, server: s, start: time.Now(), handshake: c.handshakes.with(s)}
 	if c.upgrader {
 		// The upgraders write the request before they return, and may write a
 		// CONNECT to a proxy under the same hooks. This header tells them apart.
@@ -83,6 +84,7 @@ func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
 		}
 	} else {
 		a.trace.GotConn = a.gotConn
+		a.handshake.follow(&a.trace)
 		if c.class == classOnce && !replayable(c.req) {
 			// net/http asks for another connection only when it knows that the
 			// server did not process the request, as after a GOAWAY.
@@ -104,6 +106,7 @@ func replayable(req *http.Request) bool {
 }
 
 func (a *attempt) gotConn(info httptrace.GotConnInfo) {
+	a.handshake.end()
 	if !info.Reused {
 		a.server.Unvet()
 	}
@@ -181,6 +184,7 @@ func closeDead(conn net.Conn) {
 
 // send sends the request with the given query, or its own if that is nil.
 func (a *attempt) send(query url.Values, body func() (io.ReadCloser, error)) (*http.Response, error) {
+	a.handshake.await(a.ctx)
 	target := a.server.Target()
 	return a.route.RoundTrip(target, func() (*http.Request, error) {
 		req := a.req.WithContext(a.ctx)

@@ -30,10 +30,17 @@ func (a *attempt) Pinger() pool.Pinger {
 		// server. Ending it makes the caller open it again with a new one.
 		expired = func() { cancel(errExpired) }
 	}
-	route, answers := a.route, &a.balancer.readyz
+	route, handshakes, answers := a.route, &a.handshakes, &a.balancer.readyz
 	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
 		var conn net.Conn
-		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) { conn = info.Conn }})
+		handshake := handshakes.with(server)
+		trace := &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
+			conn = info.Conn
+			handshake.end()
+		}}
+		handshake.follow(trace)
+		handshake.await(ctx)
+		ctx = httptrace.WithClientTrace(ctx, trace)
 		target := server.Target()
 		resp, err := route.RoundTrip(target, func() (*http.Request, error) {
 			req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+"/readyz", nil)

@@ -121,7 +121,7 @@ func (r *race) lane(a *attempt, first bool) {
 func (r *race) attempt(a *attempt, first bool) outcome {
 	a.begin(func(standing pool.Standing) {
 		if standing >= pool.Flee {
-			r.hedge(a, false)
+			r.hedge(a, balancer.Dead, false)
 		}
 		if standing >= pool.Abandon {
 			a.cancel(errServerDown)
@@ -133,12 +133,14 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 			// An extra attempt that is late too says only that all are slow. If a third outruns it, that earns a ping.
 			a.server.Overdue(a.start)
 		}
-		switch {
-		case a.server.Health() >= balancer.Unhealthy:
-			r.hedge(a, false)
+		switch health := a.server.Health(); {
+		case health >= balancer.Unhealthy:
+			// Only a better server is free. If all look bad, the cause may be their load.
+			r.hedge(a, health-1, false)
+			r.hedge(a, balancer.Dead, true)
 		case r.class != classStream && (known || r.class != classList):
 			// A list of unknown size may be slow everywhere. The ping will tell.
-			r.hedge(a, true)
+			r.hedge(a, max(health, balancer.Draining), true)
 		}
 	})
 	defer r.balancer.alarms.stop(overdue)
@@ -150,16 +152,12 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 	return out
 }
 
-// hedge starts another lane beside an attempt, once.
-func (r *race) hedge(behind *attempt, pay bool) {
+// hedge starts another lane beside an attempt, once, on a server no worse than limit.
+func (r *race) hedge(behind *attempt, limit balancer.Health, pay bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if slices.Contains(r.backed, behind) || behind.ctx.Err() != nil {
 		return
-	}
-	limit := balancer.Dead
-	if pay {
-		limit = max(behind.server.Health(), balancer.Draining)
 	}
 	if a := r.nextLocked(limit, pay); a != nil {
 		r.backed = append(r.backed, behind)

@@ -132,10 +132,11 @@ func (b *Balancer) CloseIdleConnections() {
 }
 
 type roundTripper struct {
-	balancer *Balancer
-	next     http.RoundTripper
-	route    *trust.Route
-	upgrader bool
+	handshakes handshakes
+	balancer   *Balancer
+	next       http.RoundTripper
+	route      *trust.Route
+	upgrader   bool
 }
 
 func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {

@@ -144,18 +144,20 @@ func TestOperatorWeightsGiveThoseShares(t *testing.T) {
 }
 
 func TestTheLoadCorrectionLeavesTheSharesOfNoneAlone(t *testing.T) {
-	f := newFleet(1, 300, 3, 0.5)
-	f.servers[0].Operator, f.servers[1].Operator, f.servers[2].Operator = 1, 2, 5
-	f.run(2 * time.Minute)
 	var corrected bool
-	for _, s := range f.servers {
-		w := f.weights[s.Name]
-		if corrected = corrected || w.HashWeight != w.Weight; w.Weight != s.Operator*Scale {
-			t.Errorf("weight %d has become %+v", s.Operator, w)
+	for seed := range uint64(5) {
+		f := newFleet(seed, 300, 3, 0)
+		f.servers[0].Operator, f.servers[1].Operator, f.servers[2].Operator = 1, 2, 5
+		f.run(2 * time.Minute)
+		for _, s := range f.servers {
+			w := f.weights[s.Name]
+			if corrected = corrected || w.HashWeight != w.Weight; w.Weight != s.Operator*Scale {
+				t.Errorf("seed %d: weight %d has become %+v", seed, s.Operator, w)
+			}
 		}
 	}
 	if !corrected {
-		t.Error("this fleet needed no correction, so it proves nothing")
+		t.Error("no fleet needed a correction, so this proves nothing")
 	}
 }
 

@@ -30,6 +30,8 @@ func fleet(b *bench, c *cluster.Cluster, x *cluster.XDS, run *traffic.Run, size 
 		lb := cluster.Balance(b, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: fmt.Sprintf("%s/node-%d", run.Namespace, n)})
 		run.Add(balanced, lb.Config(), mix)
 		all = append(all, lb)
+		// The handshakes of a fleet that starts all at once would stall this machine.
+		cluster.Sleep(b, 25*time.Millisecond)
 	}
 	return all
 }
@@ -83,7 +85,7 @@ func allPause(b *bench) {
 	run := traffic.StartEvery(b, c, 2*time.Second)
 	clients := fleet(b, c, c.XDS(b), run, 300, traffic.Mix{ReadEvery: 2 * time.Second})
 	run.Await()
-	// By then the weights have settled, and the clients are no longer wary from their own start.
+	// By then the weights have settled, and no client is still wary from its start.
 	cluster.Sleep(b, 40*time.Second)
 	moves, from := newMoves(clients), time.Now()
 	var resumes []func()
