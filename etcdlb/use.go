@@ -132,7 +132,7 @@ func (u *use) Pinger() pool.Pinger {
 		s, err := conn.Status(ctx)
 		switch {
 		case err != nil && ctx.Err() != nil:
-			if server == own {
+			if server == own || errors.Is(context.Cause(ctx), pool.ErrHangUp) {
 				// It may be the tunnel that is dead, and a new one may take another apiserver.
 				conn.Drop()
 			}

@@ -1,10 +1,6 @@
 package pool
 
-import (
-	"time"
-
-	"github.com/apilb/apilb/pkg/balancer"
-)
+import "time"
 
 // Urgency is how soon a ping is wanted.
 type Urgency uint8
@@ -60,8 +56,8 @@ func (s *Server) Overdue(start time.Time) {
 	if time.Duration(s.fresh.Load()) < start.Sub(s.pool.epoch) {
 		s.Check(Soon, nil)
 	}
-	if s.Health() >= balancer.Unhealthy && s.Standing() == Keep {
-		// All look bad, but a verdict may have outlasted its fault.
+	if s.pool.allLookBad() {
+		// A verdict may have outlasted its fault.
 		for _, other := range s.pool.view.Load().servers {
 			other.Check(Routinely, s.newestPinger())
 		}
@@ -144,7 +140,9 @@ func (s *Server) plan() (wait time.Duration, busy, forgotten bool) {
 		due = min(due, max(s.holdUntil, s.lastPing+idlePing))
 	}
 	if s.needsWitnessLocked() {
-		due = max(due, p.restUntil)
+		if time.Duration(s.fresh.Load()) < p.restFrom {
+			due = max(due, p.restUntil)
+		}
 		if p.inquiries > 0 {
 			// This server is being asked already, or soon will be.
 			due = max(due, now+urgentPing)

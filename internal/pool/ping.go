@@ -2,6 +2,7 @@ package pool
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -12,6 +13,10 @@ import (
 // Pinger checks a server, which need not be that of the user who made it. It
 // returns None if the server is ready, and Silent if ctx ended first.
 type Pinger func(ctx context.Context, s *Server) (fault Fault, detail string)
+
+// ErrHangUp, as the cause with which a ping's context ends, asks the pinger to
+// close the connection that it used. A new one may work where that is dead.
+var ErrHangUp = errors.New("nothing arrives on the connection")
 
 const (
 	// minPatience is how long a ping may go unanswered before the server is
@@ -60,7 +65,7 @@ func (s *Server) Vet(ctx context.Context, pinger Pinger) bool {
 }
 
 // Recheck pings a server that is held to be bad, and reports whether it passed
-// in time. Passing does not cut its hold short, unless all the servers are dead.
+// in time. Passing does not cut its hold short, unless all the servers look bad.
 func (s *Server) Recheck(ctx context.Context, pinger Pinger) bool {
 	result := s.askBriefly(ctx, pinger)
 	if result.fault == None {
@@ -114,9 +119,6 @@ func (s *Server) askPatiently(pinger Pinger, start, patience time.Duration, need
 	}
 	select {
 	case result = <-results:
-		if s.pool.now()-start > maxPatience && !s.heardSince(start) {
-			s.rest()
-		}
 		return result, true
 	case <-time.After(pingTimeout):
 		s.runOut(start)
@@ -135,11 +137,12 @@ func (s *Server) askPatiently(pinger Pinger, start, patience time.Duration, need
 	return result, answered
 }
 
-// rest holds the client's pings back, after one that found all the servers in trouble.
+// rest holds the client's pings back, after one that found all the servers in
+// trouble. It ends for a server that shows itself well.
 func (s *Server) rest() {
 	s.pool.mu.Lock()
 	defer s.pool.mu.Unlock()
-	s.pool.restUntil = max(s.pool.restUntil, s.lastPing+idlePing)
+	s.pool.restFrom, s.pool.restUntil = s.pool.now(), s.lastPing+idlePing
 }
 
 // blameSilence records a fault if the server has sent nothing at all since a ping was sent.
@@ -151,8 +154,8 @@ func (s *Server) blameSilence(fault Fault, sent time.Duration) {
 	}
 }
 
-// runOut ends a ping during which no server answered. Twice in a row, the cause
-// may be that all the client's connections are dead, which only a verdict mends.
+// runOut ends a ping during which no server answered. Twice in a row, that
+// counts without a witness, so that work does not wait on the server for ever.
 func (s *Server) runOut(sent time.Duration) {
 	if s.heardSince(sent) {
 		return
@@ -207,8 +210,8 @@ func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 		if s.fault <= Suspect && now-start > max(minPatience, 4*s.Load.Latency()) && known {
 			p.falseAlarm = now
 		}
-		// When all the servers are dead, one that passes need not sit out its hold.
-		if now >= s.holdUntil || s.Health() == balancer.Dead && s.Standing() == Keep {
+		// While all the servers look bad, a dead one that passes need not sit out its hold.
+		if now >= s.holdUntil || s.Health() == balancer.Dead && p.allLookBad() {
 			s.setFaultLocked(None, "")
 		} else if s.fault > Unready {
 			// It is back, but must still sit out its hold.

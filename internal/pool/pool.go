@@ -55,8 +55,8 @@ type Pool struct {
 	falseAlarm time.Duration
 	// inquiries counts the searches for a witness that are under way.
 	inquiries int
-	// restUntil is the earliest time for another ping, after one that found all the servers in trouble.
-	restUntil time.Duration
+	// restFrom is when a ping last found all the servers in trouble, and restUntil the earliest time for another.
+	restFrom, restUntil time.Duration
 }
 
 // view is immutable. Its servers are in the order of the picker's indexes.
@@ -216,6 +216,13 @@ func (p *Pool) Home() *Server {
 		return nil
 	}
 	return v.servers[v.picker.Order()[0]]
+}
+
+func (p *Pool) allLookBad() bool {
+	return !slices.ContainsFunc(p.view.Load().servers, func(s *Server) bool {
+		// A server on standby is often one of the others, under another address.
+		return s.Health() < balancer.Standby
+	})
 }
 
 // Affinity returns the mode in force.

@@ -13,9 +13,14 @@ import (
 // witness, shows that it is not. When all are in the same trouble, the cause is
 // this machine, etcd or a busy cluster, and a fleet that moves would add to it.
 
-// witnessBackoff multiplies the wait before each further server is asked. The
-// first nearly always answers, and a stall of all should not bring on many handshakes.
-const witnessBackoff = 4
+const (
+	// The wait before a further server is asked starts near the ping's patience,
+	// and then is witnessGap. The first nearly always answers, and a stall of all
+	// should not bring on many handshakes.
+	witnessGap = 750 * time.Millisecond
+	// witnessTimeout outlasts the two seconds that /readyz waits for etcd, and ends before the search does.
+	witnessTimeout = 2500 * time.Millisecond
+)
 
 // testimony is another server's answer to a ping.
 type testimony struct {
@@ -41,7 +46,7 @@ func (s *Server) findWitness(ctx context.Context, pinger Pinger, patience time.D
 
 	testimonies := make(chan testimony)
 	asked, open, shared := []*Server{s}, 0, false
-	for wait := patience * 3 / 2; ; {
+	for wait := min(patience*3/2, witnessGap); ; {
 		if next := s.pool.Pick(Choice{Skip: func(other *Server) bool { return slices.Contains(asked, other) }}); next != nil {
 			asked, open = append(asked, next), open+1
 			running.Go(func() {
@@ -51,13 +56,16 @@ func (s *Server) findWitness(ctx context.Context, pinger Pinger, patience time.D
 				}
 			})
 		} else if open == 0 {
+			if shared {
+				s.rest()
+			}
 			return 0, !shared
 		}
 		select {
 		case <-ctx.Done():
 			return 0, false
 		case <-time.After(wait):
-			wait *= witnessBackoff
+			wait = witnessGap
 		case t := <-testimonies:
 			if t.fault == None {
 				return t.took, true
@@ -75,6 +83,13 @@ func (p *Pool) countInquiries(change int) {
 
 func (s *Server) testify(ctx context.Context, pinger Pinger) testimony {
 	start := s.pool.now()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer time.AfterFunc(witnessTimeout, func() {
+		if !s.heardSince(start) {
+			cancel(ErrHangUp)
+		}
+	}).Stop()
 	result := s.ask(ctx, pinger)
 	switch {
 	case result.fault != None:

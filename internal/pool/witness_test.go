@@ -31,7 +31,7 @@ func TestAServerIsLeftOnlyIfAnotherIsNotInTheSameTrouble(t *testing.T) {
 		"it is last out of a stall":  {own: 2500 * ms, b: 2000 * ms, c: 2000 * ms, lasts: 4 * time.Second, want: Keep, witnesses: 2},
 		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 2 * time.Second, want: Flee, witnesses: 2},
 		"all stall for long":         {own: never, b: never, c: never, lasts: 5 * time.Second, want: Keep, witnesses: 2},
-		"all connections are dead":   {own: never, b: never, c: never, lasts: 9 * time.Second, want: Gone, witnesses: 4},
+		"none answers twice":         {own: never, b: never, c: never, lasts: 9 * time.Second, want: Gone, witnesses: 4},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

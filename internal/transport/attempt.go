@@ -184,8 +184,8 @@ func closeDead(conn net.Conn) {
 
 // send sends the request with the given query, or its own if that is nil.
 func (a *attempt) send(query url.Values, body func() (io.ReadCloser, error)) (*http.Response, error) {
-	a.handshake.await(a.ctx)
 	target := a.server.Target()
+	a.handshake.await(a.ctx, target)
 	return a.route.RoundTrip(target, func() (*http.Request, error) {
 		req := a.req.WithContext(a.ctx)
 		u := *req.URL

@@ -9,11 +9,16 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/trust"
 )
 
-// adoption is how long net/http gets to put a new connection in its pool, if
-// the request that it was opened for has gone and so cannot tell.
-const adoption = 20 * time.Millisecond
+const (
+	// adoption is how long net/http gets to put a new connection in its pool, if
+	// the request that it was opened for has gone and so cannot tell.
+	adoption = 20 * time.Millisecond
+	// handshakePatience is how long one handshake may hold others up. Its packets may be the only ones lost.
+	handshakePatience = 3 * time.Second
+)
 
 // handshake makes requests to one server wait for the TLS handshake that is under
 // way. net/http would start one more for each, and keep only the first. A busy
@@ -43,8 +48,8 @@ func (h *handshake) follow(trace *httptrace.ClientTrace) {
 }
 
 func (h *handshake) start() {
-	if !h.unshared.Load() {
-		h.ended.CompareAndSwap(nil, new(make(chan struct{})))
+	if ended := new(make(chan struct{})); !h.unshared.Load() && h.ended.CompareAndSwap(nil, ended) {
+		time.AfterFunc(handshakePatience, func() { h.release(ended) })
 	}
 }
 
@@ -59,15 +64,18 @@ func (h *handshake) done(state tls.ConnectionState, err error) {
 	time.AfterFunc(adoption, h.end)
 }
 
-func (h *handshake) end() {
-	if ended := h.ended.Load(); ended != nil && h.ended.CompareAndSwap(ended, nil) {
+func (h *handshake) end() { h.release(h.ended.Load()) }
+
+func (h *handshake) release(ended *chan struct{}) {
+	if ended != nil && h.ended.CompareAndSwap(ended, nil) {
 		close(*ended)
 	}
 }
 
-// await returns when the present handshake is over, or ctx has ended.
-func (h *handshake) await(ctx context.Context) {
-	if ended := h.ended.Load(); ended != nil {
+// await returns when the present handshake is over, or ctx has ended. It does
+// not wait for the config's own server, which may be a gateway to several.
+func (h *handshake) await(ctx context.Context, target trust.Target) {
+	if ended := h.ended.Load(); ended != nil && target.Origin != trust.Primary {
 		select {
 		case <-*ended:
 		case <-ctx.Done():

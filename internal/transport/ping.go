@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -39,9 +40,9 @@ func (a *attempt) Pinger() pool.Pinger {
 			handshake.end()
 		}}
 		handshake.follow(trace)
-		handshake.await(ctx)
 		ctx = httptrace.WithClientTrace(ctx, trace)
 		target := server.Target()
+		handshake.await(ctx, target)
 		resp, err := route.RoundTrip(target, func() (*http.Request, error) {
 			req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+"/readyz", nil)
 			if err == nil {
@@ -50,7 +51,7 @@ func (a *attempt) Pinger() pool.Pinger {
 			return req, err
 		})
 		if err != nil && ctx.Err() != nil {
-			if server.Standing() == pool.Gone {
+			if server.Standing() == pool.Gone || errors.Is(context.Cause(ctx), pool.ErrHangUp) {
 				closeDead(conn)
 			}
 			return pool.Silent, ""

@@ -1,0 +1,122 @@
+package clientlb_test
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/go-logr/logr/funcr"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/clientlb"
+)
+
+func TestRequestsShareAHandshakeThatIsUnderWay(t *testing.T) {
+	var hellos atomic.Int64
+	busy := make(chan struct{})
+	server := httptest.NewUnstartedServer(reply(http.StatusOK, "ok"))
+	server.EnableHTTP2, server.TLS = true, ca.Config(ca.Issue("busy", "127.0.0.1"))
+	server.TLS.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		hellos.Add(1)
+		<-busy
+		return nil, nil
+	}
+	server.StartTLS()
+	defer server.Close()
+	defer server.CloseClientConnections()
+	gone := newFake(t, "127.0.0.1")
+	gone.kill()
+	get := getter(t, configFor(gone.URL), clientlb.Options{Servers: []string{server.URL}})
+
+	var requests sync.WaitGroup
+	for n := range 10 {
+		requests.Go(func() {
+			if err := get(t.Context()); err != nil {
+				t.Errorf("request %d: %v", n, err)
+			}
+		})
+		eventually(t, "the handshake has begun", func() bool { return hellos.Load() > 0 })
+	}
+	impatient, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if get(impatient) == nil {
+		t.Error("a request outlived its deadline")
+	}
+	begun := hellos.Load()
+	close(busy)
+	if requests.Wait(); begun != 1 {
+		t.Errorf("%d handshakes were under way", begun)
+	}
+}
+
+// droppedConn stops sending once its generation is past, as if a NAT had forgotten it.
+type droppedConn struct {
+	net.Conn
+	born int64
+	now  *atomic.Int64
+}
+
+func (c droppedConn) Write(p []byte) (int, error) {
+	if c.born != c.now.Load() {
+		return len(p), nil
+	}
+	return c.Conn.Write(p)
+}
+
+func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
+	var generation atomic.Int64
+	options := clientlb.Options{Affinity: clientlb.AffinityNone, Logger: funcr.New(func(_, _ string) {}, funcr.Options{})}
+	var fakes []*fake
+	for range 3 {
+		f := newFake(t, "127.0.0.1")
+		fakes, options.Servers = append(fakes, f), append(options.Servers, f.URL)
+	}
+	config := configFor(fakes[0].URL)
+	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return droppedConn{conn, generation.Load(), &generation}, nil
+	}
+	get := getter(t, config, options)
+	for range 100 {
+		if err := get(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+	}
+	generation.Add(1)
+	// client-go alone would take 45 s.
+	ctx, cancel := context.WithTimeout(t.Context(), 25*time.Second)
+	defer cancel()
+	if err := get(ctx); err != nil {
+		t.Error(err)
+	}
+}
+
+// getter returns a function that reads through a new balancer.
+func getter(t *testing.T, config *rest.Config, options clientlb.Options) func(context.Context) error {
+	lb, err := clientlb.New(t.Context(), config, options)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { lb.Close() })
+	client, err := rest.HTTPClientFor(lb.Config())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return func(ctx context.Context) error {
+		req, _ := http.NewRequestWithContext(ctx, http.MethodGet, config.Host+podPath, nil)
+		resp, err := client.Do(req)
+		if err == nil {
+			resp.Body.Close()
+		}
+		return err
+	}
+}
