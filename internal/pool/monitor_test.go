@@ -33,11 +33,8 @@ func (w *watcher) Pinger() Pinger {
 		if s != w.Server {
 			delay = w.others[s.Target().HostPort]
 		}
-		switch delay {
-		case refuses:
-			return Unreachable, "refused"
-		case lostEtcd:
-			return NoStorage, "no etcd"
+		if fault := map[time.Duration]Fault{refuses: Unreachable, lostEtcd: NoStorage}[delay]; fault != None {
+			return fault, ""
 		}
 		select {
 		case <-time.After(delay):
