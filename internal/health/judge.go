@@ -33,6 +33,10 @@ const (
 	grace = 3 * time.Second
 	// strainedSilence stands in for minSilence in that time. Sending those clients on would start a cascade.
 	strainedSilence = 2 * time.Second
+	// When even the promptest peer has lately been late, the cluster is busy and
+	// delays vary widely. A silence must then last lagFactor times that one's worst, up to maxSilence.
+	lagFactor  = 10
+	maxSilence = 2500 * time.Millisecond
 )
 
 // Verdict is the judgement on one server.
@@ -97,6 +101,8 @@ type checkRecord struct {
 	failures int
 	failure  string
 	certain  bool
+	// lags holds how long its last passes took.
+	lags []time.Duration
 }
 
 // NewJudge returns a judge of the given checks, with no members.
@@ -162,6 +168,9 @@ func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
 		c.passed, c.failures, c.failure, c.certain = sent, 0, "", false
 		if result.Leader != nil {
 			r.Leader = *result.Leader
+		}
+		if !paused {
+			c.lags = append(c.lags[max(len(c.lags)-samples+1, 0):], now.Sub(sent))
 		}
 		if j.checks[check].Timed && !paused && !result.Untimed {
 			r.latencies = append(r.latencies[max(len(r.latencies)-samples+1, 0):], now.Sub(sent))
@@ -246,6 +255,7 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 		}
 	}
 	known = true
+	slow := max(slowFactor*best, best+slowMargin)
 	for i, c := range r.checks {
 		if c.failure != "" {
 			return balancer.Unhealthy, c.failure, true
@@ -259,7 +269,11 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 			// Latencies from a stall do not compare.
 			best = 0
 		}
-		patience := max(minSilence, 4*best)
+		lag := j.peerLag(r, i, now)
+		if j.checks[i].Timed {
+			slow = max(slow, 2*lag)
+		}
+		patience := max(minSilence, 4*best, min(lagFactor*lag, maxSilence))
 		if j.strained(r, since) {
 			patience = max(patience, strainedSilence)
 		}
@@ -268,7 +282,7 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 		}
 		known = known && !c.passed.IsZero()
 	}
-	if best == 0 || j.strained(r, now) || r.Latency <= max(slowFactor*best, best+slowMargin) {
+	if best == 0 || j.strained(r, now) || r.Latency <= slow {
 		r.slowSince = time.Time{}
 		return balancer.Healthy, "", known
 	}
@@ -276,6 +290,25 @@ func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reas
 		return balancer.Healthy, "", known
 	}
 	return balancer.Degraded, "far slower than its peers", known
+}
+
+// peerLag returns the worst recent delay in a check of the member's promptest peer, or zero if it has no healthy one.
+func (j *Judge) peerLag(r *record, check int, now time.Time) time.Duration {
+	var least time.Duration
+	for _, peer := range j.members {
+		c := peer.checks[check]
+		if peer == r || peer.Health != balancer.Healthy || len(c.lags) == 0 {
+			continue
+		}
+		worst := slices.Max(c.lags)
+		if !c.pending.IsZero() {
+			worst = max(worst, now.Sub(c.pending))
+		}
+		if least == 0 || worst < least {
+			least = worst
+		}
+	}
+	return least
 }
 
 // passedSince reports whether some member passed a check that was sent well

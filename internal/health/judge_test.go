@@ -83,6 +83,13 @@ func TestVerdicts(t *testing.T) {
 			w.run(500 * time.Millisecond)
 			w.delay["a"] = time.Hour
 		}, 2400 * time.Millisecond, balancer.Unhealthy},
+		"the latest of a busy cluster": {func(w *world) {
+			w.delay = map[string]time.Duration{"a": 1500 * time.Millisecond, "b": 200 * time.Millisecond, "c": 300 * time.Millisecond}
+		}, 2 * time.Second, balancer.Healthy},
+		"hung in a busy cluster": {func(w *world) {
+			w.delay = map[string]time.Duration{"a": time.Hour, "b": 400 * time.Millisecond, "c": 400 * time.Millisecond}
+		}, 2800 * time.Millisecond, balancer.Unhealthy},
+		"hung beside a slow one":     {func(w *world) { w.delay["a"], w.delay["b"] = time.Hour, 400*time.Millisecond }, time.Second, balancer.Unhealthy},
 		"hung together with another": {func(w *world) { w.delay["a"], w.delay["b"] = time.Hour, time.Hour }, time.Second, balancer.Unhealthy},
 		"the prober pauses": {func(w *world) {
 			w.delay["a"] = time.Hour

@@ -20,6 +20,9 @@ const (
 	witnessGap = 750 * time.Millisecond
 	// witnessTimeout outlasts the two seconds that /readyz waits for etcd, and ends before the search does.
 	witnessTimeout = 2500 * time.Millisecond
+	// promptWitness is how long a witness may take, with its handshake, and not count as slow.
+	promptWitness = 50 * time.Millisecond
+	maxFollow     = 2 * time.Second
 )
 
 // testimony is another server's answer to a ping.
@@ -113,8 +116,8 @@ func (s *Server) witnessSilence(ctx context.Context, pinger Pinger, sent, patien
 		return
 	}
 	if took, found := s.findWitness(ctx, pinger, patience); found {
-		// A witness that was slow may be the first out of a stall. The server gets time to follow.
-		counts <- time.Now().Add(took / 2)
+		// A witness that was slow shows a busy cluster, or is the first out of a stall. The server gets time to follow.
+		counts <- time.Now().Add(min(3*(took-promptWitness), maxFollow))
 	}
 }
 

@@ -27,9 +27,10 @@ func TestAServerIsLeftOnlyIfAnotherIsNotInTheSameTrouble(t *testing.T) {
 		"one loses etcd":             {own: lostEtcd, b: 20 * ms, lasts: 300 * ms, want: Abandon, witnesses: 1},
 		"two lose etcd":              {own: lostEtcd, b: lostEtcd, c: 20 * ms, lasts: 300 * ms, want: Abandon, witnesses: 2},
 		"all lose etcd":              {own: lostEtcd, b: lostEtcd, c: lostEtcd, lasts: 9 * time.Second, want: Keep, witnesses: 4},
+		"all are busy":               {own: 800 * ms, b: 240 * ms, c: 240 * ms, lasts: 1100 * ms, want: Keep, witnesses: 1},
 		"all pause":                  {own: 400 * ms, b: 320 * ms, c: 320 * ms, lasts: time.Second, want: Keep, witnesses: 2},
 		"it is last out of a stall":  {own: 2500 * ms, b: 2000 * ms, c: 2000 * ms, lasts: 4 * time.Second, want: Keep, witnesses: 2},
-		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 2 * time.Second, want: Flee, witnesses: 2},
+		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 3500 * ms, want: Flee, witnesses: 2},
 		"all stall for long":         {own: never, b: never, c: never, lasts: 5 * time.Second, want: Keep, witnesses: 2},
 		"none answers twice":         {own: never, b: never, c: never, lasts: 9 * time.Second, want: Gone, witnesses: 4},
 	} {

@@ -39,8 +39,8 @@ func fleet(b *bench, c *cluster.Cluster, x *cluster.XDS, run *traffic.Run, size 
 // spread is a rolling restart under 300 clients, and then ten calm minutes.
 func spread(b *bench) {
 	c := b.cluster()
-	// Five stamps a second for 300 informers would leave no room on two cores to start an apiserver.
-	x, run, mix := c.XDS(b), traffic.StartEvery(b, c, 2*time.Second), traffic.Mix{ReadEvery: 2 * time.Second}
+	// At higher rates, two cores that run everything have no room to start an apiserver, and are never calm.
+	x, run, mix := c.XDS(b), traffic.StartEvery(b, c, 5*time.Second), traffic.Mix{ReadEvery: 5 * time.Second}
 	clients := fleet(b, c, x, run, 300, mix)
 	names := []string{balanced}
 	for name, address := range map[string]string{guide: peers.HAProxyGuide(b, c), tuned: peers.HAProxyTuned(b, c), nginx: peers.Nginx(b, c), envoyStatic: peers.EnvoyStatic(b, c)} {
