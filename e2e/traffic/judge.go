@@ -157,11 +157,15 @@ func (s *Summary) judgeEvents(events []Event, from, to time.Time) {
 	}
 }
 
-// Busiest returns the busiest server's requests over the mean of n servers.
+// Busiest returns the busiest server's requests over the mean of n servers. If
+// none answered at all, it returns the worst there is, which is n.
 func (s Summary) Busiest(n int) float64 {
 	var most, total int
 	for _, count := range s.Served {
 		most, total = max(most, count), total+count
+	}
+	if total == 0 {
+		return float64(n)
 	}
 	return float64(most*n) / float64(total)
 }

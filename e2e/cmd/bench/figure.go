@@ -41,7 +41,10 @@ func store(t cluster.T, path string, figures []figure) {
 	file, err := os.OpenFile(path, os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
 	cluster.Must(t, err)
 	for _, f := range figures {
-		cluster.Must(t, json.NewEncoder(file).Encode(f))
+		if err := json.NewEncoder(file).Encode(f); err != nil {
+			// The run's other figures are still worth having.
+			t.Errorf("saving %q of %s: %v", f.Name, f.Scenario, err)
+		}
 	}
 	cluster.Must(t, file.Close())
 }
