@@ -89,8 +89,9 @@ func timeTravel(b *bench) {
 
 func rollingRestart(b *bench) {
 	f := newField(b)
-	// The rate is lowered so that starting an apiserver still finds room on two cores.
-	f.start(24, traffic.Mix{ReadEvery: time.Second})
+	// The rate is lowered, and most clients keep no informer, so that starting an apiserver still finds room on two cores.
+	f.start(6, traffic.Mix{ReadEvery: time.Second})
+	f.start(18, traffic.Mix{ReadEvery: time.Second, NoInformer: true})
 	f.from = time.Now()
 	roll(b, f.c)
 	f.to = time.Now()

@@ -153,30 +153,41 @@ func allSlow(b *bench) {
 // all429 uses stand-ins, since an apiserver cannot be made to refuse everything. They count pings too.
 func all429(b *bench) {
 	c := b.cluster()
-	run := traffic.Start(b, c)
-	counts := map[string]*atomic.Int64{plain: {}, balanced: {}}
-	for name, count := range counts {
-		var urls []string
-		for range 3 {
-			server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				if count.Add(1); r.URL.Path != "/readyz" {
-					w.Header().Set("Retry-After", "1")
-					w.WriteHeader(http.StatusTooManyRequests)
-				}
-			}))
-			server.EnableHTTP2, server.TLS = true, c.CA.Config(c.CA.Issue("stand-in", cluster.SharedName))
-			server.StartTLS()
-			b.Cleanup(server.Close)
-			urls = append(urls, server.URL)
-		}
-		config := c.Config(urls[0][len("https://"):])
-		if name == balanced {
-			config = cluster.Balance(b, config, clientlb.Options{Servers: urls}).Config()
-		}
-		run.Add(name, config, traffic.Steady)
+	var asked counter
+	var received atomic.Int64
+	var urls []string
+	for range 3 {
+		server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if received.Add(1); r.URL.Path != "/readyz" {
+				w.Header().Set("Retry-After", "1")
+				w.WriteHeader(http.StatusTooManyRequests)
+			}
+		}))
+		server.EnableHTTP2, server.TLS = true, c.CA.Config(c.CA.Issue("stand-in", cluster.SharedName))
+		server.StartTLS()
+		b.Cleanup(server.Close)
+		urls = append(urls, server.URL)
 	}
-	cluster.Sleep(b, 6*time.Second)
-	b.solo("requests ÷ plain client-go's", float64(counts[balanced].Load())/float64(counts[plain].Load()), 1.1)
+	config := cluster.Balance(b, c.Config(urls[0][len("https://"):]), clientlb.Options{Servers: urls}).Config()
+	config.Wrap(asked.wrap)
+	traffic.Start(b, c).Add(balanced, config, traffic.Steady)
+	cluster.Sleep(b, 10*time.Second)
+	b.solo("requests ÷ plain client-go's", float64(received.Load())/float64(asked.Load()), 1.1)
+}
+
+// counter counts what client-go hands to the balancer, with its own retries. Alone, it would send just those.
+type counter struct{ atomic.Int64 }
+
+type counted struct {
+	http.RoundTripper
+	count *counter
+}
+
+func (c *counter) wrap(next http.RoundTripper) http.RoundTripper { return counted{next, c} }
+
+func (c counted) RoundTrip(req *http.Request) (*http.Response, error) {
+	c.count.Add(1)
+	return c.RoundTripper.RoundTrip(req)
 }
 
 func flap(b *bench) {
