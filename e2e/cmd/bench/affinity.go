@@ -171,13 +171,14 @@ func weighted(b *bench) {
 	for i, s := range c.Servers {
 		c.Operate(b, x, "weight", s.Advertised, fmt.Sprint(want[i])).OK(b)
 	}
-	fleet(b, c, x, run, 300, traffic.Mix{ReadEvery: time.Second, NoInformer: true})
+	// At a higher rate, two cores that run everything may stall, and the shares then say nothing of the weights.
+	fleet(b, c, x, run, 300, traffic.Mix{ReadEvery: 3 * time.Second, NoInformer: true})
 	none := cluster.Balance(b, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap, Affinity: clientlb.AffinityNone})
 	run.Add("none", none.Config(), traffic.Mix{ReadEvery: 10 * time.Millisecond, NoInformer: true})
-	cluster.Sleep(b, weights.Ramp+25*time.Second)
+	cluster.Sleep(b, weights.Ramp+30*time.Second)
 	h := run.Finish()
 	for _, group := range [][2]string{{balanced, "client"}, {"none", "none"}} {
-		s := h.Between(group[0], h.End.Add(-10*time.Second), h.End)
+		s := h.Between(group[0], h.End.Add(-15*time.Second), h.End)
 		var off float64
 		for i, server := range c.Servers {
 			off = max(off, 100*math.Abs(float64(s.Served[server.Name])/float64(s.Reads)-want[i]/8))
