@@ -11,9 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/go-logr/logr/funcr"
-	"k8s.io/client-go/rest"
-
 	"github.com/apilb/apilb/clientlb"
 )
 
@@ -32,7 +29,7 @@ func TestRequestsShareAHandshakeThatIsUnderWay(t *testing.T) {
 	defer server.CloseClientConnections()
 	gone := newFake(t, "127.0.0.1")
 	gone.kill()
-	get := getter(t, configFor(gone.URL), clientlb.Options{Servers: []string{server.URL}})
+	get := open(t, configFor(gone.URL), clientlb.Options{Servers: []string{server.URL}}).get
 
 	var requests sync.WaitGroup
 	for n := range 10 {
@@ -71,7 +68,7 @@ func (c droppedConn) Write(p []byte) (int, error) {
 
 func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
 	var generation atomic.Int64
-	options := clientlb.Options{Affinity: clientlb.AffinityNone, Logger: funcr.New(func(_, _ string) {}, funcr.Options{})}
+	options := clientlb.Options{Affinity: clientlb.AffinityNone}
 	var fakes []*fake
 	for range 3 {
 		f := newFake(t, "127.0.0.1")
@@ -85,7 +82,7 @@ func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
 		}
 		return droppedConn{conn, generation.Load(), &generation}, nil
 	}
-	get := getter(t, config, options)
+	get := open(t, config, options).get
 	for range 100 {
 		if err := get(t.Context()); err != nil {
 			t.Fatal(err)
@@ -100,23 +97,61 @@ func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
 	}
 }
 
-// getter returns a function that reads through a new balancer.
-func getter(t *testing.T, config *rest.Config, options clientlb.Options) func(context.Context) error {
-	lb, err := clientlb.New(t.Context(), config, options)
-	if err != nil {
-		t.Fatal(err)
+// closingConn counts how often the client hangs up.
+type closingConn struct {
+	net.Conn
+	closed *atomic.Int64
+}
+
+func (c closingConn) Close() error {
+	c.closed.Add(1)
+	return c.Conn.Close()
+}
+
+func TestNewConnectionsToBusyServersAreKept(t *testing.T) {
+	var closed, givenUp atomic.Int64
+	var options clientlb.Options
+	var fakes []*fake
+	for range 3 {
+		f := newFake(t, "127.0.0.1")
+		fakes, options.Servers = append(fakes, f), append(options.Servers, f.URL)
 	}
-	t.Cleanup(func() { lb.Close() })
-	client, err := rest.HTTPClientFor(lb.Config())
-	if err != nil {
-		t.Fatal(err)
-	}
-	return func(ctx context.Context) error {
-		req, _ := http.NewRequestWithContext(ctx, http.MethodGet, config.Host+podPath, nil)
-		resp, err := client.Do(req)
-		if err == nil {
-			resp.Body.Close()
+	config := configFor(fakes[0].URL)
+	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
+		if err != nil {
+			return nil, err
 		}
-		return err
+		return closingConn{conn, &closed}, nil
 	}
+	r := open(t, config, options)
+	if err := r.get(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	for _, f := range fakes {
+		f.set(func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() })
+		f.setReady(func(_ http.ResponseWriter, req *http.Request) {
+			<-req.Context().Done()
+			givenUp.Add(1)
+		})
+	}
+	before := closed.Load()
+	ctx, cancel := context.WithCancel(t.Context())
+	var reading sync.WaitGroup
+	defer reading.Wait()
+	defer cancel()
+	reading.Go(func() { _ = r.get(ctx) })
+	eventually(t, "the ping and its witnesses have run out", func() bool { return givenUp.Load() >= 3 })
+	if n := closed.Load() - before; n != 0 {
+		t.Errorf("%d connections were closed", n)
+	}
+}
+
+func (r *rig) get(ctx context.Context) error {
+	req, _ := http.NewRequestWithContext(ctx, http.MethodGet, r.host+podPath, nil)
+	resp, err := r.client.Do(req)
+	if err == nil {
+		resp.Body.Close()
+	}
+	return err
 }

@@ -41,7 +41,7 @@ func kubeconfigCommand() *cobra.Command {
 }
 
 func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
-	resolved, err := kubeconfig.Resolve(o.cluster.clientConfig())
+	resolved, err := o.cluster.resolve()
 	if err != nil {
 		return err
 	}

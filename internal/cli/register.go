@@ -14,7 +14,6 @@ import (
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/health"
-	"github.com/apilb/apilb/internal/kubeconfig"
 	"github.com/apilb/apilb/internal/lease"
 	"github.com/apilb/apilb/internal/logging"
 	"github.com/apilb/apilb/internal/policy"
@@ -62,7 +61,7 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	resolved, err := kubeconfig.Resolve(o.cluster.clientConfig())
+	resolved, err := o.cluster.resolve()
 	if err != nil {
 		return err
 	}

@@ -14,8 +14,8 @@ import (
 // returns None if the server is ready, and Silent if ctx ended first.
 type Pinger func(ctx context.Context, s *Server) (fault Fault, detail string)
 
-// ErrHangUp is a cause with which a ping's context may end. It asks the pinger to
-// close the connection that it used, since a new one may work where that is dead.
+// ErrHangUp is a cause with which a ping's context may end. It asks the pinger to close
+// the connection that it used, if that is an old one: a new one may work where it is dead.
 var ErrHangUp = errors.New("nothing arrives on the connection")
 
 const (

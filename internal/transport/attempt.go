@@ -62,8 +62,9 @@ type attempt struct {
 	cancel    context.CancelCauseFunc
 	trace     httptrace.ClientTrace
 	handshake *handshake
-	// These belong to the attempt's race, if it has one. An extra attempt was paid for from the budget.
-	extra, finished bool
+	// These belong to the attempt's race, if it has one. An extra attempt was paid for from
+	// the budget. One that was hung up failed because this client closed its connection.
+	extra, finished, hungUp bool
 
 	mu   sync.Mutex
 	conn net.Conn
@@ -83,8 +84,8 @@ func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
 			}
 		}
 	} else {
+		a.trace = a.handshake.hooks
 		a.trace.GotConn = a.gotConn
-		a.handshake.follow(&a.trace)
 		if c.class == classOnce && !replayable(c.req) {
 			// net/http asks for another connection only when it knows that the
 			// server did not process the request, as after a GOAWAY.

@@ -18,6 +18,8 @@ const (
 	adoption = 20 * time.Millisecond
 	// handshakePatience is how long one handshake may hold others up. Its packets may be the only ones lost.
 	handshakePatience = 3 * time.Second
+	// youth is how long a new connection that is silent counts as busy, and not as dead.
+	youth = 4 * time.Second
 )
 
 // handshake makes requests to one server wait for the TLS handshake that is under
@@ -28,6 +30,10 @@ type handshake struct {
 	ended atomic.Pointer[chan struct{}]
 	// unshared means HTTP/1.1, where each request does need a connection.
 	unshared atomic.Bool
+	// succeeded is when one last did, or nil.
+	succeeded atomic.Pointer[time.Time]
+	// hooks is the start of each request's trace, whose GotConn must call end.
+	hooks httptrace.ClientTrace
 }
 
 // handshakes holds a *handshake for each address.
@@ -37,14 +43,11 @@ func (all *handshakes) with(s *pool.Server) *handshake {
 	address := s.Target().HostPort
 	h, found := all.Load(address)
 	if !found {
-		h, _ = all.LoadOrStore(address, &handshake{})
+		first := &handshake{}
+		first.hooks = httptrace.ClientTrace{TLSHandshakeStart: first.start, TLSHandshakeDone: first.done}
+		h, _ = all.LoadOrStore(address, first)
 	}
 	return h.(*handshake)
-}
-
-// follow adds hooks to a trace, whose GotConn must call end.
-func (h *handshake) follow(trace *httptrace.ClientTrace) {
-	trace.TLSHandshakeStart, trace.TLSHandshakeDone = h.start, h.done
 }
 
 func (h *handshake) start() {
@@ -55,6 +58,7 @@ func (h *handshake) start() {
 
 func (h *handshake) done(state tls.ConnectionState, err error) {
 	if err == nil {
+		h.succeeded.Store(new(time.Now()))
 		h.unshared.Store(state.NegotiatedProtocol != "h2")
 	}
 	if err != nil || h.unshared.Load() {
@@ -62,6 +66,12 @@ func (h *handshake) done(state tls.ConnectionState, err error) {
 		return
 	}
 	time.AfterFunc(adoption, h.end)
+}
+
+// recent reports whether the server has shaken hands lately.
+func (h *handshake) recent() bool {
+	at := h.succeeded.Load()
+	return at != nil && time.Since(*at) < youth
 }
 
 func (h *handshake) end() { h.release(h.ended.Load()) }

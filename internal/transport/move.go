@@ -137,15 +137,14 @@ func (w *watchBody) replace() bool {
 // ping now. A verdict outlasts its fault, and must not be the cause of a relist.
 func (w *watchBody) moveToRecovered() bool {
 	var asked []*pool.Server
+	pinger := w.pinger(func() {})
 	for {
 		s := w.pick(func(s *pool.Server) bool { return slices.Contains(asked, s) || slices.Contains(w.refusedBy, s) })
 		if s == nil {
 			return false
 		}
 		asked = append(asked, s)
-		a := w.newAttempt(w.ctx, s)
-		passed := s.Recheck(a.ctx, a.Pinger())
-		if a.cancel(nil); !passed {
+		if !s.Recheck(w.ctx, pinger) {
 			continue
 		}
 		if moved, _ := w.move(func(other *pool.Server) bool { return other != s }); moved {

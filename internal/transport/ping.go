@@ -11,36 +11,40 @@ import (
 	"github.com/apilb/apilb/internal/pool"
 )
 
-// Pinger implements pool.User. The ping is a GET of /readyz, which every user
-// may read, with the attempt's credentials and over its connection. An HTTP/2
-// PING would be cheaper, but could not tell that the server has lost etcd.
+// Pinger implements pool.User.
 func (a *attempt) Pinger() pool.Pinger {
-	if a.upgrader {
+	if cancel := a.cancel; a.class == classWatch {
+		// A watch outlives its token, but then nothing can be learned of its
+		// server. Ending it makes the caller open it again with a new one.
+		return a.pinger(func() { cancel(errExpired) })
+	}
+	return a.pinger(func() {})
+}
+
+// pinger returns a GET of /readyz, which every user may read, with the call's
+// credentials and over its connection. An HTTP/2 PING would be cheaper, but could
+// not tell that the server has lost etcd. The ping calls expired after a 401.
+func (c *call) pinger(expired func()) pool.Pinger {
+	if c.upgrader {
 		return nil
 	}
 	header := http.Header{}
-	for key, values := range a.req.Header {
+	for key, values := range c.req.Header {
 		// Anything else may be a credential for the server or for a gateway before it.
 		if !hasAnyPrefix(key, "Accept", "Content-", "If-", "Impersonate-", "Upgrade", "Connection", "Sec-", "Audit-", "Range") {
 			header[key] = values
 		}
 	}
-	expired := func() {}
-	if cancel := a.cancel; a.class == classWatch {
-		// A watch outlives its token, but then nothing can be learned of its
-		// server. Ending it makes the caller open it again with a new one.
-		expired = func() { cancel(errExpired) }
-	}
-	route, handshakes, answers := a.route, &a.handshakes, &a.balancer.readyz
+	route, handshakes, answers := c.route, &c.handshakes, &c.balancer.readyz
 	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
 		var conn net.Conn
 		handshake := handshakes.with(server)
-		trace := &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
+		trace := handshake.hooks
+		trace.GotConn = func(info httptrace.GotConnInfo) {
 			conn = info.Conn
 			handshake.end()
-		}}
-		handshake.follow(trace)
-		ctx = httptrace.WithClientTrace(ctx, trace)
+		}
+		ctx = httptrace.WithClientTrace(ctx, &trace)
 		target := server.Target()
 		handshake.await(ctx, target)
 		resp, err := route.RoundTrip(target, func() (*http.Request, error) {
@@ -51,7 +55,8 @@ func (a *attempt) Pinger() pool.Pinger {
 			return req, err
 		})
 		if err != nil && ctx.Err() != nil {
-			if server.Standing() == pool.Gone || errors.Is(context.Cause(ctx), pool.ErrHangUp) {
+			// A server that has just shaken hands is busy, and another handshake would make it busier.
+			if server.Standing() == pool.Gone || errors.Is(context.Cause(ctx), pool.ErrHangUp) && !handshake.recent() {
 				closeDead(conn)
 			}
 			return pool.Silent, ""

@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"net"
 	"net/http"
 	"slices"
 	"sync"
@@ -181,7 +182,8 @@ func (r *race) finish(out outcome) *attempt {
 	if r.prefers(out) {
 		r.best = out
 	}
-	if out.attempt.finished = true; slices.Contains(r.backed, out.attempt) && r.runningLocked() {
+	out.attempt.finished, out.attempt.hungUp = true, errors.Is(out.err, net.ErrClosed)
+	if slices.Contains(r.backed, out.attempt) && r.runningLocked() {
 		return nil
 	}
 	limit := balancer.Dead
@@ -208,7 +210,7 @@ func (r *race) runningLocked() bool {
 // client's own verdicts may be why. A wrong verdict must never fail a read.
 func (r *race) wrongedLocked() bool {
 	return r.best.resp == nil && r.rounds < extraRounds && !r.runningLocked() && r.ctx.Err() == nil && !r.givenUp() &&
-		slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.server.AbandonedSince(a.start) })
+		slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.hungUp || a.server.AbandonedSince(a.start) })
 }
 
 // prefers reports whether a failure would serve the caller better than the best so far.
