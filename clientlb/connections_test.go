@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/client-go/rest"
+
 	"github.com/apilb/apilb/clientlb"
 )
 
@@ -74,14 +76,7 @@ func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
 		f := newFake(t, "127.0.0.1")
 		fakes, options.Servers = append(fakes, f), append(options.Servers, f.URL)
 	}
-	config := configFor(fakes[0].URL)
-	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
-		if err != nil {
-			return nil, err
-		}
-		return droppedConn{conn, generation.Load(), &generation}, nil
-	}
+	config := wrapConns(configFor(fakes[0].URL), func(conn net.Conn) net.Conn { return droppedConn{conn, generation.Load(), &generation} })
 	get := open(t, config, options).get
 	for range 100 {
 		if err := get(t.Context()); err != nil {
@@ -116,20 +111,16 @@ func TestNewConnectionsToBusyServersAreKept(t *testing.T) {
 		f := newFake(t, "127.0.0.1")
 		fakes, options.Servers = append(fakes, f), append(options.Servers, f.URL)
 	}
-	config := configFor(fakes[0].URL)
-	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
-		if err != nil {
-			return nil, err
-		}
-		return closingConn{conn, &closed}, nil
-	}
+	// The config's own server shares no handshake, so net/http may close a spare connection to it.
+	gone := newFake(t, "127.0.0.1")
+	gone.kill()
+	config := wrapConns(configFor(gone.URL), func(conn net.Conn) net.Conn { return closingConn{conn, &closed} })
 	r := open(t, config, options)
 	if err := r.get(t.Context()); err != nil {
 		t.Fatal(err)
 	}
 	for _, f := range fakes {
-		f.set(func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() })
+		f.set(hang)
 		f.setReady(func(_ http.ResponseWriter, req *http.Request) {
 			<-req.Context().Done()
 			givenUp.Add(1)
@@ -145,6 +136,17 @@ func TestNewConnectionsToBusyServersAreKept(t *testing.T) {
 	if n := closed.Load() - before; n != 0 {
 		t.Errorf("%d connections were closed", n)
 	}
+}
+
+func wrapConns(config *rest.Config, wrap func(net.Conn) net.Conn) *rest.Config {
+	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return wrap(conn), nil
+	}
+	return config
 }
 
 func (r *rig) get(ctx context.Context) error {

@@ -86,6 +86,23 @@ func TestALongResponseIsResumedOnlyIfItIsTheSame(t *testing.T) {
 	}
 }
 
+func TestALongResponseIsResumedOnItsOwnServerIfNoOtherAnswers(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.b.kill()
+	r.c.kill()
+	whole := strings.Repeat("x", 1<<20)
+	r.a.set(func(w http.ResponseWriter, req *http.Request) {
+		r.a.set(reply(200, whole))
+		then(whole[:len(whole)/2], abort)(w, req)
+	})
+	r.expect(podsPath, whole)
+
+	r.a.set(then(whole[:len(whole)/2], abort))
+	if _, err := r.do(http.MethodGet, podsPath, nil); err == nil {
+		t.Error("a response that always breaks off was taken as whole")
+	}
+}
+
 func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 	for _, status := range []int{429, 503} {
 		r := newRig(t, clientlb.Options{})
@@ -208,6 +225,9 @@ func TestAWriteWaitsForTheOnlyServerThatIsMerelySlowToConnect(t *testing.T) {
 
 func TestAWatchEndsOnceItsTokenHasExpired(t *testing.T) {
 	r := newRig(t, clientlb.Options{})
+	// A hedge must not win.
+	r.b.set(hang)
+	r.c.set(hang)
 	r.a.set(then(event("ADDED", "6"), func(w http.ResponseWriter, req *http.Request) {
 		for _, f := range []*fake{r.a, r.b, r.c} {
 			f.set(reply(401, ""))
@@ -257,6 +277,8 @@ func TestAWatchThatCannotBeResumedEndsAsAReflectorNeeds(t *testing.T) {
 	r := newRig(t, clientlb.Options{})
 	r.a.set(then(event("ADDED", "9")+event("ADDED", "3"), hang))
 	r.a.setReady(hang)
+	r.b.set(hang)
+	r.c.set(hang)
 	r.expect(podsPath+"?watch=true&sendInitialEvents=true", event("ADDED", "9")+event("ADDED", "3"))
 
 	// When no server can resume it, the caller must hear so.
@@ -344,9 +366,12 @@ func TestACacheIsTrustedOnlyOnTheConnectionThatProvedIt(t *testing.T) {
 		r.expect(podPath+"?resourceVersion=0", object("1"))
 	}
 	expectSeen(t, r.a, "GET", "GET resourceVersion=1", "GET resourceVersion=0")
-	r.client.CloseIdleConnections()
-	r.expect(podPath+"?resourceVersion=0", object("1"))
-	expectSeen(t, r.a, "GET resourceVersion=0", "GET resourceVersion=1")
+	eventually(t, "a read on a new connection is sent again with the floor", func() bool {
+		// A ping may keep the connection from being idle.
+		r.client.CloseIdleConnections()
+		r.expect(podPath+"?resourceVersion=0", object("1"))
+		return slices.Equal(r.a.seen(), []string{"GET resourceVersion=0", "GET resourceVersion=1"})
+	})
 }
 
 func TestAnIdleClientPingsOnceInFiveSeconds(t *testing.T) {

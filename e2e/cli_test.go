@@ -146,7 +146,7 @@ func TestStatusPageInABrowser(t *testing.T) {
 	x.AwaitStatus(t, "has load", func(s *status) bool { return server(s, c.Servers[0]).GetRequestRate() > 0 })
 
 	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(cluster.Program(t, programs.Chromium)), chromedp.WindowSize(1150, 870),
-		chromedp.WSURLReadTimeout(cluster.Patience), chromedp.Flag("disable-component-update", true))
+		chromedp.WSURLReadTimeout(cluster.Patience), chromedp.Flag("disable-component-update", true), chromedp.NoSandbox)
 	ctx, cancel := context.WithTimeout(t.Context(), 2*cluster.Patience)
 	defer cancel()
 	ctx, closeBrowser := chromedp.NewExecAllocator(ctx, options...)

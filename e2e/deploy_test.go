@@ -90,7 +90,7 @@ func TestManifests(t *testing.T) {
 			works(t, start(t, deployment.Spec.Template.Spec, asAccount, cluster.AddressMap()))
 			metrics := must(fetch(http.DefaultClient, "http://127.0.0.1:18002/metrics"))(t)
 			for _, file := range []string{"alerts.yaml", "dashboard.json"} {
-				for _, name := range regexp.MustCompile(`apilb_(server|xds|policy|writeback)_\w+`).FindAll(must(os.ReadFile("../deploy/monitoring/"+file))(t), -1) {
+				for _, name := range regexp.MustCompile(`apilb_(server|xds|policy|write)_\w+`).FindAll(must(os.ReadFile("../deploy/monitoring/"+file))(t), -1) {
 					contains(t, metrics, "# TYPE "+string(name)+" ")
 				}
 			}

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/e2e/sandbox"
@@ -26,8 +28,6 @@ func newReader(t *testing.T, c *cluster.Cluster) reader {
 	c.ServeAdvertised(t)
 	cluster.Must(t, os.Mkdir(filepath.Join(r.home, ".kube"), 0o700))
 	r.write(t, ".kube/config", must(os.ReadFile(c.Kubeconfig(t)))(t))
-	// The reader's module takes apilb from this checkout.
-	r.write(t, "go.mod", fmt.Appendf(nil, "module example.com/pods\n\ngo 1.26.0\n\nreplace github.com/apilb/apilb => %q\n", programs.Root()))
 	r.write(t, "go.sum", read(t, "go.sum"))
 	return r
 }
@@ -46,8 +46,8 @@ func (r reader) shell(script string) []string {
 	const prelude = `export GOPATH="$(go env GOPATH)" GOMODCACHE="$(go env GOMODCACHE)" GOCACHE="$(go env GOCACHE)" GOPROXY=off GOSUMDB=off GOWORK=off
 export HOME="$1" PATH="$3:$PATH" GOFLAGS="-buildvcs=false -race=$4 -ldflags=-w"
 unset KUBECONFIG APILB_XDS_BOOTSTRAP MAKEFLAGS
-checkout=$2
-make() { command make -C "$checkout" BIN="$HOME/bin" "$@"; }
+CLONE=$2
+make() { command make -C "$CLONE" BIN="$HOME/bin" "$@"; }
 cd
 `
 	return []string{"sh", "-ec", prelude + script, "sh", r.home, programs.Root(), filepath.Dir(programs.Path(programs.Kubectl)), fmt.Sprint(programs.Race)}
@@ -101,6 +101,37 @@ func TestTheManualWordForWord(t *testing.T) {
 			t.Errorf("without the kubeconfig's server, the example printed %q", out)
 		}
 	})
+}
+
+// There is no container runtime, so xds-server runs here in place of the pods and the port-forward to them.
+func TestTheManualsDeployment(t *testing.T) {
+	if !sandbox.Inside() {
+		cluster.Lacks(t, "the port-forward's port is fixed, so it needs a network namespace")
+	}
+	c := shared(t)
+	r := newReader(t, c)
+	cluster.Must(t, os.Symlink(filepath.Join(programs.Root(), "deploy"), filepath.Join(r.home, "deploy")))
+	var blocks []string
+	for _, block := range codeBlock.FindAllStringSubmatch(string(read(t, "docs/operations.md")), -1) {
+		if block[1] == "sh" {
+			blocks = append(blocks, regexp.MustCompile(`(?m)^(docker |kubectl .* port-forward ).*\n`).ReplaceAllString(block[2], ""))
+		}
+	}
+	run := func(script string) string {
+		prelude := fmt.Sprintf("IMAGE=registry.example/apilb:mine PATH=%q:$PATH\n", filepath.Dir(cluster.Program(t, programs.APILB)))
+		return cluster.Command(t, r.shell(prelude+script)...).OK(t)
+	}
+	contains(t, run(blocks[0]+"kubectl -n apilb-system get deployment xds-server -o yaml"), "image: registry.example/apilb:mine")
+	contains(t, run(blocks[1]+"kubectl get configmap apilb -o yaml"), "bootstrap.json:", "ca.crt:")
+
+	secret := must(c.Servers[0].Admin.CoreV1().Secrets("apilb-system").Get(t.Context(), "xds-server-tls", metav1.GetOptions{}))(t)
+	// The controller manager would make this account.
+	token(t, c, "apilb-system", "default")
+	cluster.Spawn(t, "xds-server", cluster.Program(t, programs.XDSServer), cluster.AddressMap(), "--listen=127.0.0.1:18000", "--token-audience=apilb",
+		"--kubeconfig", c.KubeconfigFor(t, c.Servers[0], token(t, c, "apilb-system", "xds-server")),
+		"--tls-cert-file", cluster.File(t, "tls.crt", secret.Data["tls.crt"]), "--tls-private-key-file", cluster.File(t, "tls.key", secret.Data["tls.key"]),
+	).AwaitLog(t, "Health changed")
+	contains(t, run(blocks[2]), c.Servers[2].Advertised)
 }
 
 func TestTheManualsOperator(t *testing.T) {

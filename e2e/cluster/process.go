@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net"
@@ -135,7 +136,21 @@ func (p *Process) Wait(t T) int {
 // Hang freezes the program, until the returned function is called.
 func (p *Process) Hang() (resume func()) {
 	p.Signal(syscall.SIGSTOP)
+	// Each thread goes on until it is next scheduled.
+	for end := time.Now().Add(Patience); p.Running() && !p.frozen() && time.Now().Before(end); {
+		time.Sleep(time.Millisecond)
+	}
 	return func() { p.Signal(syscall.SIGCONT) }
+}
+
+func (p *Process) frozen() bool {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", p.PID()))
+	for _, path := range threads {
+		if stat, err := os.ReadFile(path); err == nil && !bytes.Contains(stat, []byte(") T ")) {
+			return false
+		}
+	}
+	return true
 }
 
 // Log returns all that the program has written.

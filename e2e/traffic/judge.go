@@ -71,8 +71,8 @@ type Summary struct {
 	Slowest, P90              time.Duration
 	// Age is the oldest that an informer's stamp ever looked.
 	Age time.Duration
-	// Served counts good requests by server.
-	Served map[string]int
+	// Served counts good requests by server, and Written the writes among them.
+	Served, Written map[string]int
 	// FirstError is one of the failures.
 	FirstError string
 }
@@ -82,7 +82,7 @@ func (h History) Judge(group string) Summary { return h.Between(group, time.Time
 
 // Between summarises a group's requests that started in a window, and its informers during it.
 func (h History) Between(group string, from, to time.Time) Summary {
-	s := Summary{Served: map[string]int{}}
+	s := Summary{Served: map[string]int{}, Written: map[string]int{}}
 	var latencies []time.Duration
 	for _, record := range h.Records {
 		if record.Group != group {
@@ -99,6 +99,9 @@ func (h History) Between(group string, from, to time.Time) Summary {
 				s.Served[op.Server]++
 			}
 			if op.Token != "" {
+				if op.Err == "" {
+					s.Written[op.Server]++
+				}
 				s.judgeWrite(op, h.Applied)
 				continue
 			}

@@ -39,10 +39,14 @@ type pingResult struct {
 	detail string
 }
 
-// ask sends one ping, and judges nothing.
+// ask sends one ping, and records no fault.
 func (s *Server) ask(ctx context.Context, pinger Pinger) pingResult {
 	s.pings.Add(1)
 	fault, detail := pinger(ctx, s)
+	if fault != None {
+		// The ping may have opened a connection to a server that has restarted.
+		s.Unvet()
+	}
 	return pingResult{fault, detail}
 }
 
@@ -202,7 +206,6 @@ func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 	case result.fault == Suspect:
 		s.convictLocked(Suspect, result.detail)
 	case result.fault != None:
-		s.Unvet()
 		s.setFaultLocked(result.fault, result.detail)
 	default:
 		s.vetted.Store(true)

@@ -94,11 +94,7 @@ func (s *Server) testify(ctx context.Context, pinger Pinger) testimony {
 		}
 	}).Stop()
 	result := s.ask(ctx, pinger)
-	switch {
-	case result.fault != None:
-		// The ping may have opened a connection to a server that has restarted.
-		s.Unvet()
-	case s.Health() >= balancer.Unhealthy:
+	if result.fault == None && s.Health() >= balancer.Unhealthy {
 		s.judge(result, start, false)
 	}
 	return testimony{result.fault, s.pool.now() - start}

@@ -1,6 +1,7 @@
 package pool
 
 import (
+	"context"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -73,6 +74,24 @@ func TestAVerdictThatOutlastsItsFaultDoesNotHideTheLastGoodServer(t *testing.T) 
 				}
 			})
 		})
+	}
+}
+
+func TestAFailedPingMayHaveMetARestartedServer(t *testing.T) {
+	starting := func(context.Context, *Server) (Fault, string) { return Unready, "" }
+	for name, ping := range map[string]func(*Server){
+		"recheck": func(s *Server) { s.Recheck(t.Context(), starting) },
+		"witness": func(s *Server) { s.testify(t.Context(), starting) },
+		"vet":     func(s *Server) { s.Vet(t.Context(), starting) },
+	} {
+		p := New(Config{})
+		p.Update(members(balancer.Healthy))
+		s := p.Home()
+		s.Vet(t.Context(), func(context.Context, *Server) (Fault, string) { return None, "" })
+		if ping(s); s.Vetted() {
+			t.Errorf("after a failed %s, the server's refusals would be believed", name)
+		}
+		p.Close()
 	}
 }
 

@@ -74,7 +74,7 @@ type attempt struct {
 }
 
 func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
-	a := &attempt{call: c, server: s, start: time.Now(), handshake: c.handshakes.with(s)}
+	a := &attempt{call: c, server: s, start: time.Now(), handshake: c.route.handshakes.with(s)}
 	if c.upgrader {
 		// The upgraders write the request before they return, and may write a
 		// CONNECT to a proxy under the same hooks. This header tells them apart.

@@ -35,10 +35,10 @@ func (c *call) pinger(expired func()) pool.Pinger {
 			header[key] = values
 		}
 	}
-	route, handshakes, answers := c.route, &c.handshakes, &c.balancer.readyz
+	route, answers := c.route, &c.balancer.readyz
 	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
 		var conn net.Conn
-		handshake := handshakes.with(server)
+		handshake := route.handshakes.with(server)
 		trace := handshake.hooks
 		trace.GotConn = func(info httptrace.GotConnInfo) {
 			conn = info.Conn

@@ -206,10 +206,10 @@ func (r *race) runningLocked() bool {
 	return slices.ContainsFunc(r.tried, func(a *attempt) bool { return !a.finished })
 }
 
-// wrongedLocked reports whether a round is over with no response, and one of the
+// wrongedLocked reports whether a round is over with only failures, and one of the
 // client's own verdicts may be why. A wrong verdict must never fail a read.
 func (r *race) wrongedLocked() bool {
-	return r.best.resp == nil && r.rounds < extraRounds && !r.runningLocked() && r.ctx.Err() == nil && !r.givenUp() &&
+	return r.best.grade == failed && r.rounds < extraRounds && !r.runningLocked() && r.ctx.Err() == nil && !r.givenUp() &&
 		slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.hungUp || a.server.AbandonedSince(a.start) })
 }
 

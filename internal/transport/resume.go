@@ -28,7 +28,9 @@ type resumingBody struct {
 	head    []byte
 	hash    maphash.Hash
 	offset  int64
-	broken  []*pool.Server
+	// broken lists the servers on which the response broke off, in this round.
+	broken []*pool.Server
+	rounds int
 
 	mu   sync.Mutex // guards body against Close
 	body io.ReadCloser
@@ -85,7 +87,11 @@ func (b *resumingBody) resume() bool {
 			skip: func(s *pool.Server) bool { return slices.Contains(b.broken, s) },
 		}
 		out := r.run()
-		if out.resp == nil {
+		if out.resp == nil && b.rounds < extraRounds {
+			// No other server answers, and it may be only a connection that broke.
+			b.broken, b.rounds = nil, b.rounds+1
+			continue
+		} else if out.resp == nil {
 			return false
 		}
 		if out.resp.StatusCode != http.StatusOK {

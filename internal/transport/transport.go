@@ -72,12 +72,18 @@ type Balancer struct {
 	alarms  watchdog
 
 	mu     sync.Mutex
-	routes map[http.RoundTripper]weak.Pointer[trust.Route]
+	routes map[http.RoundTripper]weak.Pointer[route]
+}
+
+// route is one transport's connections to the servers.
+type route struct {
+	*trust.Route
+	handshakes handshakes
 }
 
 // New returns a balancer for requests that are addressed to origin.
 func New(p *pool.Pool, origin Origin, options Options) *Balancer {
-	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[trust.Route]{}}
+	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
 	b.budget.tokens.Store(budgetBurst)
 	if !options.AllowStaleReads {
 		b.floors = &floors{}
@@ -94,13 +100,13 @@ func (b *Balancer) Config(config *rest.Config) *rest.Config {
 }
 
 func (b *Balancer) wrap(next http.RoundTripper) http.RoundTripper {
-	return &roundTripper{balancer: b, next: next, route: b.route(next), upgrader: trust.IsUpgrader(next)}
+	return &roundTripper{balancer: b, next: next, route: b.routeOf(next), upgrader: trust.IsUpgrader(next)}
 }
 
-// route shares one route between the clients that client-go gave the same
+// routeOf shares one route between the clients that client-go gave the same
 // transport, so that they share connections as they would have without us.
-func (b *Balancer) route(next http.RoundTripper) *trust.Route {
-	route := trust.NewRoute(next, b.origin.Server)
+func (b *Balancer) routeOf(next http.RoundTripper) *route {
+	route := &route{Route: trust.NewRoute(next, b.origin.Server)}
 	if !route.Traced() {
 		return route
 	}
@@ -132,11 +138,10 @@ func (b *Balancer) CloseIdleConnections() {
 }
 
 type roundTripper struct {
-	handshakes handshakes
-	balancer   *Balancer
-	next       http.RoundTripper
-	route      *trust.Route
-	upgrader   bool
+	balancer *Balancer
+	next     http.RoundTripper
+	route    *route
+	upgrader bool
 }
 
 func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
