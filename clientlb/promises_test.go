@@ -281,13 +281,15 @@ func TestAWatchThatCannotBeResumedEndsAsAReflectorNeeds(t *testing.T) {
 	r.c.set(hang)
 	r.expect(podsPath+"?watch=true&sendInitialEvents=true", event("ADDED", "9")+event("ADDED", "3"))
 
-	// When no server can resume it, the caller must hear so.
+	// When no server can resume it, the caller must hear so, and the watch must end whether or not the server's has yet.
 	r = newRig(t, clientlb.Options{})
 	gone := `{"type":"ERROR","object":{"code":410}}` + "\n"
 	for _, f := range []*fake{r.a, r.b, r.c} {
-		f.set(reply(200, gone))
+		f.set(then(gone, hang))
 	}
-	r.expect(podsPath+"?watch=true&resourceVersion=5", gone)
+	for i := 0; i < 20 && !t.Failed(); i++ {
+		r.expect(podsPath+"?watch=true&resourceVersion=5", gone)
+	}
 }
 
 func TestAWatchGoesToAServerThatIsSittingOutItsHoldRatherThanRelist(t *testing.T) {

@@ -125,6 +125,9 @@ func (w *watchBody) receive(f frame) error {
 		if w.replace() {
 			return nil
 		}
+		// The leg has been stopped, so nothing more will come from it.
+		w.deliver(f)
+		return io.EOF
 	}
 	w.deliver(f)
 	return nil
