@@ -1,6 +1,8 @@
 package main
 
 import (
+	"maps"
+	"slices"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -30,53 +32,86 @@ const (
 
 var contenderOrder = []string{plain, control, guide, tuned, nginx, envoyStatic, envoySidecar, proxy, naive, alone, balanced, stock, apilb}
 
-// field is all the contenders, on one cluster.
+// lineUp is the contenders that go through a fault together. All of them at
+// once would saturate two cores, and the figures would measure only that.
+type lineUp struct {
+	group, prefix string
+	names         []string
+	// silence is how long a black hole or a hang lasts. Some peers take 45 s to notice.
+	silence time.Duration
+}
+
+var lineUps = []lineUp{
+	{"peers", "", []string{plain, guide, tuned, nginx, envoyStatic, balanced}, time.Minute},
+	{"sidecars", "sidecar-", []string{tuned, envoySidecar, proxy, alone}, 15 * time.Second},
+}
+
+// field is a line-up on one cluster.
 type field struct {
 	*bench
+	lineUp
 	c       *cluster.Cluster
 	x       *cluster.XDS
 	run     *traffic.Run
-	names   []string
 	configs map[string]func(n int) *rest.Config
 	history traffic.History
 	// from and to bound the fault.
 	from, to time.Time
 }
 
-// newField starts the balancers. Those that go by ID get the same number of
-// clients on each server, as the peers do, so none escapes a fault by luck.
-func newField(b *bench) *field {
+func newField(b *bench, l lineUp) *field {
 	c := b.cluster()
-	f := &field{bench: b, c: c, x: c.XDS(b), run: traffic.Start(b, c), configs: map[string]func(int) *rest.Config{}}
-	for name, address := range map[string]string{
-		plain: c.Servers[0].Address, guide: peers.HAProxyGuide(b, c), tuned: peers.HAProxyTuned(b, c),
-		nginx: peers.Nginx(b, c), envoyStatic: peers.EnvoyStatic(b, c),
-	} {
-		f.configs[name] = func(int) *rest.Config { return c.Config(address) }
-	}
+	return &field{bench: b, lineUp: l, c: c, x: c.XDS(b), run: traffic.Start(b, c), configs: map[string]func(int) *rest.Config{}}
+}
+
+// contender starts a balancer, and returns the config of its nth client. Those that go by ID
+// get the same number of clients on each server, as the peers do, so none escapes a fault by luck.
+func (f *field) contender(name string) func(n int) *rest.Config {
+	c := f.c
 	// Each prefers the next server when its own fails, so that a scenario knows where clients go.
 	id := func(n int, advertised bool) string { return c.IDFor(n, advertised, c.Servers[n%3], c.Servers[(n+1)%3]) }
-	for name, start := range map[string]func(cluster.T, ...string) *cluster.Sidecar{envoySidecar: cluster.Envoy, proxy: cluster.Proxy} {
-		var sidecars []*cluster.Sidecar
+	through := func(addresses ...string) func(int) *rest.Config {
+		return func(n int) *rest.Config { return c.Config(addresses[n%len(addresses)]) }
+	}
+	sidecars := func(start func(cluster.T, ...string) *cluster.Sidecar) func(int) *rest.Config {
+		var addresses []string
 		for n := range 3 {
-			sidecars = append(sidecars, start(b, "--xds-server", f.x.Address, "--id", id(n, true), "--certificate-authority", c.CAFile))
+			addresses = append(addresses, start(f, "--xds-server", f.x.Address, "--id", id(n, true), "--certificate-authority", c.CAFile).Address)
 		}
-		f.configs[name] = func(n int) *rest.Config { return c.Config(sidecars[n%3].Address) }
+		return through(addresses...)
 	}
-	for name, options := range map[string]clientlb.Options{
-		balanced: {Bootstrap: f.x.Bootstrap}, alone: {Servers: c.URLs()}, naive: {Servers: c.URLs(), AllowStaleReads: true},
-	} {
-		f.configs[name] = func(n int) *rest.Config {
-			options.ID = id(n, name == balanced)
-			return cluster.Balance(b, c.Config(c.Servers[0].Address), options).Config()
-		}
+	options := clientlb.Options{Servers: c.URLs(), AllowStaleReads: name == naive}
+	switch name {
+	case plain:
+		return through(c.Servers[0].Address)
+	case guide:
+		return through(peers.HAProxyGuide(f, c))
+	case tuned:
+		return through(peers.HAProxyTuned(f, c))
+	case nginx:
+		return through(peers.Nginx(f, c))
+	case envoyStatic:
+		return through(peers.EnvoyStatic(f, c))
+	case envoySidecar:
+		return sidecars(cluster.Envoy)
+	case proxy:
+		return sidecars(cluster.Proxy)
+	case balanced:
+		options = clientlb.Options{Bootstrap: f.x.Bootstrap}
 	}
-	f.names = []string{plain, guide, tuned, nginx, envoyStatic, envoySidecar, proxy, alone, balanced}
-	return f
+	return func(n int) *rest.Config {
+		options.ID = id(n, name == balanced)
+		return cluster.Balance(f, c.Config(c.Servers[0].Address), options).Config()
+	}
 }
 
 // start adds clients for each contender, and lets them settle.
 func (f *field) start(clients int, mix traffic.Mix) {
+	for _, name := range f.names {
+		if f.configs[name] == nil {
+			f.configs[name] = f.contender(name)
+		}
+	}
 	for n := range clients {
 		for _, name := range f.names {
 			f.run.Add(name, f.configs[name](n), mix)
@@ -113,24 +148,39 @@ func (f *field) values(of measurement) map[string]float64 {
 	return values
 }
 
+// score adds a figure, with those of the targets whose contender takes part.
+func (f *field) score(name string, values map[string]float64, targets limits) {
+	maps.DeleteFunc(targets, func(contender string, _ float64) bool { return !slices.Contains(f.names, contender) })
+	f.add(name, values, targets)
+}
+
 // count adds a figure whose target for clientlb is absolute.
 func (f *field) count(name string, of measurement, limit float64) {
-	f.add(name, f.values(of), limits{balanced: limit})
+	f.score(name, f.values(of), limits{balanced: limit})
 }
 
 // time adds a figure whose target for clientlb grows if the tuned HAProxy was
 // slower in this run than on the reference machine. It does not shrink, since a
 // lucky HAProxy would take it below the time between two stamps.
-func (f *field) time(name string, of measurement, target, reference float64) limits {
+func (f *field) time(name string, of measurement, target, reference float64, others limits) {
 	values := f.values(of)
 	targets := limits{balanced: max(target, values[tuned]*target/reference)}
-	f.add(name, values, targets)
-	return targets
+	maps.Copy(targets, others)
+	f.score(name, values, targets)
 }
 
 // promises adds what must hold in every fault.
 func (f *field) promises() {
 	f.count("relists", func(s traffic.Summary) float64 { return float64(s.Relists) }, 0)
 	f.count("writes applied twice", func(s traffic.Summary) float64 { return float64(s.Twice) }, 0)
-	f.history.Keeps(f, balanced, alone)
+	f.keeps()
+}
+
+// keeps checks the record of the line-up's clientlb.
+func (f *field) keeps() {
+	for _, name := range f.names {
+		if name == balanced || name == alone {
+			f.history.Keeps(f, name)
+		}
+	}
 }

@@ -52,7 +52,7 @@ func scenarios() []scenario {
 }
 
 func main() {
-	only := flag.String("only", "", `comma-separated scenarios or groups to run; "list" names them. The default is the groups peers, solo and cost.`)
+	only := flag.String("only", "", `comma-separated scenarios or groups to run; "list" names them. The default is the groups peers, sidecars, solo and cost.`)
 	runs := flag.Int("runs", 1, "how often to run each; the worst figure is shown")
 	save := flag.String("save", "", "file to add the figures to")
 	report := flag.String("report", "", "run nothing: print the worst figures in this file")
@@ -81,7 +81,7 @@ func main() {
 
 func choose(t cluster.T, only string) []scenario {
 	if only == "" {
-		only = "peers,solo,cost"
+		only = "peers,sidecars,solo,cost"
 	}
 	var chosen []scenario
 	for name := range strings.SplitSeq(only, ",") {
@@ -108,9 +108,7 @@ func measure(t cluster.T, chosen []scenario, runs int, save string) {
 			if !cluster.Run(t.Context(), func(t cluster.T) { b.T = t; s.run(b) }) {
 				t.Errorf("%s did not finish cleanly", s.name)
 			}
-			if stolen := readCPU().stolenSince(before); stolen >= 0.02 {
-				fmt.Fprintf(os.Stderr, "    This machine's host withheld %.0f%% of the CPU time, so the figures are worse than they should be.\n", 100*stolen)
-			}
+			fmt.Fprint(os.Stderr, readCPU().since(before))
 			cluster.Must(t, t.Context().Err())
 			if all = append(all, b.figures...); save != "" {
 				store(t, save, b.figures)

@@ -16,7 +16,7 @@ import (
 
 var colours = map[string]color.RGBA{
 	guide: {153, 153, 153, 255}, tuned: {230, 159, 0, 255}, nginx: {0, 158, 115, 255}, envoyStatic: {204, 121, 167, 255},
-	envoySidecar: {140, 110, 200, 255}, proxy: {86, 180, 233, 255}, balanced: {0, 90, 170, 255},
+	balanced: {0, 90, 170, 255},
 }
 
 func newPlot(title, x, y string) *plot.Plot {
@@ -37,21 +37,21 @@ func draw(t cluster.T, figures []figure, dir string) {
 }
 
 func drawAges(t cluster.T, rows []*row, path string) {
-	rows = slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.Name != informerAge || len(r.Values) == 1 })
+	rows = slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.Name != informerAge || r.Values[balanced] == 0 })
 	p := newPlot("How stale an informer got when one of three apiservers failed (lower is better)", "", "seconds, on a log scale")
 	p.Y.Scale, p.Y.Min, p.Y.Max, p.X.Min, p.X.Max = plot.LogScale{}, 0.1, 100, -0.5, float64(len(rows))+0.5
 	p.Y.Tick.Marker = plot.ConstantTicks{{Value: 0.1, Label: "0.1"}, {Value: 1, Label: "1"}, {Value: 10, Label: "10"}, {Value: 100, Label: "100"}}
 	var ticks plot.ConstantTicks
 	for i, r := range rows {
 		ticks = append(ticks, plot.Tick{Value: float64(i), Label: r.Scenario})
-		for j, name := range []string{guide, nginx, envoyStatic, tuned, envoySidecar, proxy, balanced} {
-			x, y := float64(i)+(float64(j)-3.5)*0.125, r.Values[name]
-			bar, err := plotter.NewPolygon(plotter.XYs{{X: x, Y: 0.1}, {X: x, Y: y}, {X: x + 0.115, Y: y}, {X: x + 0.115, Y: 0.1}})
+		for j, name := range []string{guide, nginx, envoyStatic, tuned, balanced} {
+			x, y := float64(i)+(float64(j)-2.5)*0.17, r.Values[name]
+			bar, err := plotter.NewPolygon(plotter.XYs{{X: x, Y: 0.1}, {X: x, Y: y}, {X: x + 0.16, Y: y}, {X: x + 0.16, Y: 0.1}})
 			cluster.Must(t, err)
 			bar.Color, bar.Width = colours[name], 0
-			label, err := plotter.NewLabels(plotter.XYLabels{XYs: plotter.XYs{{X: x + 0.057, Y: y * 1.05}}, Labels: []string{strconv.FormatFloat(y, 'g', 2, 64)}})
+			label, err := plotter.NewLabels(plotter.XYLabels{XYs: plotter.XYs{{X: x + 0.08, Y: y * 1.05}}, Labels: []string{strconv.FormatFloat(y, 'g', 2, 64)}})
 			cluster.Must(t, err)
-			label.TextStyle[0].XAlign, label.TextStyle[0].Font.Size = text.XCenter, 7
+			label.TextStyle[0].XAlign, label.TextStyle[0].Font.Size = text.XCenter, 8
 			if p.Add(bar, label); i == 0 {
 				p.Legend.Add(name, bar)
 			}
