@@ -55,6 +55,7 @@ type Cluster struct {
 	dir        string
 	adminToken string
 	flags      []string
+	linked     bool
 }
 
 // APIServer is one kube-apiserver.
@@ -62,15 +63,21 @@ type APIServer struct {
 	*Process
 	// IP and Address are where it listens, and Advertised what it publishes.
 	IP, Address, Advertised string
-	// EtcdLink carries its traffic to etcd.
+	// EtcdLink carries its traffic to etcd. It is nil after StartUnlinked.
 	EtcdLink *Link
 	// Admin talks to this server alone.
 	Admin kubernetes.Interface
 }
 
 // Start runs a cluster until the test ends. The flags go to every apiserver.
-func Start(t T, servers int, flags ...string) *Cluster {
-	c := &Cluster{t: t, dir: Dir(t), CA: testpki.NewCA("kubernetes"), Token: rand.Text(), adminToken: rand.Text()}
+func Start(t T, servers int, flags ...string) *Cluster { return start(t, servers, true, flags) }
+
+// StartUnlinked is Start for a test with a fleet of clients, and no faults of etcd. A link runs in
+// this process, where it would wait its turn among the clients, and etcd would seem lost whenever they are busy.
+func StartUnlinked(t T, servers int) *Cluster { return start(t, servers, false, nil) }
+
+func start(t T, servers int, linked bool, flags []string) *Cluster {
+	c := &Cluster{t: t, linked: linked, dir: Dir(t), CA: testpki.NewCA("kubernetes"), Token: rand.Text(), adminToken: rand.Text()}
 	c.Etcd = StartEtcd(t, 1, nil)
 	c.CAFile, _ = c.CA.Write(c.dir, "ca")
 	_, signer := testpki.NewCA("service-accounts").Write(c.dir, "sa")
@@ -106,13 +113,16 @@ func (c *Cluster) launch(t T) *APIServer {
 	Must(t, Expect(n <= maxServers, "one run can start only %d apiservers", maxServers))
 	name, ip, advertised := fmt.Sprintf("apiserver-%d", n), IP(10+n), fmt.Sprintf("192.0.2.%d", 10+n)
 	s := &APIServer{IP: ip, Address: ip + ":6443", Advertised: advertised + ":6443"}
-	owner := OwnedBy(c.t, t)
-	s.EtcdLink = NewLink(owner, Address(IP(2)), c.Etcd.Members[0].Address)
+	owner, etcd := OwnedBy(c.t, t), c.Etcd.Members[0].Address
+	if c.linked {
+		s.EtcdLink = NewLink(owner, Address(IP(2)), etcd)
+		etcd = s.EtcdLink.Address
+	}
 	// As with kubeadm, the certificate has the server's own address and the shared names.
 	cert, key := c.CA.Issue(name, ip, advertised, "kubernetes", "kubernetes.default", SharedName).Write(c.dir, name)
 	s.Process = Spawn(owner, name, append([]string{
 		Program(t, programs.APIServer), "--bind-address=" + ip, "--advertise-address=" + advertised,
-		"--etcd-servers=http://" + s.EtcdLink.Address, "--tls-cert-file=" + cert, "--tls-private-key-file=" + key,
+		"--etcd-servers=http://" + etcd, "--tls-cert-file=" + cert, "--tls-private-key-file=" + key,
 	}, c.flags...)...)
 	config := c.Config(s.Address)
 	config.BearerToken, config.Timeout, config.NextProtos = c.adminToken, 20*time.Second, []string{"http/1.1"}

@@ -101,8 +101,10 @@ func (c *Cluster) Heal(t T) {
 	t.Helper()
 	for _, s := range c.Servers {
 		s.Signal(syscall.SIGCONT)
-		s.EtcdLink.Delay(0)
-		s.EtcdLink.cut.Store(false)
+		if c.linked {
+			s.EtcdLink.Delay(0)
+			s.EtcdLink.cut.Store(false)
+		}
 		if !s.Running() {
 			s.Start(t)
 		}

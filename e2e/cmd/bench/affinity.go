@@ -38,7 +38,7 @@ func fleet(b *bench, c *cluster.Cluster, x *cluster.XDS, run *traffic.Run, size 
 
 // spread is a rolling restart under 300 clients, and then ten calm minutes.
 func spread(b *bench) {
-	c := b.cluster()
+	c := cluster.StartUnlinked(b, 3)
 	// At higher rates, two cores that run everything have no room to start an apiserver, and are never calm.
 	x, run, mix := c.XDS(b), traffic.StartEvery(b, c, 5*time.Second), traffic.Mix{ReadEvery: 5 * time.Second}
 	clients := fleet(b, c, x, run, 300, mix)
@@ -81,7 +81,7 @@ func spread(b *bench) {
 
 // allPause stops all the apiservers at once, as a host that they share does when it is busy.
 func allPause(b *bench) {
-	c := b.cluster()
+	c := cluster.StartUnlinked(b, 3)
 	run := traffic.StartEvery(b, c, 2*time.Second)
 	clients := fleet(b, c, c.XDS(b), run, 300, traffic.Mix{ReadEvery: 2 * time.Second})
 	run.Await()
