@@ -38,6 +38,13 @@ func TestAReadSurvivesItsServer(t *testing.T) {
 	}
 }
 
+func TestAReadOutlastsTwoStuckServers(t *testing.T) {
+	r := newRig(t, clientlb.Options{})
+	r.a.set(hang)
+	r.b.set(hang)
+	r.expect(podPath, object("1"))
+}
+
 // In an overloaded cluster, verdicts change faster than a read is answered.
 func TestAReadThatAVerdictCutOffGetsAnotherRound(t *testing.T) {
 	r := newRig(t, clientlb.Options{})

@@ -30,8 +30,6 @@ const (
 	confirm = 1500 * time.Millisecond
 	// pingTimeout outlasts the two seconds that /readyz waits for etcd.
 	pingTimeout = 3 * time.Second
-	// lateTimer is how late a timer must fire to show that this process was the one that paused.
-	lateTimer = 50 * time.Millisecond
 )
 
 type pingResult struct {
@@ -178,23 +176,6 @@ func (s *Server) heardSince(moment time.Duration) bool {
 	return time.Duration(s.heard.Load()) >= moment
 }
 
-// await waits for a result through one whole period in which this process ran.
-func await(results <-chan pingResult, period time.Duration) (pingResult, bool) {
-	for period > 0 {
-		start := time.Now()
-		select {
-		case result := <-results:
-			return result, true
-		case <-time.After(period):
-		}
-		if time.Since(start) < period+lateTimer {
-			break
-		}
-		period = min(period, minPatience)
-	}
-	return pingResult{}, false
-}
-
 // judge takes a ping's result. known is false for the first contact with a server, which is always slow.
 func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 	p := s.pool
@@ -211,7 +192,8 @@ func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 		s.vetted.Store(true)
 		s.heard.Store(int64(now))
 		if s.fault <= Suspect && now-start > max(minPatience, 4*s.Load.Latency()) && known {
-			p.falseAlarm = now
+			// Its lateness also explains whatever else was late meanwhile.
+			p.falseAlarm, s.urgency = now, 0
 		}
 		// While all the servers look bad, a dead one that passes need not sit out its hold.
 		if now >= s.holdUntil || s.Health() == balancer.Dead && p.allLookBad() {

@@ -14,10 +14,11 @@ import (
 // this machine, etcd or a busy cluster, and a fleet that moves would add to it.
 
 const (
-	// The wait before a further server is asked starts near the ping's patience,
-	// and then is witnessGap. The first nearly always answers, and a stall of all
-	// should not bring on many handshakes.
-	witnessGap = 750 * time.Millisecond
+	// ThirdOpinion is how long a second server must be late too before a third is asked. Two
+	// that are late together are nearly always a stall of all, which a fleet's handshakes would prolong.
+	ThirdOpinion = 1500 * time.Millisecond
+	// witnessGap is the wait before each server after the third.
+	witnessGap = 500 * time.Millisecond
 	// witnessTimeout outlasts the two seconds that /readyz waits for etcd, and ends before the search does.
 	witnessTimeout = 2500 * time.Millisecond
 	// promptWitness is how long a witness may take, with its handshake, and not count as slow.
@@ -39,7 +40,7 @@ func (s *Server) needsWitnessLocked() bool {
 // findWitness asks the other servers, in the order in which the client would
 // move to them, until ctx ends. It reports whether one passed, or all are down
 // in other ways, and how long the one that passed took.
-func (s *Server) findWitness(ctx context.Context, pinger Pinger, patience time.Duration) (took time.Duration, found bool) {
+func (s *Server) findWitness(ctx context.Context, pinger Pinger) (took time.Duration, found bool) {
 	s.pool.countInquiries(1)
 	defer s.pool.countInquiries(-1)
 	ctx, cancel := context.WithCancel(ctx)
@@ -49,7 +50,7 @@ func (s *Server) findWitness(ctx context.Context, pinger Pinger, patience time.D
 
 	testimonies := make(chan testimony)
 	asked, open, shared := []*Server{s}, 0, false
-	for wait := min(patience*3/2, witnessGap); ; {
+	for wait := ThirdOpinion; ; {
 		if next := s.pool.Pick(Choice{Skip: func(other *Server) bool { return slices.Contains(asked, other) }}); next != nil {
 			asked, open = append(asked, next), open+1
 			running.Go(func() {
@@ -93,6 +94,9 @@ func (s *Server) testify(ctx context.Context, pinger Pinger) testimony {
 			cancel(ErrHangUp)
 		}
 	}).Stop()
+	s.pool.mu.Lock()
+	s.lastPing = start
+	s.pool.mu.Unlock()
 	result := s.ask(ctx, pinger)
 	if result.fault == None && s.Health() >= balancer.Unhealthy {
 		s.judge(result, start, false)
@@ -103,15 +107,10 @@ func (s *Server) testify(ctx context.Context, pinger Pinger) testimony {
 // witnessSilence sends the time from which the silence after a ping counts, if
 // it ever does. It starts half way through the patience, so as to add nothing to it.
 func (s *Server) witnessSilence(ctx context.Context, pinger Pinger, sent, patience time.Duration, counts chan<- time.Time) {
-	select {
-	case <-ctx.Done():
-		return
-	case <-time.After(patience / 2):
-	}
-	if s.heardSince(sent) {
+	if _, ended := await(ctx.Done(), patience/2); ended || s.heardSince(sent) {
 		return
 	}
-	if took, found := s.findWitness(ctx, pinger, patience); found {
+	if took, found := s.findWitness(ctx, pinger); found {
 		// A witness that was slow shows a busy cluster, or is the first out of a stall. The server gets time to follow.
 		counts <- time.Now().Add(min(3*(took-promptWitness), maxFollow))
 	}
@@ -121,6 +120,6 @@ func (s *Server) witnessSilence(ctx context.Context, pinger Pinger, sent, patien
 func (s *Server) aloneWithoutStorage(pinger Pinger) bool {
 	ctx, cancel := context.WithTimeout(s.pool.ctx, pingTimeout)
 	defer cancel()
-	_, found := s.findWitness(ctx, pinger, minPatience)
+	_, found := s.findWitness(ctx, pinger)
 	return found
 }

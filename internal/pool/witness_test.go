@@ -22,16 +22,16 @@ func TestAServerIsLeftOnlyIfAnotherIsNotInTheSameTrouble(t *testing.T) {
 		"a timely answer":            {own: 80 * ms, lasts: time.Second, want: Keep},
 		"one hangs":                  {own: never, b: 20 * ms, lasts: 420 * ms, want: Flee, witnesses: 1},
 		"one stays hung":             {own: never, b: 20 * ms, lasts: 2 * time.Second, want: Gone, witnesses: 1},
-		"two hang":                   {own: never, b: never, c: 20 * ms, lasts: 720 * ms, want: Flee, witnesses: 2},
+		"two hang":                   {own: never, b: never, c: 20 * ms, lasts: 2 * time.Second, want: Flee, witnesses: 2},
 		"the next is dead":           {own: never, b: refuses, c: 20 * ms, lasts: 420 * ms, want: Flee, witnesses: 2},
 		"all the others are dead":    {own: never, b: refuses, c: refuses, lasts: 2 * time.Second, want: Gone, witnesses: 2},
 		"one loses etcd":             {own: lostEtcd, b: 20 * ms, lasts: 300 * ms, want: Abandon, witnesses: 1},
 		"two lose etcd":              {own: lostEtcd, b: lostEtcd, c: 20 * ms, lasts: 300 * ms, want: Abandon, witnesses: 2},
 		"all lose etcd":              {own: lostEtcd, b: lostEtcd, c: lostEtcd, lasts: 9 * time.Second, want: Keep, witnesses: 4},
 		"all are busy":               {own: 800 * ms, b: 240 * ms, c: 240 * ms, lasts: 1100 * ms, want: Keep, witnesses: 1},
-		"all pause":                  {own: 400 * ms, b: 320 * ms, c: 320 * ms, lasts: time.Second, want: Keep, witnesses: 2},
+		"all pause":                  {own: 400 * ms, b: 320 * ms, c: 320 * ms, lasts: time.Second, want: Keep, witnesses: 1},
 		"it is last out of a stall":  {own: 2500 * ms, b: 2000 * ms, c: 2000 * ms, lasts: 4 * time.Second, want: Keep, witnesses: 2},
-		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 3500 * ms, want: Flee, witnesses: 2},
+		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 3500 * ms, want: Flee, witnesses: 1},
 		"all stall for long":         {own: never, b: never, c: never, lasts: 5 * time.Second, want: Keep, witnesses: 2},
 		"none answers twice":         {own: never, b: never, c: never, lasts: 9 * time.Second, want: Gone, witnesses: 4},
 	} {
@@ -68,7 +68,7 @@ func TestAVerdictThatOutlastsItsFaultDoesNotHideTheLastGoodServer(t *testing.T) 
 				time.Sleep(time.Millisecond)
 				w.Overdue(time.Now())
 				// This is less than any hold.
-				time.Sleep(time.Second)
+				time.Sleep(2 * time.Second)
 				if c := p.servers["c:1"]; c.Health() == balancer.Dead || w.Standing() < Flee {
 					t.Errorf("the good server is %s, and the hung one has standing %d", c.Health(), w.Standing())
 				}
@@ -93,6 +93,32 @@ func TestAFailedPingMayHaveMetARestartedServer(t *testing.T) {
 		}
 		p.Close()
 	}
+}
+
+func TestAShortStallOfAllBringsNoPingAfterIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := New(Config{})
+		defer p.Close()
+		p.Update(members(balancer.Healthy))
+		home := &watcher{Server: p.servers["a:1"], others: map[string]time.Duration{"b:1": 700 * time.Millisecond}}
+		home.delay.Store(int64(900 * time.Millisecond))
+		home.Heard(true)
+		home.Begin(home, false)
+		start := time.Now().Add(time.Millisecond)
+		time.Sleep(100 * time.Millisecond)
+		home.Overdue(start)
+		hedge := &watcher{Server: p.servers["b:1"]}
+		hedge.Begin(hedge, false)
+		// A second read is overdue while the ping is out.
+		time.Sleep(300 * time.Millisecond)
+		home.Overdue(start)
+		time.Sleep(idlePing - time.Second)
+		for address, want := range map[string]int64{"a:1": 1, "b:1": 1, "c:1": 0} {
+			if got := p.servers[address].pings.Load(); got != want {
+				t.Errorf("%s got %d pings, want %d", address, got, want)
+			}
+		}
+	})
 }
 
 func TestAStallOfAllCostsEachServerOnePing(t *testing.T) {

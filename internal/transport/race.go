@@ -129,6 +129,9 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 		}
 	})
 	after, known := r.balancer.usual.overdue(r.kind)
+	if a.extra {
+		after = max(after, pool.ThirdOpinion)
+	}
 	overdue := r.balancer.alarms.set(a.start.Add(after), func() {
 		if !a.extra {
 			// An extra attempt that is late too says only that all are slow. If a third outruns it, that earns a ping.

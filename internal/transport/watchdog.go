@@ -3,6 +3,8 @@ package transport
 import (
 	"sync"
 	"time"
+
+	"github.com/apilb/apilb/internal/pool"
 )
 
 // watchdog calls functions whose time has come. It stands in for a timer for
@@ -18,13 +20,15 @@ type watchdog struct {
 }
 
 type alarm struct {
-	due  time.Time
-	call func()
+	due     time.Time
+	call    func()
+	excuses pool.Excuses
+	stopped bool
 }
 
 // set arranges for call to run on a goroutine of its own, unless stop comes first.
 func (w *watchdog) set(due time.Time, call func()) *alarm {
-	a := &alarm{due, call}
+	a := &alarm{due: due, call: call}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.alarms == nil {
@@ -38,6 +42,7 @@ func (w *watchdog) set(due time.Time, call func()) *alarm {
 func (w *watchdog) stop(a *alarm) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	a.stopped = true
 	delete(w.alarms, a)
 }
 
@@ -58,7 +63,23 @@ func (w *watchdog) fire() {
 			w.coverLocked(a.due)
 		} else {
 			delete(w.alarms, a)
-			go a.call()
+			go w.ring(a)
 		}
+	}
+}
+
+// ring makes the alarm's call, or puts it off if this process is the one that is late.
+func (w *watchdog) ring(a *alarm) {
+	again := a.excuses.Again(a.due)
+	w.mu.Lock()
+	stopped := a.stopped
+	if !stopped && again > 0 {
+		a.due = time.Now().Add(again)
+		w.alarms[a] = struct{}{}
+		w.coverLocked(a.due)
+	}
+	w.mu.Unlock()
+	if !stopped && again == 0 {
+		a.call()
 	}
 }
