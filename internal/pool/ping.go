@@ -122,7 +122,7 @@ func (s *Server) askPatiently(pinger Pinger, start, patience time.Duration, need
 	select {
 	case result = <-results:
 		return result, true
-	case <-time.After(pingTimeout):
+	case <-time.After(searchTimeout):
 		s.runOut(start)
 		return result, false
 	case from := <-counts:
@@ -192,8 +192,8 @@ func (s *Server) judge(result pingResult, start time.Duration, known bool) {
 		s.vetted.Store(true)
 		s.heard.Store(int64(now))
 		if s.fault <= Suspect && now-start > max(minPatience, 4*s.Load.Latency()) && known {
-			// Its lateness also explains whatever else was late meanwhile.
-			p.falseAlarm, s.urgency = now, 0
+			// The gap to the next ping counts from here, which leaves the server time for its backlog.
+			p.falseAlarm, s.lastPing = now, now
 		}
 		// While all the servers look bad, a dead one that passes need not sit out its hold.
 		if now >= s.holdUntil || s.Health() == balancer.Dead && p.allLookBad() {

@@ -19,8 +19,10 @@ const (
 	ThirdOpinion = 1500 * time.Millisecond
 	// witnessGap is the wait before each server after the third.
 	witnessGap = 500 * time.Millisecond
-	// witnessTimeout outlasts the two seconds that /readyz waits for etcd, and ends before the search does.
+	// witnessTimeout outlasts the two seconds that /readyz waits for etcd.
 	witnessTimeout = 2500 * time.Millisecond
+	// searchTimeout lets the third server's ping run out too.
+	searchTimeout = ThirdOpinion + witnessTimeout
 	// promptWitness is how long a witness may take, with its handshake, and not count as slow.
 	promptWitness = 50 * time.Millisecond
 	maxFollow     = 2 * time.Second
@@ -94,10 +96,13 @@ func (s *Server) testify(ctx context.Context, pinger Pinger) testimony {
 			cancel(ErrHangUp)
 		}
 	}).Stop()
-	s.pool.mu.Lock()
-	s.lastPing = start
-	s.pool.mu.Unlock()
 	result := s.ask(ctx, pinger)
+	if result.fault == None {
+		// Only a pass stands in for the server's own next ping, since nothing else is held against a witness.
+		s.pool.mu.Lock()
+		s.lastPing = max(s.lastPing, start)
+		s.pool.mu.Unlock()
+	}
 	if result.fault == None && s.Health() >= balancer.Unhealthy {
 		s.judge(result, start, false)
 	}
@@ -118,7 +123,7 @@ func (s *Server) witnessSilence(ctx context.Context, pinger Pinger, sent, patien
 
 // aloneWithoutStorage reports whether the others still have the storage that the server has lost.
 func (s *Server) aloneWithoutStorage(pinger Pinger) bool {
-	ctx, cancel := context.WithTimeout(s.pool.ctx, pingTimeout)
+	ctx, cancel := context.WithTimeout(s.pool.ctx, searchTimeout)
 	defer cancel()
 	_, found := s.findWitness(ctx, pinger)
 	return found

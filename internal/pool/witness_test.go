@@ -33,7 +33,7 @@ func TestAServerIsLeftOnlyIfAnotherIsNotInTheSameTrouble(t *testing.T) {
 		"it is last out of a stall":  {own: 2500 * ms, b: 2000 * ms, c: 2000 * ms, lasts: 4 * time.Second, want: Keep, witnesses: 2},
 		"it stays behind in a stall": {own: never, b: time.Second, c: time.Second, lasts: 3500 * ms, want: Flee, witnesses: 1},
 		"all stall for long":         {own: never, b: never, c: never, lasts: 5 * time.Second, want: Keep, witnesses: 2},
-		"none answers twice":         {own: never, b: never, c: never, lasts: 9 * time.Second, want: Gone, witnesses: 4},
+		"none answers twice":         {own: never, b: never, c: never, lasts: 10 * time.Second, want: Gone, witnesses: 4},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -95,7 +95,7 @@ func TestAFailedPingMayHaveMetARestartedServer(t *testing.T) {
 	}
 }
 
-func TestAShortStallOfAllBringsNoPingAfterIt(t *testing.T) {
+func TestAShortStallOfAllIsNotFollowedByABurstOfPings(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := New(Config{})
 		defer p.Close()
@@ -112,11 +112,33 @@ func TestAShortStallOfAllBringsNoPingAfterIt(t *testing.T) {
 		// A second read is overdue while the ping is out.
 		time.Sleep(300 * time.Millisecond)
 		home.Overdue(start)
-		time.Sleep(idlePing - time.Second)
+		time.Sleep(1500 * time.Millisecond)
 		for address, want := range map[string]int64{"a:1": 1, "b:1": 1, "c:1": 0} {
 			if got := p.servers[address].pings.Load(); got != want {
 				t.Errorf("%s got %d pings, want %d", address, got, want)
 			}
+		}
+		if time.Sleep(busyPing); home.pings.Load() != 2 {
+			t.Error("the second read never got its ping")
+		}
+	})
+}
+
+func TestBeingAskedAsAWitnessDoesNotHideAHungServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := New(Config{})
+		defer p.Close()
+		p.Update(members(balancer.Healthy))
+		// This one is slow enough to call a witness at each ping, but is never late.
+		slow := &watcher{Server: p.servers["a:1"], others: map[string]time.Duration{"b:1": time.Hour}}
+		slow.Begin(slow, true)
+		slow.fallSilent(100*time.Millisecond, time.Second)
+		hung := &watcher{Server: p.servers["b:1"]}
+		hung.delay.Store(int64(time.Hour))
+		hung.Heard(true)
+		hung.Begin(hung, true)
+		if slow.fallSilent(100*time.Millisecond, time.Second); hung.Standing() < Flee {
+			t.Errorf("the hung server has standing %d", hung.Standing())
 		}
 	})
 }

@@ -19,7 +19,7 @@ const (
 	// handshakePatience is how long one handshake may hold others up. Its packets may be the only ones lost.
 	handshakePatience = 3 * time.Second
 	// youth is how long a new connection that is silent counts as busy, and not as dead.
-	youth = 4 * time.Second
+	youth = 6 * time.Second
 )
 
 // handshake makes requests to one server wait for the TLS handshake that is under

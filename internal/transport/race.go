@@ -129,31 +129,45 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 		}
 	})
 	after, known := r.balancer.usual.overdue(r.kind)
-	if a.extra {
-		after = max(after, pool.ThirdOpinion)
-	}
-	overdue := r.balancer.alarms.set(a.start.Add(after), func() {
+	alarms := &r.balancer.alarms
+	defer alarms.stop(alarms.set(a.start.Add(after), func() {
 		if !a.extra {
 			// An extra attempt that is late too says only that all are slow. If a third outruns it, that earns a ping.
 			a.server.Overdue(a.start)
 		}
-		switch health := a.server.Health(); {
-		case health >= balancer.Unhealthy:
-			// Only a better server is free. If all look bad, the cause may be their load.
-			r.hedge(a, health-1, false)
-			r.hedge(a, balancer.Dead, true)
-		case r.class != classStream && (known || r.class != classList):
-			// A list of unknown size may be slow everywhere. The ping will tell.
-			r.hedge(a, max(health, balancer.Draining), true)
+		if !a.extra || r.alone(a) {
+			r.hedgeOverdue(a, known)
 		}
-	})
-	defer r.balancer.alarms.stop(overdue)
+	}))
+	if a.extra {
+		defer alarms.stop(alarms.set(a.start.Add(max(after, pool.ThirdOpinion)), func() { r.hedgeOverdue(a, known) }))
+	}
 	out := r.try(a, first)
 	out.attempt = a
 	if out.err != nil && errors.Is(context.Cause(a.ctx), errServerDown) {
 		out.err = errServerDown
 	}
 	return out
+}
+
+// alone reports whether no other attempt is running.
+func (r *race) alone(a *attempt) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !slices.ContainsFunc(r.tried, func(other *attempt) bool { return other != a && !other.finished })
+}
+
+// hedgeOverdue hedges an attempt that is late. known is whether its kind has been timed before.
+func (r *race) hedgeOverdue(a *attempt, known bool) {
+	switch health := a.server.Health(); {
+	case health >= balancer.Unhealthy:
+		// Only a better server is free. If all look bad, the cause may be their load.
+		r.hedge(a, health-1, false)
+		r.hedge(a, balancer.Dead, true)
+	case r.class != classStream && (known || r.class != classList):
+		// A list of unknown size may be slow everywhere. The ping will tell.
+		r.hedge(a, max(health, balancer.Draining), true)
+	}
 }
 
 // hedge starts another lane beside an attempt, once, on a server no worse than limit.
