@@ -74,6 +74,9 @@ func writeCommand(page *strings.Builder, cmd *cobra.Command) {
 }
 
 func writeFlags(page *strings.Builder, flags *pflag.FlagSet) {
+	if !flags.HasFlags() {
+		return
+	}
 	page.WriteString("\n| Flag | Default | Meaning |\n|---|---|---|\n")
 	flags.VisitAll(func(f *pflag.Flag) {
 		name, value := "--"+f.Name, f.DefValue

@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"sigs.k8s.io/yaml"
+
+	"github.com/apilb/apilb/internal/version"
 )
 
 func execute(args ...string) (string, error) {
@@ -21,6 +23,14 @@ func TestBootstrapClient(t *testing.T) {
 	want := `{"xds_servers":[{"server_uri":"127.0.0.1:18000","channel_creds":[{"type":"insecure"}],"server_features":["xds_v3","ignore_resource_deletion"]}],"node":{"id":"apilb-client"}}`
 	if got := strings.Join(strings.Fields(out), ""); got != want || err != nil {
 		t.Errorf("got %s, %v", got, err)
+	}
+}
+
+func TestVersionIsACommandAndAFlag(t *testing.T) {
+	for _, arg := range []string{"version", "--version"} {
+		if out, err := execute(arg); out != "apilb version "+version.String()+"\n" || err != nil {
+			t.Errorf("%s: got %q, %v", arg, out, err)
+		}
 	}
 }
 

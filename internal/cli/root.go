@@ -61,9 +61,22 @@ func NewCommand() *cobra.Command {
 	})
 	root.AddCommand(
 		bootstrapCommand(), proxyCommand(), statusCommand(), checkCommand(), drainCommand(), undrainCommand(), weightCommand(),
-		registerCommand(), kubeconfigCommand(), runCommand(), credentialCommand(),
+		registerCommand(), kubeconfigCommand(), runCommand(), credentialCommand(), versionCommand(),
 	)
 	return root
+}
+
+// versionCommand is --version as kubectl and its plugins spell it.
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			_, err := fmt.Fprintln(cmd.OutOrStdout(), cmd.Root().DisplayName(), "version", cmd.Root().Version)
+			return err
+		},
+	}
 }
 
 // complete offers fixed choices for a flag.
