@@ -199,6 +199,19 @@ func TestEtcdMembersAreAllReplaced(t *testing.T) {
 	finish()
 }
 
+func TestEtcdMembersChangeTheirClientURLs(t *testing.T) {
+	e := cluster.StartEtcd(t, 3, nil)
+	client := must(etcdlb.New(t.Context(), etcdlb.Options{Endpoints: e.URLs()}))(t)
+	defer client.Close()
+	for _, m := range e.Members {
+		m.Move(t)
+		cluster.Eventually(t, "the client follows "+m.Name, func() error {
+			return cluster.Expect(slices.Contains(client.Endpoints(), m.Address), "it uses %v, and not %s", client.Endpoints(), m.Address)
+		})
+	}
+	must(client.Put(t.Context(), "k", "v"))(t)
+}
+
 func TestEtcdLeaderCalls(t *testing.T) {
 	r := newEtcdRig(t)
 	ctx := t.Context()

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/testpki"
 )
 
@@ -111,6 +112,20 @@ func (e *Etcd) start(t T, m *EtcdMember, state string, peers []string) {
 	m.Client, err = clientv3.New(clientv3.Config{Endpoints: []string{m.URL}, TLS: e.TLS, Logger: zap.NewNop()})
 	Must(t, err)
 	t.Cleanup(func() { m.Client.Close() })
+}
+
+// Move restarts the member with its data, at another port for clients.
+func (m *EtcdMember) Move(t T) {
+	m.Kill()
+	old := m.Address
+	m.Address = Address(address.HostOf(old))
+	m.URL = strings.Replace(m.URL, old, m.Address, 1)
+	for i, arg := range m.Args {
+		m.Args[i] = strings.Replace(arg, old, m.Address, 1)
+	}
+	m.Start(t)
+	m.Client.SetEndpoints(m.URL)
+	m.AwaitReady(t)
 }
 
 // AwaitReady waits until the member can read through the quorum.

@@ -54,10 +54,12 @@ type Cluster struct {
 	// id is the cluster's, from the first survey on.
 	id atomic.Uint64
 
-	// refreshing makes refreshes take turns, and guards proved and answered.
+	// refreshing makes refreshes take turns, and guards proved, moved and answered.
 	refreshing sync.Mutex
 	// proved holds the endpoint at which each member has answered as itself.
-	proved   map[uint64]Endpoint
+	proved map[uint64]Endpoint
+	// moved holds the members that have changed their client URL since they were proved.
+	moved    map[uint64]bool
 	answered string
 
 	mu      sync.Mutex
@@ -68,7 +70,7 @@ type Cluster struct {
 
 // NewCluster checks the config. It does no I/O.
 func NewCluster(config Config) (*Cluster, error) {
-	c := &Cluster{config: config, forwarded: config.Pods != nil, proved: map[uint64]Endpoint{}, conns: map[string]*Conn{}}
+	c := &Cluster{config: config, forwarded: config.Pods != nil, proved: map[uint64]Endpoint{}, moved: map[uint64]bool{}, conns: map[string]*Conn{}}
 	for i, text := range config.Endpoints {
 		e, err := ParseEndpoint(text)
 		if err != nil {

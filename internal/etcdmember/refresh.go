@@ -41,7 +41,9 @@ func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
 		}
 	}
 	list, err := c.list(ctx, known, true)
-	unproved := func(m *pb.Member) bool { return c.forwarded && m.Name != "" && c.proved[m.ID] == Endpoint{} }
+	unproved := func(m *pb.Member) bool {
+		return c.moved[m.ID] || c.forwarded && m.Name != "" && c.proved[m.ID] == Endpoint{}
+	}
 	if err != nil || slices.ContainsFunc(list, unproved) {
 		found, surveyErr := c.survey(ctx, known, list)
 		if err != nil && surveyErr != nil {
@@ -59,6 +61,7 @@ func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
 		}
 	}
 
+	c.noteMoves(list)
 	var members, voters []Member
 	for _, m := range list {
 		member := Member{ID: m.ID, Name: m.Name, Address: c.addressOf(m, list), Advertised: c.advertised(m), ClientURLs: m.ClientURLs, Learner: m.IsLearner}
@@ -68,6 +71,16 @@ func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
 	}
 	c.setMembers(members)
 	return voters, nil
+}
+
+// noteMoves has the next refresh look for the members whose client URL has changed. A pod keeps its name.
+func (c *Cluster) noteMoves(list []*pb.Member) {
+	for _, m := range list {
+		changed := func(was Member) bool { return was.ID == m.ID && was.Advertised != c.advertised(m) }
+		if !c.forwarded && c.proved[m.ID] != (Endpoint{}) && slices.ContainsFunc(c.Members(), changed) {
+			c.moved[m.ID] = true
+		}
+	}
 }
 
 // list asks one address after another, starting with the one that answered last.
@@ -131,6 +144,7 @@ func (c *Cluster) survey(ctx context.Context, known []string, listed []*pb.Membe
 	for i, answer := range answers {
 		if answer != nil && answer.GetHeader().GetClusterId() == id {
 			c.proved[answer.GetHeader().GetMemberId()] = candidates[i]
+			delete(c.moved, answer.GetHeader().GetMemberId())
 			ours = append(ours, candidates[i].String())
 		}
 	}
@@ -156,6 +170,9 @@ func (c *Cluster) candidates(ctx context.Context, known []string, listed []*pb.M
 		add(c.config.Pods.list(ctx, c.core))
 	}
 	for _, m := range listed {
+		if c.moved[m.ID] {
+			known = append(known, c.advertised(m))
+		}
 		known = append(known, c.addressOf(m, listed))
 	}
 	if c.config.Hints != nil {
