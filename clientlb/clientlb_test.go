@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -30,6 +31,17 @@ func (r *rig) awaitPreferred(url string) {
 	eventually(r.t, "it prefers "+url, func() bool { return r.lb.Status().Preferred == url })
 }
 
+// awaitWrite is for tests with a control plane. They run on the real clock, where a write may pass a server that is slow to connect.
+func (r *rig) awaitWrite(f *fake) {
+	r.t.Helper()
+	eventually(r.t, "a write reaches "+f.URL, func() bool {
+		if _, err := r.do(http.MethodPost, podsPath, nil); err != nil {
+			r.t.Fatal(err)
+		}
+		return slices.Contains(f.seen(), "POST")
+	})
+}
+
 func TestWhatAnAdvertisedServerMustProve(t *testing.T) {
 	for name, test := range map[string]struct {
 		proves  string
@@ -51,7 +63,7 @@ func TestWhatAnAdvertisedServerMustProve(t *testing.T) {
 			advertised, configured := newFake(t, test.proves), newFake(t, "api.example", "chosen")
 			config := configFor("https://api.example")
 			config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-				return (&net.Dialer{}).DialContext(ctx, network, strings.Replace(address, "api.example:443", configured.address(), 1))
+				return dial(ctx, network, strings.Replace(address, "api.example:443", configured.address(), 1))
 			}
 			if test.change != nil {
 				test.change(config)
@@ -60,12 +72,14 @@ func TestWhatAnAdvertisedServerMustProve(t *testing.T) {
 			if !config.Insecure {
 				r.awaitPreferred(advertised.URL)
 			}
+			if test.reached {
+				r.awaitWrite(advertised)
+				return
+			}
 			if _, err := r.do(http.MethodPost, podsPath, nil); err != nil {
 				t.Error(err)
 			}
-			if reached := len(advertised.seen()) > 0; reached != test.reached {
-				t.Errorf("reached: %t", reached)
-			}
+			expectSeen(t, advertised)
 		})
 	}
 }
@@ -74,7 +88,7 @@ func TestTheKubeletBesideTheConfiguredServerGetsNothing(t *testing.T) {
 	configured, kubelet := newFake(t, "192.0.2.1"), newFake(t, "192.0.2.1")
 	config := configFor("https://192.0.2.1")
 	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-		return (&net.Dialer{}).DialContext(ctx, network, strings.Replace(address, "192.0.2.1:443", configured.address(), 1))
+		return dial(ctx, network, strings.Replace(address, "192.0.2.1:443", configured.address(), 1))
 	}
 	r := open(t, config, clientlb.Options{Bootstrap: testxds.Start(t, testxds.Member(kubelet.address())).Bootstrap})
 	r.awaitPreferred(kubelet.URL)
@@ -90,7 +104,10 @@ func TestAWatchLeavesASilentServerForOneThatOnlyTheControlPlaneDoubts(t *testing
 	eventually(t, "it has the endpoints", func() bool { return r.lb.Status().ControlPlane.Connected })
 	silent.set(then(event("ADDED", "6"), hang))
 	silent.setReady(hang)
-	doubted.set(reply(200, event("ADDED", "7")))
+	doubted.set(func(w http.ResponseWriter, req *http.Request) {
+		after := map[string]string{"5": event("ADDED", "6") + event("ADDED", "7"), "6": event("ADDED", "7")}
+		reply(200, after[req.URL.Query().Get("resourceVersion")])(w, req)
+	})
 	r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
 }
 
@@ -153,10 +170,7 @@ func TestInvalidAndEmptyUpdatesAreNACKed(t *testing.T) {
 	}
 	stop()
 	eventually(t, "it has lost the control plane", func() bool { return !r.lb.Status().ControlPlane.Connected })
-	if _, err := r.do(http.MethodPost, podsPath, nil); err != nil {
-		t.Error(err)
-	}
-	expectSeen(t, advertised, "POST")
+	r.awaitWrite(advertised)
 }
 
 func TestBadOptions(t *testing.T) {
@@ -174,24 +188,26 @@ func TestBadOptions(t *testing.T) {
 }
 
 func TestMetrics(t *testing.T) {
-	registry := prometheus.NewPedanticRegistry()
-	r := newRig(t, clientlb.Options{Registerer: registry})
-	r.a.kill()
-	r.expect(podPath, object("1"))
-	families, err := registry.Gather()
-	var got []string
-	for _, family := range families {
-		got = append(got, strings.TrimPrefix(family.GetName(), "apilb_client_"))
-	}
-	want := "failovers_total hedges_total outcomes_unknown_total requests_total retries_total server_healthy watch_moves_total watches xds_connected"
-	if err != nil || strings.Join(got, " ") != want {
-		t.Errorf("got %v, %v", got, err)
-	}
-	r.lb.Close()
-	if families, _ := registry.Gather(); len(families) > 0 {
-		t.Error("metrics outlive Close")
-	}
-	r.expect(podPath, object("1"))
+	simulate(t, func(t *testing.T) {
+		registry := prometheus.NewPedanticRegistry()
+		r := newRig(t, clientlb.Options{Registerer: registry})
+		r.a.kill()
+		r.expect(podPath, object("1"))
+		families, err := registry.Gather()
+		var got []string
+		for _, family := range families {
+			got = append(got, strings.TrimPrefix(family.GetName(), "apilb_client_"))
+		}
+		want := "failovers_total hedges_total outcomes_unknown_total requests_total retries_total server_healthy watch_moves_total watches xds_connected"
+		if err != nil || strings.Join(got, " ") != want {
+			t.Errorf("got %v, %v", got, err)
+		}
+		r.lb.Close()
+		if families, _ := registry.Gather(); len(families) > 0 {
+			t.Error("metrics outlive Close")
+		}
+		r.expect(podPath, object("1"))
+	})
 }
 
 func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {

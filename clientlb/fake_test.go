@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -33,6 +32,14 @@ const (
 
 var ca = testpki.NewCA("test")
 
+// newServer returns a server that is not yet started, and that can prove the names.
+func newServer(handler http.HandlerFunc, names ...string) *httptest.Server {
+	return &httptest.Server{
+		Listener: listen(), EnableHTTP2: true, TLS: ca.Config(ca.Issue("fake", names...)),
+		Config: &http.Server{Handler: handler, ErrorLog: log.New(io.Discard, "", 0)},
+	}
+}
+
 // fake is a scripted apiserver. It is always ready, unless its handler is set to say otherwise.
 type fake struct {
 	*httptest.Server
@@ -44,7 +51,7 @@ type fake struct {
 
 func newFake(t *testing.T, names ...string) *fake {
 	f := &fake{handler: reply(http.StatusOK, object("1")), ready: reply(http.StatusOK, "ok")}
-	f.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	f.Server = newServer(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		f.mu.Lock()
 		handler := f.handler
@@ -56,8 +63,7 @@ func newFake(t *testing.T, names ...string) *fake {
 		f.mu.Unlock()
 		w.Header().Set("Content-Type", "application/json")
 		handler(w, r)
-	}))
-	f.EnableHTTP2, f.TLS, f.Config.ErrorLog = true, ca.Config(ca.Issue("fake", names...)), log.New(io.Discard, "", 0)
+	}, names...)
 	f.StartTLS()
 	t.Cleanup(f.kill)
 	return f
@@ -114,7 +120,7 @@ func hang(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }
 func abort(http.ResponseWriter, *http.Request)    { panic(http.ErrAbortHandler) }
 
 func configFor(url string) *rest.Config {
-	return &rest.Config{Host: url, TLSClientConfig: rest.TLSClientConfig{CAData: ca.Cert}, Dial: (&net.Dialer{}).DialContext}
+	return &rest.Config{Host: url, TLSClientConfig: rest.TLSClientConfig{CAData: ca.Cert}, Dial: dial}
 }
 
 // rig is a balanced client, and three servers in the order that it prefers them.

@@ -44,7 +44,8 @@ func (p *Pair) Issue(name string, hosts ...string) *Pair {
 }
 
 func create(template *x509.Certificate, ca *Pair) *Pair {
-	template.NotBefore, template.NotAfter = time.Now().Add(-time.Hour), time.Now().Add(24*time.Hour)
+	// synctest's clock starts in 2000.
+	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Now().Add(24*time.Hour)
 	p := &Pair{parsed: template, signer: must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))}
 	if ca == nil {
 		ca = p
