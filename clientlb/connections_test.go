@@ -85,8 +85,8 @@ func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
 			}
 		}
 		generation.Add(1)
-		// client-go alone would take 45 s.
-		ctx, cancel := context.WithTimeout(t.Context(), 25*time.Second)
+		// This is the limit in docs/guarantees.md. client-go alone would take 45 s.
+		ctx, cancel := context.WithTimeout(t.Context(), 13*time.Second)
 		defer cancel()
 		if err := get(ctx); err != nil {
 			t.Error(err)
