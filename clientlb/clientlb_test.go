@@ -38,7 +38,7 @@ func (r *rig) awaitWrite(f *fake) {
 		if _, err := r.do(http.MethodPost, podsPath, nil); err != nil {
 			r.t.Fatal(err)
 		}
-		return slices.Contains(f.seen(), "POST")
+		return slices.Equal(f.seen(), []string{"POST"})
 	})
 }
 
@@ -104,10 +104,7 @@ func TestAWatchLeavesASilentServerForOneThatOnlyTheControlPlaneDoubts(t *testing
 	eventually(t, "it has the endpoints", func() bool { return r.lb.Status().ControlPlane.Connected })
 	silent.set(then(event("ADDED", "6"), hang))
 	silent.setReady(hang)
-	doubted.set(func(w http.ResponseWriter, req *http.Request) {
-		after := map[string]string{"5": event("ADDED", "6") + event("ADDED", "7"), "6": event("ADDED", "7")}
-		reply(200, after[req.URL.Query().Get("resourceVersion")])(w, req)
-	})
+	doubted.set(from(reply(200, event("ADDED", "6")+event("ADDED", "7")), reply(200, event("ADDED", "7"))))
 	r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
 }
 

@@ -293,15 +293,17 @@ func event(kind, version string) string {
 	return `{"type":"` + kind + `","object":` + object(version) + "}\n"
 }
 
+// from serves a watch from version 5 with start, and one from a later version with resume.
+func from(start, resume http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		map[string]http.HandlerFunc{"5": start, "6": resume, "7": resume}[req.URL.Query().Get("resourceVersion")](w, req)
+	}
+}
+
 func TestAWatchIsSplicedAtItsLastWholeEvent(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		// Any server may be asked from any version passed: by a hedge, by a move that
 		// starts before the last event is read, or because a ping has cleared it.
-		from := func(start, resume http.HandlerFunc) http.HandlerFunc {
-			return func(w http.ResponseWriter, req *http.Request) {
-				map[string]http.HandlerFunc{"5": start, "6": resume, "7": resume}[req.URL.Query().Get("resourceVersion")](w, req)
-			}
-		}
 		r := newRig(t, clientlb.Options{})
 		r.a.set(from(then(event("MODIFIED", "6")+event("BOOKMARK", "7")+`{"type":"MOD`, abort), abort))
 		r.b.set(from(hang, reply(200, `{"type":"ERROR","object":{"code":410}}`+"\n")))
