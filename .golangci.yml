@@ -32,7 +32,7 @@ linters:
     # Tests and the harness run programs, read files and draw seeded numbers of their own choosing.
     - {path: '(_test\.go$|^e2e/)', linters: [gosec, noctx]}
     # Some responses are passed on in a struct, which the linter does not follow.
-    - {path: ^internal/transport/, linters: [bodyclose]}
+    - {path: ^internal/client/transport/, linters: [bodyclose]}
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

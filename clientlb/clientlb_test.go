@@ -209,7 +209,7 @@ func TestMetrics(t *testing.T) {
 
 func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {
 	out, err := exec.Command("go", "list", "-deps", ".").Output()
-	if err != nil || !strings.Contains(string(out), "internal/transport") {
+	if err != nil || !strings.Contains(string(out), "internal/client/transport") {
 		t.Fatalf("go list: %v", err)
 	}
 	for _, banned := range []string{

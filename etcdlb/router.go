@@ -13,9 +13,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/etcdmember"
-	"github.com/apilb/apilb/internal/feed"
-	"github.com/apilb/apilb/internal/pool"
 	"github.com/apilb/apilb/internal/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"

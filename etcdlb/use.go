@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/etcdmember"
-	"github.com/apilb/apilb/internal/pool"
 	"github.com/apilb/apilb/internal/trust"
 	"github.com/apilb/apilb/pkg/balancer"
 )

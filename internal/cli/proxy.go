@@ -10,11 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/feed"
+	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/proxy"
 	"github.com/apilb/apilb/internal/logging"
-	"github.com/apilb/apilb/internal/pool"
 	"github.com/apilb/apilb/internal/process"
-	"github.com/apilb/apilb/internal/proxy"
 	"github.com/apilb/apilb/internal/statefile"
 	"github.com/apilb/apilb/internal/tlsfiles"
 	"github.com/apilb/apilb/internal/trust"

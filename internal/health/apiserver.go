@@ -14,8 +14,8 @@ import (
 	clientgotransport "k8s.io/client-go/transport"
 
 	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/readyz"
-	"github.com/apilb/apilb/internal/transport"
 	"github.com/apilb/apilb/internal/trust"
 )
 

@@ -16,9 +16,9 @@ import (
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/xdsclient"
 	"github.com/apilb/apilb/internal/statefile"
-	"github.com/apilb/apilb/internal/xdsclient"
 	"github.com/apilb/apilb/internal/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/apilb/apilb/internal/wire"
+	"github.com/apilb/apilb/internal/client/wire"
 )
 
 // cursor is how far a watch has got, and so how to ask for the rest.

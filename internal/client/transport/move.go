@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

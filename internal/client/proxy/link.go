@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 )
 
 const (

@@ -16,7 +16,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/testxds"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 )
 
 // connectPatience is how long a write waits for a connection while there is another server to try.

@@ -8,8 +8,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
-	"github.com/apilb/apilb/internal/wire"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/wire"
 )
 
 // shortWatch is how long a watch with no event must last, or a reflector relists.

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/apilb/apilb/internal/pool"
-	"github.com/apilb/apilb/internal/wire"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/wire"
 )
 
 // resumingBody streams a long response, and keeps only a hash of what it has

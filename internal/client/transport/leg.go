@@ -8,8 +8,8 @@ import (
 	"net/http"
 	"net/url"
 
-	"github.com/apilb/apilb/internal/pool"
-	"github.com/apilb/apilb/internal/wire"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/wire"
 )
 
 // frame is one whole event, or the error that ended a leg.

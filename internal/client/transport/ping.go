@@ -8,7 +8,7 @@ import (
 	"net/http/httptrace"
 	"strings"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 )
 
 // Pinger implements pool.User.

@@ -18,7 +18,7 @@ import (
 	clientgotransport "k8s.io/client-go/transport"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/readyz"
 	"github.com/apilb/apilb/internal/trust"
 )

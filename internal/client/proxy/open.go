@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 )
 
 var errClient = errors.New("the client went away, or does not speak TLS")

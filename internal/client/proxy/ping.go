@@ -7,7 +7,7 @@ import (
 	"net"
 	"net/http"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/readyz"
 	"github.com/apilb/apilb/internal/trust"
 	"github.com/apilb/apilb/pkg/balancer"

@@ -8,8 +8,8 @@ import (
 	"net/http"
 	"net/url"
 
+	"github.com/apilb/apilb/internal/client/wire"
 	"github.com/apilb/apilb/internal/trust"
-	"github.com/apilb/apilb/internal/wire"
 )
 
 // maxHead is how much of a response is read before client-go sees any of it.

@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 )
 
 // watchdog calls functions whose time has come. It stands in for a timer for

@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"sync"
 
-	"github.com/apilb/apilb/internal/pool"
-	"github.com/apilb/apilb/internal/wire"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/wire"
 )
 
 // Bounds on what is remembered. Forgetting is safe: it costs a consistent read.

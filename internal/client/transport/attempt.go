@@ -13,7 +13,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/apilb/apilb/internal/pool"
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/trust"
 )
 
