@@ -214,7 +214,7 @@ func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {
 	}
 	for _, banned := range []string{
 		"go.etcd.io/", "go.uber.org/zap", "spf13/cobra", "controller-runtime", "k8s.io/client-go/kubernetes\n",
-		"internal/xdsserver", "internal/controlplane", "internal/discovery", "internal/health",
+		"internal/server/xdsserver", "internal/server/controlplane", "internal/server/discovery", "internal/server/health",
 	} {
 		if strings.Contains(string(out), banned) {
 			t.Errorf("clientlb depends on %s", banned)

@@ -18,12 +18,12 @@ import (
 	_ "k8s.io/client-go/plugin/pkg/client/auth"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/authn"
 	"github.com/apilb/apilb/internal/complaint"
-	"github.com/apilb/apilb/internal/controlplane"
 	"github.com/apilb/apilb/internal/process"
-	"github.com/apilb/apilb/internal/serving"
-	"github.com/apilb/apilb/internal/statuspage"
+	"github.com/apilb/apilb/internal/server/authn"
+	"github.com/apilb/apilb/internal/server/controlplane"
+	"github.com/apilb/apilb/internal/server/serving"
+	"github.com/apilb/apilb/internal/server/statuspage"
 	"github.com/apilb/apilb/internal/version"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )

@@ -15,11 +15,11 @@ import (
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/complaint"
-	"github.com/apilb/apilb/internal/controlplane"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kubeconfig"
 	"github.com/apilb/apilb/internal/logging"
-	"github.com/apilb/apilb/internal/serving"
+	"github.com/apilb/apilb/internal/server/controlplane"
+	"github.com/apilb/apilb/internal/server/serving"
 	"github.com/apilb/apilb/internal/tlsfiles"
 	"github.com/apilb/apilb/pkg/balancer"
 )

@@ -15,8 +15,8 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/cli"
-	"github.com/apilb/apilb/internal/controlplane"
-	"github.com/apilb/apilb/internal/discovery"
+	"github.com/apilb/apilb/internal/server/controlplane"
+	"github.com/apilb/apilb/internal/server/discovery"
 )
 
 var update = flag.Bool("update", false, "rewrite docs/reference.md")

@@ -11,10 +11,10 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/controlplane"
-	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/internal/etcdmember"
-	"github.com/apilb/apilb/internal/lease"
+	"github.com/apilb/apilb/internal/server/controlplane"
+	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/lease"
 	"github.com/apilb/apilb/internal/tlsfiles"
 )
 

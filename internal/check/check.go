@@ -17,10 +17,10 @@ import (
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/internal/fleet"
-	"github.com/apilb/apilb/internal/health"
 	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/trust"
 )
 

@@ -13,11 +13,11 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/health"
-	"github.com/apilb/apilb/internal/lease"
 	"github.com/apilb/apilb/internal/logging"
 	"github.com/apilb/apilb/internal/policy"
 	"github.com/apilb/apilb/internal/process"
+	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/lease"
 )
 
 type registerOptions struct {

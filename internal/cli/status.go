@@ -18,7 +18,7 @@ import (
 
 	"github.com/apilb/apilb/internal/fleet"
 	"github.com/apilb/apilb/internal/process"
-	"github.com/apilb/apilb/internal/weights"
+	"github.com/apilb/apilb/internal/server/weights"
 	"github.com/apilb/apilb/internal/xdsproto"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )

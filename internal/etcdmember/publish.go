@@ -8,8 +8,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/apilb/apilb/internal/discovery"
-	"github.com/apilb/apilb/internal/health"
+	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/trust"
 )
 

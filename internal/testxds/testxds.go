@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

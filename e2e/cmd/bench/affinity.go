@@ -11,7 +11,7 @@ import (
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/peers"
 	"github.com/apilb/apilb/e2e/traffic"
-	"github.com/apilb/apilb/internal/weights"
+	"github.com/apilb/apilb/internal/server/weights"
 )
 
 func affinityScenarios() []scenario {

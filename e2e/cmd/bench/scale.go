@@ -20,8 +20,8 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/internal/process"
-	"github.com/apilb/apilb/internal/serving"
-	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/internal/server/serving"
+	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

@@ -10,11 +10,11 @@ import (
 	"github.com/go-logr/logr"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/discovery"
-	"github.com/apilb/apilb/internal/health"
 	"github.com/apilb/apilb/internal/policy"
-	"github.com/apilb/apilb/internal/weights"
-	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/weights"
+	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

@@ -9,7 +9,7 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/apilb/apilb/internal/discovery"
+	"github.com/apilb/apilb/internal/server/discovery"
 )
 
 func TestExpiry(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/internal/xdsproto"
-	"github.com/apilb/apilb/internal/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"

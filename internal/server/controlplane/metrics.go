@@ -4,8 +4,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/apilb/apilb/internal/metric"
+	"github.com/apilb/apilb/internal/server/weights"
 	"github.com/apilb/apilb/internal/version"
-	"github.com/apilb/apilb/internal/weights"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 

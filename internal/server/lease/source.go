@@ -8,8 +8,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/apilb/apilb/internal/complaint"
-	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/server/discovery"
 )
 
 // Source follows the members whose Leases are live.

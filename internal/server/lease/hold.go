@@ -12,8 +12,8 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/complaint"
-	"github.com/apilb/apilb/internal/discovery"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/server/discovery"
 )
 
 // Holder announces one member.

@@ -18,7 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/authn"
+	"github.com/apilb/apilb/internal/server/authn"
 )
 
 type connKey struct{}

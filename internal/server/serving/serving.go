@@ -22,8 +22,8 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
-	"github.com/apilb/apilb/internal/authn"
-	"github.com/apilb/apilb/internal/xdsserver"
+	"github.com/apilb/apilb/internal/server/authn"
+	"github.com/apilb/apilb/internal/server/xdsserver"
 )
 
 // Protocols is the ALPN list for Config.TLS. A browser offers both and gets the

@@ -11,7 +11,7 @@ import (
 
 	"google.golang.org/grpc/credentials"
 
-	"github.com/apilb/apilb/internal/authn"
+	"github.com/apilb/apilb/internal/server/authn"
 )
 
 // greetingTimeout bounds the TLS handshake and the wait for the first bytes, and then the wait for credentials.
