@@ -5,7 +5,7 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 

@@ -26,7 +26,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/etcdmember"
+	"github.com/apilb/apilb/internal/etcd/etcdmember"
 )
 
 // Options say where the cluster is. At least one of Endpoints, Selector and Bootstrap must be set.

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/etcdmember"
+	"github.com/apilb/apilb/internal/etcd/etcdmember"
 	"github.com/apilb/apilb/internal/trust"
 	"github.com/apilb/apilb/pkg/balancer"
 )

@@ -11,7 +11,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/etcdmember"
+	"github.com/apilb/apilb/internal/etcd/etcdmember"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/lease"

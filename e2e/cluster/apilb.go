@@ -10,7 +10,7 @@ import (
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/pkg/balancer"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )

@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/cli/envoy"
 	"github.com/apilb/apilb/internal/client/feed"
-	"github.com/apilb/apilb/internal/envoy"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 

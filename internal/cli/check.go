@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/check"
+	"github.com/apilb/apilb/internal/cli/check"
 )
 
 type checkOptions struct {

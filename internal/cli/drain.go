@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/policy"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )

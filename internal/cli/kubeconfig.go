@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/kubeconfig"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/textfile"

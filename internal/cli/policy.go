@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"

@@ -21,7 +21,7 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/apilb/apilb/clientlb"
-	"github.com/apilb/apilb/internal/gateway"
+	"github.com/apilb/apilb/internal/cli/gateway"
 	"github.com/apilb/apilb/internal/kubeconfig"
 	"github.com/apilb/apilb/pkg/balancer"
 )

@@ -16,7 +16,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/process"
 	"github.com/apilb/apilb/internal/server/weights"
 	"github.com/apilb/apilb/internal/xdsproto"

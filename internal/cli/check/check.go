@@ -17,7 +17,7 @@ import (
 
 	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/fleet"
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"

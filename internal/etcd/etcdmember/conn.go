@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/tunnel"
+	"github.com/apilb/apilb/internal/etcd/tunnel"
 )
 
 // ErrOtherCluster means that an address answers for another etcd cluster.
