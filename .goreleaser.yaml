@@ -9,7 +9,7 @@ builds:
   goos: [linux, darwin]
   goarch: [amd64, arm64]
   flags: [-trimpath]
-  ldflags: ["-s -w -X github.com/apilb/apilb/internal/version.release=v{{ .Version }}"]
+  ldflags: ["-s -w -X github.com/apilb/apilb/internal/program/version.release=v{{ .Version }}"]
 - <<: *build
   id: xds-server
   main: ./cmd/xds-server

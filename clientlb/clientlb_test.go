@@ -18,8 +18,8 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/clientlb"
-	"github.com/apilb/apilb/internal/testxds"
-	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/internal/testutil/testxds"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

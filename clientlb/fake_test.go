@@ -19,7 +19,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/clientlb"
-	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

@@ -5,7 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/apilb/apilb/internal/metric"
+	"github.com/apilb/apilb/internal/program/metric"
 )
 
 // metrics reads the balancer's own counters when scraped, so a request pays nothing for them.

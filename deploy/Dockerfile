@@ -7,7 +7,7 @@ RUN go mod download
 COPY . .
 ARG TARGETOS TARGETARCH VERSION
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -o /out/ \
-    -ldflags "-s -w -X github.com/apilb/apilb/internal/version.release=$VERSION" ./cmd/...
+    -ldflags "-s -w -X github.com/apilb/apilb/internal/program/version.release=$VERSION" ./cmd/...
 
 FROM scratch
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

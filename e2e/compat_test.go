@@ -33,7 +33,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
-	"github.com/apilb/apilb/internal/testxds"
+	"github.com/apilb/apilb/internal/testutil/testxds"
 )
 
 func whoAmI(ctx context.Context, client kubernetes.Interface) (string, error) {

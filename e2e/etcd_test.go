@@ -29,7 +29,7 @@ import (
 	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/etcdlb"
 	"github.com/apilb/apilb/internal/etcd/tunnel"
-	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
 // etcdRig is a three-member etcd, with a pod for each member in the shared cluster.

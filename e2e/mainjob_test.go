@@ -14,7 +14,7 @@ import (
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/traffic"
-	"github.com/apilb/apilb/internal/testxds"
+	"github.com/apilb/apilb/internal/testutil/testxds"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

@@ -18,7 +18,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
-	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
 // token returns a token for a ServiceAccount, which it makes if need be.

@@ -19,7 +19,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
-	"github.com/apilb/apilb/internal/testxds"
+	"github.com/apilb/apilb/internal/testutil/testxds"
 )
 
 var (

@@ -12,9 +12,9 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/testpki"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
 // This pins what package trust relies on in a client-go that reloads its CA, as

@@ -25,8 +25,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/bootstrap"
 	"github.com/apilb/apilb/internal/etcd/etcdmember"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
 )
 
 // Options say where the cluster is. At least one of Endpoints, Selector and Bootstrap must be set.

@@ -12,8 +12,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/etcd/etcdmember"
-	"github.com/apilb/apilb/internal/trust"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

@@ -18,13 +18,13 @@ import (
 	_ "k8s.io/client-go/plugin/pkg/client/auth"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/complaint"
-	"github.com/apilb/apilb/internal/process"
+	"github.com/apilb/apilb/internal/program/process"
+	"github.com/apilb/apilb/internal/program/ratelog"
+	"github.com/apilb/apilb/internal/program/version"
 	"github.com/apilb/apilb/internal/server/authn"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/serving"
 	"github.com/apilb/apilb/internal/server/statuspage"
-	"github.com/apilb/apilb/internal/version"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
@@ -89,7 +89,7 @@ func run(ctx context.Context, o *options) error {
 	}
 	if o.authenticates() {
 		ports.Auth = authn.New(plane.Client.AuthenticationV1().TokenReviews(), o.tokenAudience,
-			complaint.New(ctx, "Cannot review a token; allow create on tokenreviews"))
+			ratelog.New(ctx, "Cannot review a token; allow create on tokenreviews"))
 	}
 
 	// The control plane goes on probing through the shutdown delay.

@@ -13,14 +13,14 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/complaint"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/kube"
-	"github.com/apilb/apilb/internal/kubeconfig"
-	"github.com/apilb/apilb/internal/logging"
+	"github.com/apilb/apilb/internal/kube/kubeconfig"
+	"github.com/apilb/apilb/internal/program/logging"
+	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/serving"
-	"github.com/apilb/apilb/internal/tlsfiles"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -93,7 +93,7 @@ func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 	case secure && !local && !o.authenticates():
 		return config, fmt.Errorf("--listen %s is not loopback, so clients need credentials: set --client-ca-file or --token-audience", o.listen)
 	case secure:
-		if config.TLS, err = o.tls.Server(serving.Protocols(), complaint.New(ctx, "Cannot reload the TLS files; the last good ones stay")); err != nil {
+		if config.TLS, err = o.tls.Server(serving.Protocols(), ratelog.New(ctx, "Cannot reload the TLS files; the last good ones stay")); err != nil {
 			return config, fmt.Errorf("--tls-cert-file, --tls-private-key-file or --client-ca-file: %w", err)
 		}
 	}

@@ -29,7 +29,7 @@ import (
 	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/e2e/sandbox"
 	"github.com/apilb/apilb/internal/server/discovery"
-	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
 const (

@@ -14,8 +14,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/apilb/apilb/e2e/programs"
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
 // Etcd is an etcd cluster.

@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/cli/envoy"
 	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"github.com/apilb/apilb/internal/version"
+	"github.com/apilb/apilb/internal/program/version"
 )
 
 func execute(args ...string) (string, error) {

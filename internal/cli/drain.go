@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
-	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/kube/policy"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 

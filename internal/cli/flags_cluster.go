@@ -15,9 +15,9 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/clientlb"
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
-	"github.com/apilb/apilb/internal/kubeconfig"
+	"github.com/apilb/apilb/internal/kube/kubeconfig"
 )
 
 // apiTimeout bounds a short command's requests, unless --request-timeout does.

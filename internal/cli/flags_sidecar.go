@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
 )
 
 const defaultXDSServer = "127.0.0.1:18000"

@@ -7,11 +7,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/cli/fleet"
-	"github.com/apilb/apilb/internal/kubeconfig"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/textfile"
+	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/server/discovery"
-	"github.com/apilb/apilb/internal/textfile"
 )
 
 type kubeconfigOptions struct {

@@ -13,12 +13,12 @@ import (
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/proxy"
-	"github.com/apilb/apilb/internal/logging"
-	"github.com/apilb/apilb/internal/process"
-	"github.com/apilb/apilb/internal/statefile"
-	"github.com/apilb/apilb/internal/tlsfiles"
-	"github.com/apilb/apilb/internal/trust"
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/files/statefile"
+	"github.com/apilb/apilb/internal/files/tlsfiles"
+	"github.com/apilb/apilb/internal/program/logging"
+	"github.com/apilb/apilb/internal/program/process"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 

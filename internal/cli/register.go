@@ -12,10 +12,10 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/clientlb"
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/logging"
-	"github.com/apilb/apilb/internal/policy"
-	"github.com/apilb/apilb/internal/process"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/program/logging"
+	"github.com/apilb/apilb/internal/program/process"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/lease"
 )

@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/version"
+	"github.com/apilb/apilb/internal/program/version"
 )
 
 // exitError ends the program with a code other than 1. Its cause may be nil.

@@ -22,7 +22,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/cli/gateway"
-	"github.com/apilb/apilb/internal/kubeconfig"
+	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

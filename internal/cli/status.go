@@ -17,9 +17,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
-	"github.com/apilb/apilb/internal/process"
+	"github.com/apilb/apilb/internal/program/process"
 	"github.com/apilb/apilb/internal/server/weights"
-	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/etcdlb"
-	"github.com/apilb/apilb/internal/testpki"
+	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
 // etcdHang freezes each follower in turn, so that every client's own member is hit unless it leads.

@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/apilb/apilb/e2e/cluster"
-	"github.com/apilb/apilb/internal/process"
+	"github.com/apilb/apilb/internal/program/process"
 	"github.com/apilb/apilb/internal/server/serving"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"

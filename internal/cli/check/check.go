@@ -15,13 +15,13 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/bootstrap"
 	"github.com/apilb/apilb/internal/cli/fleet"
-	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
 )
 
 const dialTimeout = 3 * time.Second

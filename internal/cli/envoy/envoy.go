@@ -21,9 +21,9 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 	"sigs.k8s.io/yaml"
 
-	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/xdsnode"
-	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 )
 
 // Config describes a sidecar. Its addresses are canonical "host:port".

@@ -14,12 +14,12 @@ import (
 
 	"github.com/go-logr/logr"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/bootstrap"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/xdsclient"
-	"github.com/apilb/apilb/internal/statefile"
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/statefile"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

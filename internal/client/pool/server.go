@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

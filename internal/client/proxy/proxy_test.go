@@ -15,9 +15,9 @@ import (
 	"github.com/go-logr/logr/funcr"
 	"go.uber.org/goleak"
 
-	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/testxds"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/testutil/testxds"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // Why the balancer ended an attempt.

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"net/url"
 
 	"github.com/apilb/apilb/internal/client/wire"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // maxHead is how much of a response is read before client-go sees any of it.

@@ -17,10 +17,10 @@ import (
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
 
-	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/readyz"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // Origin is the server that client-go believes it is talking to.

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/apilb/apilb/internal/bootstrap"
-	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/bootstrap"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 

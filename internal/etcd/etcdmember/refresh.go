@@ -12,7 +12,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/endpoint/address"
 )
 
 const (

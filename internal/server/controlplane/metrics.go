@@ -3,9 +3,9 @@ package controlplane
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/apilb/apilb/internal/metric"
+	"github.com/apilb/apilb/internal/program/metric"
+	"github.com/apilb/apilb/internal/program/version"
 	"github.com/apilb/apilb/internal/server/weights"
-	"github.com/apilb/apilb/internal/version"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 

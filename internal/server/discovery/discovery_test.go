@@ -7,7 +7,7 @@ import (
 
 	discoveryv1 "k8s.io/api/discovery/v1"
 
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/endpoint/address"
 )
 
 const static = "# Ours\n\n https://10.0.0.1:6443/\tNode=CP-1 zone=a weight=5 # first\n[FD00::2]:6443\n"

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/endpoint/address"
 )
 
 // Resolver turns names into addresses, which are all that Envoy takes from EDS.

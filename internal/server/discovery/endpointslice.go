@@ -11,9 +11,9 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/utils/ptr"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/complaint"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
 // SliceName is the one EndpointSlice that counts, in the default namespace.
@@ -27,11 +27,11 @@ var ErrNoEndpoints = errors.New("EndpointSlice default/kubernetes is missing or 
 // EndpointSlice follows the addresses that the apiservers publish.
 func EndpointSlice(client kubernetes.Interface) Source {
 	return func(ctx context.Context, update func([]Member)) {
-		empty := complaint.New(ctx, "Found no apiservers; the last list stays")
+		empty := ratelog.New(ctx, "Found no apiservers; the last list stays")
 		kube.Follow(ctx, client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault), kube.Follower[*discoveryv1.EndpointSlice]{
 			Example: &discoveryv1.EndpointSlice{},
 			Fields:  "metadata.name=" + SliceName,
-			OnError: complaint.New(ctx, "Cannot read EndpointSlice default/kubernetes; check the kubeconfig, and that it may get, list and watch it"),
+			OnError: ratelog.New(ctx, "Cannot read EndpointSlice default/kubernetes; check the kubeconfig, and that it may get, list and watch it"),
 			OnChange: func(all []*discoveryv1.EndpointSlice) {
 				var members []Member
 				if len(all) > 0 {

@@ -11,9 +11,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/complaint"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
 const nodePatience = 5 * time.Second
@@ -28,7 +28,7 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 		var nodes []*corev1.Node
 		settled, settle := context.WithTimeout(ctx, nodePatience)
 		defer settle()
-		complain := complaint.New(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
+		complain := ratelog.New(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
 		var running sync.WaitGroup
 		defer running.Wait()
 		running.Go(func() {

@@ -10,10 +10,10 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/complaint"
-	"github.com/apilb/apilb/internal/policy"
-	"github.com/apilb/apilb/internal/textfile"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/textfile"
+	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -89,7 +89,7 @@ func ReadStatic(path string) ([]Member, error) {
 // Poll follows what list returns. While that fails, the last members stay.
 func Poll(list func(context.Context) ([]Member, error)) Source {
 	return func(ctx context.Context, update func([]Member)) {
-		complain := complaint.New(ctx, "Cannot list the servers; the last list stays")
+		complain := ratelog.New(ctx, "Cannot list the servers; the last list stays")
 		wait.UntilWithContext(ctx, func(ctx context.Context) {
 			ctx, cancel := context.WithTimeout(ctx, 5*pollEvery)
 			defer cancel()

@@ -13,10 +13,10 @@ import (
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
 
-	"github.com/apilb/apilb/internal/address"
 	"github.com/apilb/apilb/internal/client/transport"
-	"github.com/apilb/apilb/internal/readyz"
-	"github.com/apilb/apilb/internal/trust"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // readPath is a small object that every cluster has. A GET with no version

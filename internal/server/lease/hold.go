@@ -11,8 +11,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
 
@@ -31,7 +31,7 @@ type Holder struct {
 // then nobody should be removed.
 func (h Holder) Run(ctx context.Context) error {
 	log := klog.FromContext(ctx).WithValues("lease", h.Namespace+"/"+h.name(), "address", h.Member.Address)
-	complain := complaint.New(ctx, "Not renewing the Lease")
+	complain := ratelog.New(ctx, "Not renewing the Lease")
 	var held *coordinationv1.Lease
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, renewEvery)

@@ -9,9 +9,9 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
-	"github.com/apilb/apilb/internal/policy"
+	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
 

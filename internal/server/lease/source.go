@@ -7,8 +7,8 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
 
@@ -16,11 +16,11 @@ import (
 func Source(client kubernetes.Interface, namespace string, role Role) discovery.Source {
 	return func(ctx context.Context, update func([]discovery.Member)) {
 		var t tracker
-		invalid := complaint.New(ctx, "Ignoring an invalid Lease")
+		invalid := ratelog.New(ctx, "Ignoring an invalid Lease")
 		kube.Follow(ctx, client.CoordinationV1().Leases(namespace), kube.Follower[*coordinationv1.Lease]{
 			Example: &coordinationv1.Lease{},
 			Labels:  roleLabel + "=" + string(role),
-			OnError: complaint.New(ctx, "Cannot read Leases; allow list and watch on them in namespace "+namespace),
+			OnError: ratelog.New(ctx, "Cannot read Leases; allow list and watch on them in namespace "+namespace),
 			OnChange: func(all []*coordinationv1.Lease) {
 				var members []discovery.Member
 				for _, l := range t.live(all, time.Now()) {

@@ -17,8 +17,8 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -94,7 +94,7 @@ func (l *creatingLock) Create(ctx context.Context, record resourcelock.LeaderEle
 }
 
 func (w *Writer) lead(ctx context.Context) {
-	complain := complaint.New(ctx, "Cannot write the kubernetes Service's endpoints")
+	complain := ratelog.New(ctx, "Cannot write the kubernetes Service's endpoints")
 	r := &reconciler{client: w.client}
 	for ctx.Err() == nil {
 		w.mu.Lock()

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/time/rate"
 	statuspb "google.golang.org/genproto/googleapis/rpc/status"
 
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 )
 
 // request is what the two forms of ADS request have in common.

@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/grpc/peer"
 
-	"github.com/apilb/apilb/internal/xdsnode"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 )
 
 // Client describes one ADS stream.

@@ -19,9 +19,9 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/apilb/apilb/internal/testxds"
-	"github.com/apilb/apilb/internal/xdsnode"
-	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/internal/testutil/testxds"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

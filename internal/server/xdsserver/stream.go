@@ -8,8 +8,8 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/apilb/apilb/internal/xdsnode"
-	"github.com/apilb/apilb/internal/xdsproto"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 )
 
 // stream is one ADS stream. Its handler's goroutine only receives; whoever has

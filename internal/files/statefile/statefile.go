@@ -15,8 +15,8 @@ import (
 
 	"github.com/go-logr/logr"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/textfile"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/textfile"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

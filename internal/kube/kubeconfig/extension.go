@@ -11,8 +11,8 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/textfile"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/textfile"
 )
 
 // ExtensionName names our entry in a cluster's extensions.

@@ -11,7 +11,7 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"sigs.k8s.io/yaml"
 
-	"github.com/apilb/apilb/internal/textfile"
+	"github.com/apilb/apilb/internal/files/textfile"
 )
 
 const plain = `# Do not lose me.

@@ -1,5 +1,5 @@
-// Package complaint keeps a lasting error from filling the log.
-package complaint
+// Package ratelog keeps a lasting error from filling the log.
+package ratelog
 
 import (
 	"context"

@@ -16,7 +16,7 @@ import (
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 
-	"github.com/apilb/apilb/internal/address"
+	"github.com/apilb/apilb/internal/endpoint/address"
 )
 
 // SharedName is in every apiserver's serving certificate.

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/apilb/apilb/internal/textfile"
+	"github.com/apilb/apilb/internal/files/textfile"
 )
 
 const (

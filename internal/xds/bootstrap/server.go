@@ -13,9 +13,9 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/textfile"
-	"github.com/apilb/apilb/internal/tlsfiles"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/textfile"
+	"github.com/apilb/apilb/internal/files/tlsfiles"
 )
 
 // Server is one xds-server, and the credentials for it.

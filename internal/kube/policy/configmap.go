@@ -16,8 +16,8 @@ import (
 	"k8s.io/client-go/util/retry"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/complaint"
 	"github.com/apilb/apilb/internal/kube"
+	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
 // FromConfigMap reads the policy in a ConfigMap. One with no data asks for nothing.
@@ -44,7 +44,7 @@ func FromConfigMap(cm *corev1.ConfigMap) (Policy, error) {
 // Watch calls onChange with each policy, or with why there is none to be had,
 // until ctx ends. An invalid policy also gets an Event on its ConfigMap.
 func Watch(ctx context.Context, client kubernetes.Interface, namespace string, onChange func(Policy, error)) {
-	complain := complaint.New(ctx, "Cannot read the policy; allow get, list and watch on ConfigMap "+namespace+"/"+Name)
+	complain := ratelog.New(ctx, "Cannot read the policy; allow get, list and watch on ConfigMap "+namespace+"/"+Name)
 	kube.Follow(ctx, client.CoreV1().ConfigMaps(namespace), kube.Follower[*corev1.ConfigMap]{
 		Example: &corev1.ConfigMap{},
 		Fields:  "metadata.name=" + Name,

@@ -10,8 +10,8 @@ import (
 	"github.com/go-logr/logr"
 	"google.golang.org/grpc"
 
-	"github.com/apilb/apilb/internal/bootstrap"
 	"github.com/apilb/apilb/internal/server/xdsserver"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )

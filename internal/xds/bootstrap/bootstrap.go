@@ -9,9 +9,9 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/apilb/apilb/internal/address"
-	"github.com/apilb/apilb/internal/textfile"
-	"github.com/apilb/apilb/internal/tlsfiles"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/textfile"
+	"github.com/apilb/apilb/internal/files/tlsfiles"
 )
 
 // Env names the variable that gives a bootstrap file when nothing else does.
