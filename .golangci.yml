@@ -8,8 +8,15 @@ linters:
   settings:
     depguard:
       rules:
+        # What embedders link: the libraries, the client's side and what it shares.
         client:
-          files: ["**/clientlb/**", "**/pkg/balancer/**", "!$test"]
+          files: ["**/clientlb/**", "**/etcdlb/**", "**/pkg/**", "**/internal/{client,detector,endpoint,etcd,files,kube,program,xds}/**", "!$test"]
+          deny:
+          - {pkg: github.com/apilb/apilb/internal/server, desc: the client's side never imports the server's}
+          - {pkg: github.com/apilb/apilb/internal/cli$, desc: nothing imports the command}
+          - {pkg: github.com/apilb/apilb/internal/cli/, desc: nothing imports the command}
+        light:
+          files: ["**/clientlb/**", "**/pkg/balancer/**", "**/internal/{client,detector}/**", "!$test"]
           deny:
           - {pkg: sigs.k8s.io/controller-runtime, desc: too heavy for embedders}
           - {pkg: go.uber.org/zap, desc: libraries take a logr.Logger}

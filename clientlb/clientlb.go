@@ -87,7 +87,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	if config == nil {
 		return nil, errors.New("the *rest.Config is nil")
 	}
-	origin, err := transport.OriginOf(config)
+	origin, err := trust.OriginOf(config)
 	if err != nil {
 		return nil, fmt.Errorf("the config's host: %w", err)
 	}
@@ -101,7 +101,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	if err != nil {
 		return nil, err
 	}
-	poolConfig.Client = feed.Locate(poolConfig.Client, xds.Zone)
+	poolConfig.Client = xdsnode.Locate(poolConfig.Client, xds.Zone)
 	if poolConfig.Log.IsZero() {
 		poolConfig.Log = klog.FromContext(ctx).WithName("apilb")
 	}

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -205,21 +204,6 @@ func TestMetrics(t *testing.T) {
 		}
 		r.expect(podPath, object("1"))
 	})
-}
-
-func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {
-	out, err := exec.Command("go", "list", "-deps", ".").Output()
-	if err != nil || !strings.Contains(string(out), "internal/client/transport") {
-		t.Fatalf("go list: %v", err)
-	}
-	for _, banned := range []string{
-		"go.etcd.io/", "go.uber.org/zap", "spf13/cobra", "controller-runtime", "k8s.io/client-go/kubernetes\n",
-		"internal/server/xdsserver", "internal/server/controlplane", "internal/server/discovery", "internal/server/health",
-	} {
-		if strings.Contains(string(out), banned) {
-			t.Errorf("clientlb depends on %s", banned)
-		}
-	}
 }
 
 func ExampleOptions_AddFlags() {

@@ -45,7 +45,7 @@ func TestAdvertisedServersFollowTheCAFile(t *testing.T) {
 		}
 		route := trust.NewRoute(next, address.Server{Scheme: "https", HostPort: "127.0.0.1:1"})
 		get := func() error {
-			resp, err := route.RoundTrip(trust.Target{Origin: trust.Advertised}, func() (*http.Request, error) { return http.NewRequest(http.MethodGet, "https://192.0.2.1:1", nil) })
+			resp, err := route.RoundTrip(trust.Target{Source: trust.Advertised}, func() (*http.Request, error) { return http.NewRequest(http.MethodGet, "https://192.0.2.1:1", nil) })
 			if err == nil {
 				resp.Body.Close()
 			}

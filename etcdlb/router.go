@@ -51,7 +51,7 @@ func newRouter(ctx context.Context, options Options) (*router, error) {
 		return nil, err
 	}
 	r.ctx, r.stop = context.WithCancel(context.WithoutCancel(ctx))
-	client := feed.Locate(balancer.Client{ID: options.ID}, xds.Zone)
+	client := xdsnode.Locate(balancer.Client{ID: options.ID}, xds.Zone)
 	r.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Log: r.log})
 	if options.Bootstrap != "" {
 		r.feed = feed.Start(r.ctx, r.pool, feed.Config{

@@ -15,6 +15,7 @@ import (
 	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/etcdsource"
 	"github.com/apilb/apilb/internal/server/lease"
 )
 
@@ -133,5 +134,5 @@ func (o *etcdOptions) backend() (*controlplane.Backend, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--etcd-servers: %w", err)
 	}
-	return &controlplane.Backend{Source: cluster.Source(), Checks: cluster.Checks()}, nil
+	return &controlplane.Backend{Source: etcdsource.Source(cluster), Checks: etcdsource.Checks(cluster)}, nil
 }

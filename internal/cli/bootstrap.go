@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/cli/envoy"
-	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -87,7 +87,7 @@ func fillEnvoyConfig(config *envoy.Config, sidecar *sidecarFlags) error {
 		return err
 	}
 	config.XDS, config.Identity, config.CAFile = xds.Servers, sidecar.identity, absolute(sidecar.caFile)
-	config.Identity.Client = feed.Locate(config.Identity.Client, xds.Zone)
+	config.Identity.Client = xdsnode.Locate(config.Identity.Client, xds.Zone)
 	listen, err := netip.ParseAddrPort(sidecar.listen)
 	if err != nil {
 		return fmt.Errorf("--listen: %q is not an IP address and a port, such as 127.0.0.1:7445", sidecar.listen)

@@ -5,9 +5,6 @@ package feed
 import (
 	"cmp"
 	"context"
-	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -30,17 +27,6 @@ const StartPatience = 500 * time.Millisecond
 // verdictLife is how long the control plane's verdicts outlast its stream.
 // After that nobody would lift them, and the client judges for itself.
 const verdictLife = 30 * time.Second
-
-// Locate fills in what a client did not say about itself.
-func Locate(client balancer.Client, bootstrapZone string) balancer.Client {
-	if client.ID == "" {
-		host, _ := os.Hostname()
-		client.ID = fmt.Sprintf("%s/%s", host, filepath.Base(os.Args[0]))
-	}
-	client.Node = cmp.Or(client.Node, os.Getenv("APILB_NODE"), os.Getenv("NODE_NAME"))
-	client.Zone = cmp.Or(client.Zone, bootstrapZone, os.Getenv("APILB_ZONE"))
-	return client
-}
 
 // Config describes a feed.
 type Config struct {

@@ -132,9 +132,9 @@ type listing struct {
 func (p *Pool) listingsLocked() map[string]*listing {
 	listings := map[string]*listing{}
 	configure := func(server address.Server, inUse bool) {
-		l := &listing{target: trust.Target{Server: server, Origin: trust.Alternate}}
+		l := &listing{target: trust.Target{Server: server, Source: trust.Alternate}}
 		if server == p.config.Primary {
-			l.target.Origin = trust.Primary
+			l.target.Source = trust.Primary
 		}
 		l.member.Name = server.HostPort
 		if !inUse || len(p.snapshot.Members) > 0 {
@@ -151,11 +151,11 @@ func (p *Pool) listingsLocked() map[string]*listing {
 	for _, m := range p.snapshot.Members {
 		hostPort := p.config.AddressMap.Apply(m.Address)
 		if l := listings[hostPort]; l != nil {
-			l.member, l.target.Origin = m, max(l.target.Origin, trust.Alternate)
+			l.member, l.target.Source = m, max(l.target.Source, trust.Alternate)
 			continue
 		}
 		server := address.Server{Scheme: "https", HostPort: hostPort}
-		listings[hostPort] = &listing{member: m, target: trust.Target{Server: server, Origin: trust.Advertised}}
+		listings[hostPort] = &listing{member: m, target: trust.Target{Server: server, Source: trust.Advertised}}
 	}
 	return listings
 }

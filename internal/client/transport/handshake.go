@@ -85,7 +85,7 @@ func (h *handshake) release(ended *chan struct{}) {
 // await returns when the present handshake is over, or ctx has ended. It does
 // not wait for the config's own server, which may be a gateway to several.
 func (h *handshake) await(ctx context.Context, target trust.Target) {
-	if ended := h.ended.Load(); ended != nil && target.Origin != trust.Primary {
+	if ended := h.ended.Load(); ended != nil && target.Source != trust.Primary {
 		select {
 		case <-*ended:
 		case <-ctx.Done():

@@ -119,7 +119,7 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 	format := formatOf(resp)
 	var from proof
 	// The config's own server may be a gateway that picks a cache for each request.
-	if conn := a.connection(); resp.ProtoMajor == 2 && a.builtIn() && a.server.Target().Origin != trust.Primary && (query != nil || conn == guard.reached.conn) {
+	if conn := a.connection(); resp.ProtoMajor == 2 && a.builtIn() && a.server.Target().Source != trust.Primary && (query != nil || conn == guard.reached.conn) {
 		from = proof{server: a.server, conn: conn, apiVersion: a.version}
 	}
 	guard.sawData(format, head, query, from)

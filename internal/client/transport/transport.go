@@ -6,7 +6,6 @@ package transport
 
 import (
 	"net/http"
-	"net/url"
 	"runtime"
 	"strings"
 	"sync"
@@ -18,31 +17,9 @@ import (
 	clientgotransport "k8s.io/client-go/transport"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
-
-// Origin is the server that client-go believes it is talking to.
-type Origin struct {
-	address.Server
-	// host is the URL's host as client-go spells it.
-	host     string
-	verified bool
-}
-
-// OriginOf returns the config's own server.
-func OriginOf(config *rest.Config) (Origin, error) {
-	u, _, err := rest.DefaultServerUrlFor(config)
-	if err != nil {
-		return Origin{}, err
-	}
-	server, err := address.ParseServer((&url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}).String())
-	return Origin{Server: server, host: u.Host, verified: server.Scheme == "https" && !config.Insecure}, err
-}
-
-// Verified reports whether a config with this origin checks who answers it, as advertised addresses need.
-func (o Origin) Verified() bool { return o.verified }
 
 // Counters count what the balancer did beyond sending a request once.
 type Counters struct {
@@ -63,7 +40,7 @@ type Balancer struct {
 	Counters Counters
 
 	pool    *pool.Pool
-	origin  Origin
+	origin  trust.Origin
 	options Options
 	floors  *floors // nil if stale reads are allowed
 	budget  budget
@@ -82,7 +59,7 @@ type route struct {
 }
 
 // New returns a balancer for requests that are addressed to origin.
-func New(p *pool.Pool, origin Origin, options Options) *Balancer {
+func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
 	b.budget.tokens.Store(budgetBurst)
 	if !options.AllowStaleReads {
@@ -147,7 +124,7 @@ type roundTripper struct {
 func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 	origin := rt.balancer.origin
 	path, ours := strings.CutPrefix(req.URL.Path, origin.Prefix)
-	if !ours || req.URL.Host != origin.host || req.URL.Scheme != origin.Scheme {
+	if !ours || req.URL.Host != origin.Host || req.URL.Scheme != origin.Scheme {
 		// A redirect, or a client used for something else, goes where it says.
 		return rt.next.RoundTrip(req)
 	}

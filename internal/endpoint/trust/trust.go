@@ -26,13 +26,13 @@ const SharedName = "kubernetes.default.svc"
 var ErrUnverifiable = errors.New("advertised addresses need a client that verifies TLS: " +
 	"give the config a CA and no insecure-skip-tls-verify, and give a custom Transport a ServerName")
 
-// Origin is where an address came from, which decides the names it may prove.
+// Source is where an address came from, which decides the names it may prove.
 // A tls-server-name in the config overrides them all.
-type Origin uint8
+type Source uint8
 
 const (
 	// Primary is the config's own server. It proves its own host, as in plain client-go.
-	Primary Origin = iota
+	Primary Source = iota
 	// Alternate is another server that the user named. It proves its own host,
 	// or a name that an advertised server could.
 	Alternate
@@ -44,7 +44,7 @@ const (
 // Target is a server to send to.
 type Target struct {
 	address.Server
-	Origin Origin
+	Source Source
 }
 
 // Route sends requests with one set of TLS credentials: those of the round
@@ -95,7 +95,7 @@ func (r *Route) Traced() bool { return r.siblings != nil }
 
 // Reaches reports whether the route can verify the target.
 func (r *Route) Reaches(t Target) bool {
-	return t.Origin != Advertised || r.verifies && (r.named || r.renames())
+	return t.Source != Advertised || r.verifies && (r.named || r.renames())
 }
 
 func (r *Route) renames() bool { return r.siblings != nil || r.upgrader != nil }
@@ -107,11 +107,11 @@ func (r *Route) RoundTrip(t Target, build func() (*http.Request, error)) (*http.
 	if !r.Reaches(t) {
 		return nil, ErrUnverifiable
 	}
-	if t.Origin == Primary || r.named || !r.verifies || !r.renames() {
+	if t.Source == Primary || r.named || !r.verifies || !r.renames() {
 		return r.send("", build)
 	}
 	names, first := r.names, 0
-	if t.Origin == Advertised {
+	if t.Source == Advertised {
 		names = names[1:]
 	}
 	proved := r.proved.Load()

@@ -166,3 +166,14 @@ func (c *Conn) explain(ctx context.Context, err error) error {
 	}
 	return fmt.Errorf("%s: %w", c.endpoint, err)
 }
+
+// Unfit returns why a member with this status must not be used, or "".
+func Unfit(s *pb.StatusResponse) string {
+	switch {
+	case s.IsLearner:
+		return "it is a learner"
+	case s.Leader == 0:
+		return "it has no leader"
+	}
+	return ""
+}

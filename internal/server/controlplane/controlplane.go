@@ -17,10 +17,10 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
@@ -28,6 +28,7 @@ import (
 	"github.com/apilb/apilb/internal/server/lease"
 	"github.com/apilb/apilb/internal/server/writeback"
 	"github.com/apilb/apilb/internal/server/xdsserver"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -88,7 +89,7 @@ type ControlPlane struct {
 
 // New checks the config. The caller must call Run.
 func New(config Config) (*ControlPlane, error) {
-	origin, err := transport.OriginOf(config.Cluster)
+	origin, err := trust.OriginOf(config.Cluster)
 	if err != nil {
 		return nil, fmt.Errorf("the kubeconfig's server: %w", err)
 	}
@@ -106,7 +107,7 @@ func New(config Config) (*ControlPlane, error) {
 		XDS:      xdsserver.New(config.MaxClients, config.Log),
 		state:    statefile.New(config.StateFile, origin.String(), config.Log),
 	}
-	client := feed.Locate(balancer.Client{ID: config.Advertise}, "")
+	client := xdsnode.Locate(balancer.Client{ID: config.Advertise}, "")
 	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})
 	balanced := transport.New(c.pool, origin, transport.Options{}).Config(config.Cluster)
 	balanced.QPS, balanced.Burst = 200, 400 // A fleet that reconnects brings as many tokens to review.

@@ -13,7 +13,6 @@ import (
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
 
-	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
 	"github.com/apilb/apilb/internal/endpoint/trust"
@@ -32,7 +31,7 @@ type Direct struct {
 
 // NewDirect returns a client for the config's cluster.
 func NewDirect(config *rest.Config) (*Direct, error) {
-	origin, err := transport.OriginOf(config)
+	origin, err := trust.OriginOf(config)
 	if err != nil {
 		return nil, err
 	}
@@ -53,7 +52,7 @@ func NewDirect(config *rest.Config) (*Direct, error) {
 type advertised struct{ route *trust.Route }
 
 func (a advertised) RoundTrip(req *http.Request) (*http.Response, error) {
-	target := trust.Target{Server: address.Server{Scheme: "https", HostPort: req.URL.Host}, Origin: trust.Advertised}
+	target := trust.Target{Server: address.Server{Scheme: "https", HostPort: req.URL.Host}, Source: trust.Advertised}
 	return a.route.RoundTrip(target, func() (*http.Request, error) { return req, nil })
 }
 

@@ -4,6 +4,9 @@ package xdsnode
 
 import (
 	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -93,4 +96,15 @@ func (id Identity) Effective(fallback balancer.Affinity) balancer.Affinity {
 // Clip returns a bounded copy of a peer's text.
 func Clip(text string) string {
 	return strings.Clone(xdsproto.Text(text[:min(len(text), maxText)]))
+}
+
+// Locate fills in what a client did not say about itself.
+func Locate(client balancer.Client, bootstrapZone string) balancer.Client {
+	if client.ID == "" {
+		host, _ := os.Hostname()
+		client.ID = fmt.Sprintf("%s/%s", host, filepath.Base(os.Args[0]))
+	}
+	client.Node = cmp.Or(client.Node, os.Getenv("APILB_NODE"), os.Getenv("NODE_NAME"))
+	client.Zone = cmp.Or(client.Zone, bootstrapZone, os.Getenv("APILB_ZONE"))
+	return client
 }

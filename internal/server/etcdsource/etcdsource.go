@@ -1,4 +1,5 @@
-package etcdmember
+// Package etcdsource finds and probes etcd's members for the control plane.
+package etcdsource
 
 import (
 	"context"
@@ -9,12 +10,13 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/etcd/etcdmember"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 )
 
 // Source follows the voting members, and closes the cluster when it ends.
-func (c *Cluster) Source() discovery.Source {
+func Source(c *etcdmember.Cluster) discovery.Source {
 	poll := discovery.Poll(func(ctx context.Context) ([]discovery.Member, error) {
 		voters, err := c.Refresh(ctx)
 		if err != nil {
@@ -35,20 +37,9 @@ func (c *Cluster) Source() discovery.Source {
 	}
 }
 
-// Unfit returns why a member with this status must not be used, or "".
-func Unfit(s *pb.StatusResponse) string {
-	switch {
-	case s.IsLearner:
-		return "it is a learner"
-	case s.Leader == 0:
-		return "it has no leader"
-	}
-	return ""
-}
-
 // Checks returns the probes for members: their own word, and a read through the quorum.
-func (c *Cluster) Checks() []health.Check {
-	check := func(run func(context.Context, *Conn) (health.Result, error)) func(context.Context, string) health.Result {
+func Checks(c *etcdmember.Cluster) []health.Check {
+	check := func(run func(context.Context, *etcdmember.Conn) (health.Result, error)) func(context.Context, string) health.Result {
 		return func(ctx context.Context, hostPort string) health.Result {
 			conn, err := c.Conn(hostPort)
 			var result health.Result
@@ -58,8 +49,8 @@ func (c *Cluster) Checks() []health.Check {
 			switch {
 			case err == nil:
 				return result
-			case errors.Is(err, ErrOtherCluster):
-				return health.Result{Failure: ErrOtherCluster.Error(), Certain: true}
+			case errors.Is(err, etcdmember.ErrOtherCluster):
+				return health.Result{Failure: etcdmember.ErrOtherCluster.Error(), Certain: true}
 			case trust.Refused(err):
 				return health.Result{Failure: "its certificate is not from etcd's CA, or lacks its address", Certain: true}
 			}
@@ -67,14 +58,14 @@ func (c *Cluster) Checks() []health.Check {
 		}
 	}
 	return []health.Check{
-		{Name: "its status", Run: check(func(ctx context.Context, conn *Conn) (health.Result, error) {
+		{Name: "its status", Run: check(func(ctx context.Context, conn *etcdmember.Conn) (health.Result, error) {
 			s, err := conn.Status(ctx)
 			if err != nil {
 				return health.Result{}, err
 			}
-			return health.Result{Failure: Unfit(s), Leader: new(s.Leader == s.GetHeader().GetMemberId())}, nil
+			return health.Result{Failure: etcdmember.Unfit(s), Leader: new(s.Leader == s.GetHeader().GetMemberId())}, nil
 		})},
-		{Name: "a linearizable read", Timed: true, Run: check(func(ctx context.Context, conn *Conn) (health.Result, error) {
+		{Name: "a linearizable read", Timed: true, Run: check(func(ctx context.Context, conn *etcdmember.Conn) (health.Result, error) {
 			_, err := pb.NewKVClient(conn.ClientConn).Range(ctx, &pb.RangeRequest{Key: []byte("health"), CountOnly: true})
 			if status.Code(err) == codes.PermissionDenied {
 				// etcd asks the quorum before it checks permissions.
