@@ -109,7 +109,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	b := &Balancer{metrics: newMetrics()}
 	poolConfig.OnFailover = b.metrics.failover
 	b.pool = pool.New(poolConfig)
-	b.transport = transport.New(b.pool, origin, transport.Options{AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown})
+	b.transport = transport.New(b.pool, origin, transport.Options{AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown, Log: poolConfig.Log})
 	b.config = b.transport.Config(config)
 	if options.Bootstrap != "" && !origin.Verified() {
 		poolConfig.Log.Error(trust.ErrUnverifiable, "Not using the control plane")

@@ -13,6 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/apilb/apilb/internal/client/budget"
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/etcd/etcdmember"
@@ -34,6 +35,7 @@ type router struct {
 	cluster *etcdmember.Cluster
 	pool    *pool.Pool
 	feed    *feed.Feed
+	budget  budget.Budget
 	log     logr.Logger
 	ctx     context.Context
 	stop    context.CancelFunc

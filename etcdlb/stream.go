@@ -14,17 +14,16 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // stream opens a stream on a member. When the member goes bad the stream ends
 // with Unavailable, upon which clientv3 opens another: it resumes each watch
 // from its next revision, and carries on with keep-alives.
 func (r *router) stream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, _ grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
-	o := &rota{router: r, target: targetOf(ctx)}
+	o := &memberIterator{router: r, target: targetOf(ctx)}
 	s := &memberStream{router: r}
 	// A snapshot cannot be resumed, so it stays until its member is confirmed gone.
-	leaveAt := pool.Gone
+	leaveAt := pool.CloseConns
 	if desc.ClientStreams {
 		o.target, leaveAt = target{}, pool.Leave
 		md, _ := metadata.FromOutgoingContext(ctx)
@@ -37,7 +36,7 @@ func (r *router) stream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.Clie
 		if err != nil {
 			return nil, err
 		}
-		if s.use, err = r.begin(ctx, address, true, leaveAt); err != nil {
+		if s.use, err = r.begin(ctx, address, pool.Stream, leaveAt); err != nil {
 			return nil, err
 		}
 		if o.problem = s.use.connect(); o.problem == nil {
@@ -68,9 +67,11 @@ func (s *memberStream) RecvMsg(message any) error {
 	if errors.Is(err, io.EOF) || !s.use.finish(err) {
 		return err
 	}
-	if home := s.router.pool.Home(); s.callerRequiresLeader && refusedUnseen(err) && home.Health() >= balancer.Unhealthy {
-		// No member has a leader, and the caller asked to be told.
-		return err
+	if s.callerRequiresLeader && refusedUnseen(err) {
+		if _, none := s.router.leader(s.router.ctx); none != nil {
+			// No member has a leader, and the caller asked to be told.
+			return err
+		}
 	}
 	return status.Errorf(codes.Unavailable, "etcdlb: leaving member %s: %s", s.use.address, status.Convert(err).Message())
 }

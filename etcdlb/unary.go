@@ -24,14 +24,14 @@ const overdue = 200 * time.Millisecond
 
 // call is one unary call. Its messages are untyped because gRPC's interceptors are.
 type call struct {
-	rota
+	memberIterator
 	method     string
 	req, reply any
 	options    []grpc.CallOption
 }
 
 func (r *router) unary(ctx context.Context, method string, req, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	c := &call{rota: rota{router: r, target: targetOf(ctx)}, method: method, req: req, reply: reply}
+	c := &call{memberIterator: memberIterator{router: r, target: targetOf(ctx)}, method: method, req: req, reply: reply}
 	// A hedge that lost may end after the call, so it must not write to the caller's memory.
 	c.options = append(slices.DeleteFunc(slices.Clone(options), func(option grpc.CallOption) bool {
 		switch option.(type) {
@@ -69,24 +69,22 @@ func isRead(method string, req any) bool {
 
 // result is the end of one try.
 type result struct {
-	reply any
-	err   error
+	address string
+	reply   any
+	err     error
 	// memberFault means that another member might do better, and sent that this one may have acted.
 	memberFault, sent bool
 }
 
-func (c *call) try(ctx context.Context, address string, reply any, leaveAt pool.Standing) result {
+func (c *call) try(ctx context.Context, address string, reply any, leaveAt pool.Action) result {
 	if c.target.member != "" {
 		leaveAt = pool.Keep
 	}
-	u, err := c.router.begin(ctx, address, false, leaveAt)
+	u, err := c.router.begin(ctx, address, overdue, leaveAt)
 	if err != nil {
 		return result{err: err}
 	}
 	defer u.end()
-	if u.server != nil {
-		defer time.AfterFunc(overdue, func() { u.server.Check(pool.Soon, u.Pinger()) }).Stop()
-	}
 	if err := u.connect(); err != nil {
 		return result{err: err, memberFault: true}
 	}
@@ -111,7 +109,7 @@ func (c *call) write(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		switch r := c.try(ctx, address, c.reply, pool.Abandon); {
+		switch r := c.try(ctx, address, c.reply, pool.FailWrites); {
 		case r.memberFault && r.sent:
 			return fmt.Errorf("etcdlb: %w: member %s failed during %s, which may or may not have been applied: %s",
 				errOutcomeUnknown, address, c.method, r.err.Error())
@@ -134,14 +132,17 @@ func (c *call) read(ctx context.Context) error {
 	start := func(address string) {
 		running++
 		go func() {
-			r := c.try(tries, address, reflect.New(reflect.TypeOf(c.reply).Elem()).Interface(), pool.Flee)
+			r := c.try(tries, address, reflect.New(reflect.TypeOf(c.reply).Elem()).Interface(), pool.MoveReads)
+			r.address = address
 			select {
 			case results <- r:
 			case <-tries.Done():
 			}
 		}()
 	}
+	c.router.budget.Earn()
 	var hedge <-chan time.Time
+	var hedgedTo string
 	if req, is := c.req.(*pb.RangeRequest); is && len(req.RangeEnd) == 0 && c.target == (target{}) {
 		hedge = time.After(overdue)
 	}
@@ -157,13 +158,21 @@ func (c *call) read(ctx context.Context) error {
 		case <-ctx.Done():
 			return c.expired(ctx)
 		case <-hedge:
-			if address := c.untried(balancer.Degraded); address != "" {
-				start(address)
+			if !c.router.budget.Spend() {
+				continue
+			}
+			if hedgedTo = c.untried(balancer.Degraded); hedgedTo == "" {
+				c.router.budget.Refund(1)
+			} else {
+				start(hedgedTo)
 			}
 		case r := <-results:
 			if running--; r.memberFault {
 				c.problem = r.err
 				continue
+			}
+			if r.address == hedgedTo {
+				c.router.budget.Refund(1)
 			}
 			if r.err == nil {
 				reflect.ValueOf(c.reply).Elem().Set(reflect.ValueOf(r.reply).Elem())

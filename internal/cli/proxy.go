@@ -60,11 +60,9 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	}
 	p := &proxy.Proxy{Rebalance: o.rebalance, Log: log}
 	if o.caFile != "" {
-		config, err := tlsfiles.Files{CA: o.caFile}.Client(trust.SharedName)
-		if err != nil {
+		if p.TLS, err = (tlsfiles.Files{CA: o.caFile}).Client(trust.SharedName); err != nil {
 			return fmt.Errorf("--certificate-authority: %w", err)
 		}
-		p.Ping = proxy.ReadyzPing(config)
 	}
 	if os.Getenv("GOMAXPROCS") == "" {
 		// One thread moves far more than a node sends, and handing work between threads costs latency.

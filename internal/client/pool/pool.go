@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/go-logr/logr"
 
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -48,28 +50,41 @@ type Pool struct {
 	running sync.WaitGroup
 	view    atomic.Pointer[view]
 
-	mu       sync.Mutex // also guards each Server's judgement
+	orders chan order
+	// parked means that the pool's goroutine must be woken to see new traffic.
+	parked    atomic.Bool
+	wake      chan struct{}
+	failovers chan *standing
+
+	// These belong to the pool's goroutine.
+	detector *detector.Detector
+	events   []detector.Event
+	stepped  detector.Time
 	snapshot snapshot.Snapshot
 	servers  map[string]*Server // by address, with those that have been withdrawn
-	// falseAlarm is when a server last passed a ping that it had been late with.
-	falseAlarm time.Duration
-	// inquiries counts the searches for a witness that are under way.
-	inquiries int
-	// restFrom is when a ping last found all the servers in trouble, and restUntil the earliest time for another.
-	restFrom, restUntil time.Duration
+	// changed means that the view is out of date.
+	changed bool
 }
 
-// view is immutable. Its servers are in the order of the picker's indexes.
+// view is immutable.
 type view struct {
 	picker   *balancer.Picker
 	affinity balancer.Affinity
-	servers  []*Server
+	// servers are in the order of the picker's indexes. ranked are in the
+	// client's order of preference, followed by those that have been withdrawn.
+	servers, ranked []*Server
 }
 
 // New returns a pool of the configured servers. The caller must close it.
 func New(config Config) *Pool {
-	p := &Pool{config: config, epoch: time.Now().Add(-time.Hour), servers: map[string]*Server{}}
+	p := &Pool{
+		config: config, epoch: time.Now().Add(-time.Hour), servers: map[string]*Server{},
+		orders: make(chan order), wake: make(chan struct{}, 1), failovers: make(chan *standing, 64),
+		detector: detector.New(rand.Uint64()), //nolint:gosec // Spreads load; guards nothing.
+	}
 	p.ctx, p.stop = context.WithCancel(context.Background())
+	p.running.Go(p.run)
+	p.running.Go(p.logFailovers)
 	p.Update(snapshot.Snapshot{})
 	return p
 }
@@ -77,50 +92,38 @@ func New(config Config) *Pool {
 // Close stops the pool's goroutines and waits for them. Picks go on working,
 // from the last endpoints and without local verdicts.
 func (p *Pool) Close() {
-	p.mu.Lock()
 	p.stop()
-	for _, s := range p.servers {
-		s.verdict = verdict{}
-	}
-	p.publishLocked()
-	p.mu.Unlock()
 	p.running.Wait()
 }
 
 // now is a monotonic clock whose zero is long ago.
-func (p *Pool) now() time.Duration { return time.Since(p.epoch) }
+func (p *Pool) now() detector.Time { return time.Since(p.epoch) }
 
 // Update takes the control plane's word. An empty list of members leaves the last one in force.
 func (p *Pool) Update(next snapshot.Snapshot) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if len(next.Members) == 0 {
-		next.Members = p.snapshot.Members
-	}
-	p.snapshot = next
-
-	listings := p.listingsLocked()
-	for hostPort, s := range p.servers {
-		if _, listed := listings[hostPort]; !listed && s.withdrawn == 0 {
-			s.withdrawn = p.now()
-			s.nudge()
+	p.do(func() {
+		if len(next.Members) == 0 {
+			next.Members = p.snapshot.Members
 		}
-	}
-	for hostPort, l := range listings {
-		s := p.servers[hostPort]
-		if s == nil {
-			s = newServer(p, l)
-			p.servers[hostPort] = s
-			if p.ctx.Err() == nil {
-				p.running.Go(s.monitor)
+		p.snapshot, p.changed = next, true
+		listings := p.listings()
+		for hostPort, s := range p.servers {
+			if listings[hostPort] == nil {
+				s.withdrawn, s.record.Listed, s.record.Spare = cmp.Or(s.withdrawn, p.now()), false, false
 			}
 		}
-		if s.listing.Swap(l).member.Health != l.member.Health {
-			s.nudge()
+		for hostPort, l := range listings {
+			s := p.servers[hostPort]
+			if s == nil {
+				s = &Server{pool: p, users: map[User]use{}}
+				s.pinging, s.endPings = context.WithCancel(p.ctx)
+				s.standing.Store(&standing{})
+				p.servers[hostPort] = s
+			}
+			s.listing, s.withdrawn = *l, 0
+			s.record.Listed, s.record.Spare = true, l.member.Health == balancer.Healthy
 		}
-		s.withdrawn = 0
-	}
-	p.publishLocked()
+	})
 }
 
 // listing is what the user and the control plane say of a server.
@@ -129,7 +132,7 @@ type listing struct {
 	member snapshot.Member
 }
 
-func (p *Pool) listingsLocked() map[string]*listing {
+func (p *Pool) listings() map[string]*listing {
 	listings := map[string]*listing{}
 	configure := func(server address.Server, inUse bool) {
 		l := &listing{target: trust.Target{Server: server, Source: trust.Alternate}}
@@ -160,25 +163,39 @@ func (p *Pool) listingsLocked() map[string]*listing {
 	return listings
 }
 
-// publishLocked swaps in a new picker, and tells every user where it stands.
-func (p *Pool) publishLocked() {
+// publish swaps in a new picker, and tells every user what to do.
+func (p *Pool) publish() {
 	next := &view{affinity: cmp.Or(p.config.Affinity, p.snapshot.Affinity, balancer.AffinityClient)}
 	var endpoints []balancer.Endpoint
+	var withdrawn []*Server
 	best := balancer.Dead
 	for _, hostPort := range slices.Sorted(maps.Keys(p.servers)) {
 		s := p.servers[hostPort]
-		e := s.listing.Load().member.Endpoint
-		e.Health, e.Load = s.healthLocked(), &s.Load
-		s.health.Store(uint32(e.Health))
-		if s.withdrawn == 0 {
-			best = min(best, e.Health)
-			endpoints, next.servers = append(endpoints, e), append(next.servers, s)
+		if s.withdrawn != 0 {
+			withdrawn = append(withdrawn, s)
+			continue
 		}
+		e := s.listing.member.Endpoint
+		e.Health, e.Load = rank(e.Health, s.record.Verdict()), &s.Load
+		best, endpoints, next.servers = min(best, e.Health), append(endpoints, e), append(next.servers, s)
 	}
 	next.picker = balancer.NewPicker(endpoints, next.affinity, p.config.Client)
+	for _, i := range next.picker.Order() {
+		next.ranked = append(next.ranked, next.servers[i])
+	}
+	next.ranked = append(next.ranked, withdrawn...)
+
+	var before []*standing
+	for _, s := range next.ranked {
+		now := &standing{listing: s.listing, withdrawn: s.withdrawn != 0, verdict: s.record.Verdict()}
+		now.health = rank(now.member.Health, now.verdict)
+		now.action = now.choose(best)
+		before = append(before, s.standing.Swap(now))
+	}
 	p.view.Store(next)
-	for _, s := range p.servers {
-		s.standLocked(best)
+	p.changed = false
+	for i, s := range next.ranked {
+		p.announce(s, before[i])
 	}
 }
 
@@ -215,14 +232,7 @@ func (p *Pool) Home() *Server {
 	if len(v.servers) == 0 {
 		return nil
 	}
-	return v.servers[v.picker.Order()[0]]
-}
-
-func (p *Pool) allLookBad() bool {
-	return !slices.ContainsFunc(p.view.Load().servers, func(s *Server) bool {
-		// A server on standby is often one of the others, under another address.
-		return s.Health() < balancer.Standby
-	})
+	return v.ranked[0]
 }
 
 // Affinity returns the mode in force.

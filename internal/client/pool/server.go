@@ -1,22 +1,24 @@
 package pool
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // User is work in progress on a server: a request, a watch or a connection.
 type User interface {
-	// Reconsider is called when the pool has changed. It runs under the pool's
-	// lock, so it must not block, and may only pick and read.
-	Reconsider(Standing)
-	// Pinger returns a way to check the server as this user reaches it, or nil.
-	// The result must stay usable after the user has ended.
-	Pinger() Pinger
+	// Reconsider is called when the pool has changed. It runs on the pool's
+	// goroutine, so it must not block, and may only pick and read.
+	Reconsider(Action)
+	// Pinger returns a way to check servers as this user reaches them, or nil. It may be
+	// called after the user has ended. A routine ping is one for which nothing is in doubt.
+	Pinger(routine bool) Pinger
 }
 
 // Server is one address in the pool. Its counters outlive changes of health.
@@ -25,131 +27,145 @@ type Server struct {
 	Load balancer.Load
 
 	pool     *Pool
-	listing  atomic.Pointer[listing]
-	health   atomic.Uint32 // balancer.Health
-	standing atomic.Uint32 // Standing
+	standing atomic.Pointer[standing]
 
-	// Moments, on the pool's clock.
-	used, heard, fresh, abandoned atomic.Int64
-	// events counts fresh answers since the last ping.
-	events atomic.Int64
-	// stale counts answers since the last fresh one.
-	stale                  atomic.Int64
-	issued, streams, pings atomic.Int64
-	vetted                 atomic.Bool
-	accused                atomic.Bool
+	// The request path notes these for the detector. They are moments on the pool's clock, and counts.
+	used, heard, served, stored      atomic.Int64
+	messages, issued, streams, pings atomic.Int64
+	rtt                              atomic.Int64
+	ready, forgotten                 atomic.Bool
 
-	wake   chan struct{}
-	parked atomic.Bool
+	mu     sync.Mutex
+	users  map[User]use
+	latest User
 
-	usersMu   sync.Mutex
-	users     map[User]uint64 // to the order in which they began
-	busySince time.Duration
-
-	// Guarded by pool.mu.
-	verdict
-	schedule
-	withdrawn time.Duration
+	// These belong to the pool's goroutine.
+	record    detector.Server
+	listing   listing
+	withdrawn detector.Time
+	pinging   context.Context
+	endPings  context.CancelFunc
 }
 
-func newServer(p *Pool, l *listing) *Server {
-	s := &Server{pool: p, wake: make(chan struct{}, 1), users: map[User]uint64{}}
-	s.listing.Store(l)
-	return s
-}
+// use says when a user began, and when it is overdue. A stream never is.
+type use struct{ since, overdue detector.Time }
 
 // Target returns where the server is, and how far to trust that.
-func (s *Server) Target() trust.Target { return s.listing.Load().target }
+func (s *Server) Target() trust.Target { return s.standing.Load().target }
 
 // Health returns the server's rank in this client's eyes.
-func (s *Server) Health() balancer.Health { return balancer.Health(s.health.Load()) } //nolint:gosec // Stored from a Health.
+func (s *Server) Health() balancer.Health { return s.standing.Load().health }
 
-// Standing returns what the server's users should do.
-func (s *Server) Standing() Standing { return Standing(s.standing.Load()) } //nolint:gosec // Stored from a Standing.
+// Action returns what the server's users should do.
+func (s *Server) Action() Action { return s.standing.Load().action }
 
-// Begin registers a user until End. A stream is long-lived, and does not count as load.
-func (s *Server) Begin(u User, stream bool) {
-	now := s.pool.now()
-	s.used.Store(int64(now))
-	order := s.issued.Add(1)
-	if stream {
+// RTT returns the usual time of a ping, or zero before the first.
+func (s *Server) RTT() time.Duration { return time.Duration(s.rtt.Load()) }
+
+// Forgotten reports whether the server has left the pool for good.
+func (s *Server) Forgotten() bool { return s.forgotten.Load() }
+
+// Stream is the limit of a user that is long-lived, and so does not count as load.
+const Stream time.Duration = 0
+
+// Begin registers a user until End. It is overdue after the limit.
+func (s *Server) Begin(u User, limit time.Duration) {
+	next := use{since: s.pool.now()}
+	s.used.Store(int64(next.since))
+	s.issued.Add(1)
+	if limit == Stream {
 		s.streams.Add(1)
 	} else {
 		s.Load.Begin()
+		next.overdue = next.since + limit
 	}
-	s.usersMu.Lock()
-	if len(s.users) == 0 {
-		s.busySince = now
-	}
-	s.users[u] = uint64(order) //nolint:gosec // Counts up from zero.
-	s.usersMu.Unlock()
-	if s.parked.Load() {
-		s.nudge()
-	}
+	s.mu.Lock()
+	s.users[u], s.latest = next, u
+	s.mu.Unlock()
+	s.pool.stir()
 }
 
 // End undoes Begin. Further calls do nothing.
-func (s *Server) End(u User, stream bool) {
-	s.usersMu.Lock()
-	_, open := s.users[u]
+func (s *Server) End(u User) {
+	s.mu.Lock()
+	was, open := s.users[u]
 	delete(s.users, u)
-	s.usersMu.Unlock()
-	if !open {
-		return
-	}
-	s.used.Store(int64(s.pool.now()))
-	if stream {
+	s.mu.Unlock()
+	switch {
+	case !open:
+	case was.overdue == 0:
+		s.used.Store(int64(s.pool.now()))
 		s.streams.Add(-1)
-	} else {
+	default:
 		s.Load.End()
 	}
 }
 
-// staleAnswers is how many answers from a cache earn a ping. A server that has
-// lost its storage gives them for as long as it is asked.
-const staleAnswers = 50
+// Users returns those that are open.
+func (s *Server) Users() []User {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	users := make([]User, 0, len(s.users))
+	for u := range s.users {
+		users = append(users, u)
+	}
+	return users
+}
 
-// Heard records that the server sent something. It is fresh if it shows that
-// the server's storage works too.
-func (s *Server) Heard(fresh bool) {
-	now := int64(s.pool.now())
-	s.heard.Store(now)
-	if fresh {
-		s.fresh.Store(now)
-		s.stale.Store(0)
-		if s.events.Add(1) == busyEvents {
-			s.nudge()
-		}
-	} else if s.stale.Add(1) == staleAnswers {
-		s.Check(Routinely, nil)
+// Heard records that the server sent something.
+func (s *Server) Heard() {
+	s.heard.Store(int64(s.pool.now()))
+	s.messages.Add(1)
+	s.pool.stir()
+}
+
+// Served is Heard for a good answer in the usual time. It was stored if it needed the server's storage.
+func (s *Server) Served(stored bool) {
+	s.Heard()
+	if s.served.Store(s.heard.Load()); stored {
+		s.stored.Store(s.heard.Load())
 	}
 }
 
-// Vetted reports whether the server has passed a ping since Unvet.
-func (s *Server) Vetted() bool { return s.vetted.Load() }
-
-// Unvet records a new connection, behind which the server may have restarted.
-func (s *Server) Unvet() { s.vetted.Store(false) }
-
-func (s *Server) nudge() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
+// Failed reports a request's failure, as detector.Failed describes. Like the
+// other reports, it returns once picks reflect it.
+func (s *Server) Failed(fault detector.Fault, detail string) {
+	s.report(detector.Event{Kind: detector.Failed, Fault: fault, Detail: detail})
 }
 
-// newestPinger asks the user that began last, whose credentials are the least likely to have expired.
-func (s *Server) newestPinger() Pinger {
-	s.usersMu.Lock()
-	defer s.usersMu.Unlock()
-	var newest User
-	for u, order := range s.users {
-		if order > s.users[newest] {
-			newest = u
+// HedgeLost reports that another server answered a read far sooner.
+func (s *Server) HedgeLost(stored bool) {
+	s.report(detector.Event{Kind: detector.HedgeLost, Stored: stored})
+}
+
+// Shed reports a 429.
+func (s *Server) Shed() { s.report(detector.Event{Kind: detector.Shed}) }
+
+func (s *Server) report(e detector.Event) {
+	e.Server = &s.record
+	s.pool.do(func() { s.pool.events = append(s.pool.events, e) })
+}
+
+// traffic returns what the request path has noted, and the open user that
+// began last, whose credentials are the least likely to have expired.
+func (s *Server) traffic() (t detector.Traffic, newest User) {
+	t = detector.Traffic{
+		Heard: detector.Time(s.heard.Load()), Messages: s.messages.Load(),
+		Served: detector.Time(s.served.Load()), Stored: detector.Time(s.stored.Load()),
+	}
+	earlier := func(a, b detector.Time) detector.Time {
+		if a == 0 || b != 0 && b < a {
+			return b
+		}
+		return a
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var last detector.Time
+	for u, use := range s.users {
+		if t.OpenSince, t.Overdue = earlier(t.OpenSince, use.since), earlier(t.Overdue, use.overdue); use.since > last {
+			newest, last = u, use.since
 		}
 	}
-	if newest == nil {
-		return nil
-	}
-	return newest.Pinger()
+	return t, newest
 }

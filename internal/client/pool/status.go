@@ -1,7 +1,7 @@
 package pool
 
 import (
-	"maps"
+	"cmp"
 	"slices"
 	"time"
 
@@ -28,21 +28,19 @@ type Status struct {
 
 // Status describes the servers, in order of address.
 func (p *Pool) Status() []Status {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	var all []Status
-	for _, hostPort := range slices.Sorted(maps.Keys(p.servers)) {
-		s := p.servers[hostPort]
-		l := s.listing.Load()
+	for _, s := range p.view.Load().ranked {
+		l := s.standing.Load()
 		status := Status{
-			Target: l.target, Advertised: l.member.Address, Health: s.Health(), Weight: max(l.member.Weight, 1),
-			Latency: s.Load.Latency(), Withdrawn: s.withdrawn != 0,
+			Target: l.target, Advertised: l.member.Address, Health: l.health, Weight: max(l.member.Weight, 1),
+			Latency: s.Load.Latency(), Withdrawn: l.withdrawn,
 			Issued: s.issued.Load(), InFlight: s.Load.InFlight(), Streams: s.streams.Load(), Pings: s.pings.Load(),
 		}
-		if cause, detail := s.causeLocked(); cause != "" {
+		if cause, detail := l.cause(); cause != "" {
 			status.Reason = cause + ": " + detail
 		}
 		all = append(all, status)
 	}
+	slices.SortFunc(all, func(a, b Status) int { return cmp.Compare(a.Target.HostPort, b.Target.HostPort) })
 	return all
 }

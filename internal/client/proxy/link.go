@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,18 +16,17 @@ const (
 	// leaveSpread is the time over which a draining server's connections are closed.
 	leaveSpread = 10 * time.Second
 	// A connection that is moved by choice is closed after lull without
-	// traffic, so as not to cut a request, or in any case after lullPatience.
-	lull         = 100 * time.Millisecond
-	lullPatience = 10 * time.Second
+	// traffic, so as not to cut a request, or in any case after lullTimeout.
+	lull        = 100 * time.Millisecond
+	lullTimeout = 10 * time.Second
 )
 
 // link is one client connection and its upstream. It is the server's user in the pool.
 type link struct {
 	proxy            *Proxy
 	server           *pool.Server
-	client, upstream *net.TCPConn
+	client, upstream halfCloser
 	stream           uint64
-	traffic          *atomic.Int64
 	// active is when bytes last passed, in Unix nanoseconds. Those sent to a failed server do not count.
 	active atomic.Int64
 	// directions counts those that are still open.
@@ -37,17 +35,12 @@ type link struct {
 	mu sync.Mutex
 	// abort is set while the link is being opened.
 	abort context.CancelFunc
-	// timer closes the link for the standing in planned.
+	// timer closes the link for the action in planned.
 	timer   *time.Timer
-	planned pool.Standing
+	planned pool.Action
 	closed  bool
 	// finish is called once both directions have ended.
 	finish func()
-}
-
-func (p *Proxy) newLink(client *net.TCPConn, s *pool.Server, stream uint64) *link {
-	traffic, _ := p.traffic.LoadOrStore(s.Target().HostPort, &atomic.Int64{})
-	return &link{proxy: p, server: s, client: client, traffic: traffic.(*atomic.Int64), stream: stream}
 }
 
 func (l *link) start(ctx context.Context, done func()) {
@@ -55,24 +48,23 @@ func (l *link) start(ctx context.Context, done func()) {
 	l.finish = func() {
 		stop()
 		l.close()
-		l.server.End(l, true)
+		l.server.End(l)
 		done()
 	}
 	l.directions.Store(2)
 	go l.pump(l.client, l.upstream)
 	go l.pump(l.upstream, l.client)
-	l.Reconsider(l.server.Standing())
+	l.Reconsider(l.server.Action())
 }
 
 // pump copies one direction. An EOF is passed on as a half-close, and an error ends both.
-func (l *link) pump(to, from *net.TCPConn) {
+func (l *link) pump(to, from halfCloser) {
 	err := copyBytes(to, from, func() {
-		if from == l.upstream || l.server.Standing() < pool.Flee {
+		if from == l.upstream || l.server.Action() < pool.MoveReads {
 			l.active.Store(time.Now().UnixNano())
 		}
 		if from == l.upstream {
-			l.traffic.Add(1)
-			l.server.Heard(true)
+			l.server.Heard()
 		}
 	})
 	if !errors.Is(err, io.EOF) || to.CloseWrite() != nil {
@@ -88,8 +80,6 @@ func (l *link) close() {
 	l.closed = true
 	l.cancelLocked()
 	l.mu.Unlock()
-	// Close waits for a pump that is reading its socket, and that pump may be stuck writing to the other.
-	_ = l.upstream.SetDeadline(time.Now())
 	l.client.Close()
 	l.upstream.Close()
 }
@@ -103,32 +93,32 @@ func (l *link) cancelLocked() {
 
 // Reconsider implements pool.User. Closing is the only way to move a
 // connection: the client then dials again, and gets the best server.
-func (l *link) Reconsider(standing pool.Standing) {
+func (l *link) Reconsider(action pool.Action) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	spread, patience := leaveSpread, lullPatience
+	spread, timeout := leaveSpread, lullTimeout
 	switch {
-	case l.abort != nil && standing >= pool.Flee:
+	case l.abort != nil && action >= pool.MoveReads:
 		l.abort()
 		return
 	case l.abort != nil || l.closed:
 		return
-	case standing >= pool.Flee:
+	case action >= pool.MoveReads:
 		// A server that is dead sends nothing, so this is at once unless it is still answering.
-		spread, patience = 0, lull
-	case standing == pool.Leave:
+		spread, timeout = 0, lull
+	case action == pool.Leave:
 	case l.proxy.Rebalance > 0 && l.proxy.Pool.Pick(pool.Choice{Stream: l.stream}) != l.server:
 		spread = l.proxy.Rebalance
 	default:
 		l.cancelLocked()
 		return
 	}
-	if l.timer != nil && standing == l.planned {
+	if l.timer != nil && action == l.planned {
 		return
 	}
 	l.cancelLocked()
 	delay := rand.N(spread + 1) //nolint:gosec // Spreads load; guards nothing.
-	deadline := time.Now().Add(delay + patience)
+	deadline := time.Now().Add(delay + timeout)
 	var timer *time.Timer
 	timer = time.AfterFunc(delay, func() {
 		l.mu.Lock()
@@ -142,5 +132,5 @@ func (l *link) Reconsider(standing pool.Standing) {
 			l.close()
 		}
 	})
-	l.timer, l.planned = timer, standing
+	l.timer, l.planned = timer, action
 }

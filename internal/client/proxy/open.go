@@ -7,48 +7,42 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"syscall"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 var errClient = errors.New("the client went away, or does not speak TLS")
 
 // open dials the link's server, sends it the hello and passes on the start of
 // its answer. It reads the hello from the client if that has not been done.
-func (l *link) open(ctx context.Context, hello *[]byte, patience time.Duration) (err error) {
+func (l *link) open(ctx context.Context, hello *[]byte, timeout time.Duration) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	l.abort = cancel
-	l.server.Begin(l, true)
+	l.server.Begin(l, pool.Stream)
 	defer func() {
 		if err == nil {
 			return
 		}
-		l.server.End(l, true)
+		l.server.End(l)
 		if l.upstream != nil {
 			l.upstream.Close()
 		}
-		if ctx.Err() == nil && !errors.Is(err, errClient) && !outOfFiles(err) {
-			if l.upstream != nil {
-				// One client's odd hello must not cost the others their connections.
-				l.traffic.Add(busyReads)
-				l.server.Check(pool.Now, l.Pinger())
-				return
-			}
-			l.server.Fail(pool.Unreachable, err.Error(), l.Pinger())
+		if ctx.Err() == nil && !errors.Is(err, errClient) {
+			// One client's odd hello must not cost the others their connections.
+			l.server.Failed(trust.Fault(err, l.upstream == nil), err.Error())
 		}
 	}()
 
-	dialer := net.Dialer{Timeout: max(patience, time.Millisecond), Control: setUserTimeout, KeepAliveConfig: net.KeepAliveConfig{
-		Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 3,
-	}}
-	conn, err := dialer.DialContext(ctx, "tcp", l.server.Target().HostPort)
+	dialing, done := context.WithTimeout(ctx, answerTimeout)
+	defer done()
+	conn, err := l.proxy.Dial(dialing, "tcp", l.server.Target().HostPort)
 	if err != nil {
 		return err
 	}
-	l.upstream = conn.(*net.TCPConn)
+	l.upstream = conn.(halfCloser)
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
 	defer stop()
 	if *hello == nil {
@@ -56,7 +50,7 @@ func (l *link) open(ctx context.Context, hello *[]byte, patience time.Duration) 
 			return errClient
 		}
 	}
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(timeout))
 	first := make([]byte, 1)
 	if _, err = conn.Write(*hello); err == nil {
 		_, err = io.ReadFull(conn, first)
@@ -64,7 +58,7 @@ func (l *link) open(ctx context.Context, hello *[]byte, patience time.Duration) 
 	if err != nil {
 		return fmt.Errorf("no answer to a TLS hello: %w", err)
 	}
-	l.server.Served(true)
+	l.server.Served(false)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !stop() {
@@ -77,11 +71,6 @@ func (l *link) open(ctx context.Context, hello *[]byte, patience time.Duration) 
 	return conn.SetDeadline(time.Time{})
 }
 
-// outOfFiles reports an error that is this machine's, and no server's fault.
-func outOfFiles(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
-}
-
 const (
 	handshakeRecord = 22
 	maxHello        = 64 << 10
@@ -89,7 +78,7 @@ const (
 
 // readHello reads the TLS records that hold a ClientHello.
 func readHello(client net.Conn) ([]byte, error) {
-	if err := client.SetReadDeadline(time.Now().Add(helloPatience)); err != nil {
+	if err := client.SetReadDeadline(time.Now().Add(handshakeTimeout)); err != nil {
 		return nil, err
 	}
 	var records, message []byte

@@ -4,10 +4,14 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"math/rand/v2"
 	"net"
+	"net/http"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -16,35 +20,46 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/internal/endpoint/readyz"
 )
 
 const (
-	// helloPatience is how long a client has to start its handshake.
-	helloPatience = 10 * time.Second
-	// answerPatience is how long a server has to answer that, and lastPatience
-	// how long one has that is known to be bad.
-	answerPatience = 2 * time.Second
-	lastPatience   = 300 * time.Millisecond
+	// answerTimeout is how long a server has to accept a connection, and then to answer its hello, before the next is tried.
+	answerTimeout = 2 * time.Second
+	// handshakeTimeout is client-go's. A client has as long to say hello, and the last server to answer.
+	handshakeTimeout = 10 * time.Second
 )
 
 // Proxy is configured by its fields.
 type Proxy struct {
 	Pool *pool.Pool
-	// Ping checks the server at an address. Nil means that only silence on a busy connection is checked.
-	Ping func(ctx context.Context, hostPort string) (pool.Fault, string)
+	// TLS verifies servers for pings. Nil means that only silence on a busy connection is checked.
+	TLS *tls.Config
+	// Dial is nil for TCP. Its connections, and the listener's, must have a CloseWrite.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Rebalance is the time over which connections return to the preferred server. Zero means never.
 	Rebalance time.Duration
 	Log       logr.Logger
 
 	complaints rate.Sometimes
-	// traffic counts reads from each address since its last ping, as an *atomic.Int64.
-	traffic sync.Map
+	pings      *http.Transport
+	readyz     readyz.Reader
+}
+
+// halfCloser is a connection whose directions end one at a time.
+type halfCloser interface {
+	net.Conn
+	CloseWrite() error
 }
 
 // Serve accepts connections until ctx ends, then closes them all and returns.
 func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 	p.complaints.Interval = 10 * time.Second
+	if p.Dial == nil {
+		p.Dial = (&net.Dialer{Control: setUserTimeout, KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 3}}).DialContext
+	}
+	p.pings = &http.Transport{TLSClientConfig: p.TLS, DialContext: p.Dial, TLSHandshakeTimeout: handshakeTimeout, IdleConnTimeout: 90 * time.Second}
+	defer p.pings.CloseIdleConnections()
 	var open sync.WaitGroup
 	defer open.Wait()
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
@@ -59,14 +74,16 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			continue
 		}
 		open.Go(func() {
-			if l := p.connect(ctx, client.(*net.TCPConn)); l != nil {
+			if l := p.connect(ctx, client.(halfCloser)); l != nil {
 				// On new goroutines, which leave behind the stack that dialling grew.
 				open.Add(1)
 				l.start(ctx, open.Done)
 				return
 			}
 			// A reset, because a kubelet waits for a connection that hangs before it starts static pods.
-			_ = client.(*net.TCPConn).SetLinger(0)
+			if tcp, is := client.(*net.TCPConn); is {
+				_ = tcp.SetLinger(0)
+			}
 			client.Close()
 		})
 	}
@@ -78,34 +95,32 @@ func (p *Proxy) complain(err error, message string) {
 
 // connect offers the client's first bytes to one server after another, until
 // one answers. They are only a ClientHello, so sending them again is harmless.
-func (p *Proxy) connect(ctx context.Context, client *net.TCPConn) *link {
+func (p *Proxy) connect(ctx context.Context, client halfCloser) *link {
 	defer context.AfterFunc(ctx, func() { client.Close() })()
 	stream := rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
 	var hello []byte
 	var tried []*pool.Server
 	problem := errors.New("no apiserver is known: start xds-server, or give --apiserver-endpoints")
-	// All the servers that are known to be bad share one short wait.
-	var giveUp time.Time
-	for {
+	// paused accepted a connection and did not answer. All may be as slow, so it gets a last, patient try.
+	var paused *pool.Server
+	for timeout := answerTimeout; timeout == answerTimeout; {
 		s := p.Pool.Pick(pool.Choice{Stream: stream, Skip: func(s *pool.Server) bool { return slices.Contains(tried, s) }})
 		if s == nil {
-			p.complain(problem, "Refusing connections")
-			return nil
+			if s, timeout = paused, handshakeTimeout; s == nil {
+				break
+			}
 		}
 		tried = append(tried, s)
-		patience := answerPatience
-		if s.Health() >= balancer.Unhealthy {
-			if giveUp.IsZero() {
-				giveUp = time.Now().Add(3 * lastPatience)
-			}
-			patience = min(lastPatience, time.Until(giveUp))
-		}
-		l := p.newLink(client, s, stream)
-		if problem = l.open(ctx, &hello, patience); problem == nil {
+		l := &link{proxy: p, server: s, client: client, stream: stream}
+		switch problem = l.open(ctx, &hello, timeout); {
+		case problem == nil:
 			return l
-		}
-		if errors.Is(problem, errClient) {
+		case errors.Is(problem, errClient):
 			return nil
+		case l.upstream != nil && errors.Is(problem, os.ErrDeadlineExceeded):
+			paused = cmp.Or(paused, s)
 		}
 	}
+	p.complain(problem, "Refusing connections")
+	return nil
 }

@@ -14,13 +14,15 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // Why the balancer ended an attempt.
 var (
-	errOutrun     = errors.New("another server answered first")
+	errHedgeLost  = errors.New("another server answered first")
 	errServerDown = errors.New("the server is down")
+	errConnDead   = errors.New("the connection is dead")
 	errExpired    = errors.New("the credentials have expired")
 	errNoServer   = errors.New("apilb: no apiserver to send to")
 )
@@ -56,25 +58,26 @@ func (c *call) givenUp() bool {
 // attempt is one call on one server. It is the server's user from begin to end.
 type attempt struct {
 	*call
-	server    *pool.Server
-	start     time.Time
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	trace     httptrace.ClientTrace
-	handshake *handshake
-	// These belong to the attempt's race, if it has one. An extra attempt was paid for from
-	// the budget. One that was hung up failed because this client closed its connection.
-	extra, finished, hungUp bool
+	server *pool.Server
+	via    *path
+	start  time.Time
+	// limit is how long it may take before it is overdue.
+	limit  time.Duration
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	trace  httptrace.ClientTrace
+	// These belong to the attempt's race, if it has one. One that was cut off was ended by this client's own verdict.
+	finished, cutOff bool
 
 	mu   sync.Mutex
 	conn net.Conn
-	// sent is true once a server may have received the request.
-	sent  bool
-	react func(pool.Standing)
+	// sent is true once a server may have received the request, and streaming once the caller has its body.
+	sent, streaming bool
+	react           func(pool.Action)
 }
 
 func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
-	a := &attempt{call: c, server: s, start: time.Now(), handshake: c.route.handshakes.with(s)}
+	a := &attempt{call: c, server: s, via: c.route.pathTo(s), start: time.Now()}
 	if c.upgrader {
 		// The upgraders write the request before they return, and may write a
 		// CONNECT to a proxy under the same hooks. This header tells them apart.
@@ -84,7 +87,7 @@ func (c *call) newAttempt(ctx context.Context, s *pool.Server) *attempt {
 			}
 		}
 	} else {
-		a.trace = a.handshake.hooks
+		a.trace = a.via.hooks
 		a.trace.GotConn = a.gotConn
 		if c.class == classOnce && !replayable(c.req) {
 			// net/http asks for another connection only when it knows that the
@@ -107,10 +110,7 @@ func replayable(req *http.Request) bool {
 }
 
 func (a *attempt) gotConn(info httptrace.GotConnInfo) {
-	a.handshake.end()
-	if !info.Reused {
-		a.server.Unvet()
-	}
+	a.via.gotConn(info)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.conn, a.sent = info.Conn, true
@@ -133,42 +133,46 @@ func (a *attempt) unsent(err error) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	// A custom transport may not call the hooks, and then only the error is proof.
-	return !a.sent && (a.route.Traced() || a.upgrader || isDialError(err) || trust.Refused(err))
+	return !a.sent && (a.route.Traced() || a.upgrader || trust.IsDialError(err) || trust.Refused(err))
 }
 
-func isDialError(err error) bool {
-	op, is := errors.AsType[*net.OpError](err)
-	return is && (op.Op == "dial" || op.Op == "proxyconnect")
-}
-
-func (a *attempt) longLived() bool { return a.class == classWatch || a.class == classStream }
-
-func (a *attempt) begin(react func(pool.Standing)) {
-	a.react = react
-	a.server.Begin(a, a.longLived())
+func (a *attempt) begin(limit time.Duration, react func(pool.Action)) {
+	if a.limit, a.react = limit, react; a.class == classWatch || a.class == classStream {
+		limit = pool.Stream
+	}
+	a.server.Begin(a, limit)
 }
 
 func (a *attempt) end() {
-	a.server.End(a, a.longLived())
+	a.server.End(a)
 	a.cancel(nil)
 }
 
+// leave ends the attempt if it is on that connection, and can be repeated unseen.
+func (a *attempt) leave(dead net.Conn) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.conn == dead && a.class != classOnce && !a.streaming {
+		a.cancel(errConnDead)
+	}
+}
+
 // onChange replaces what the attempt does when the pool changes.
-func (a *attempt) onChange(react func(pool.Standing)) {
+func (a *attempt) onChange(react func(pool.Action)) {
 	a.mu.Lock()
 	a.react = react
 	a.mu.Unlock()
-	react(a.server.Standing())
+	react(a.server.Action())
 }
 
 // Reconsider implements pool.User.
-func (a *attempt) Reconsider(standing pool.Standing) {
+func (a *attempt) Reconsider(action pool.Action) {
 	a.mu.Lock()
 	react, conn := a.react, a.conn
 	a.mu.Unlock()
-	react(standing)
-	if standing == pool.Gone {
-		closeDead(conn)
+	react(action)
+	if action == pool.CloseConns {
+		go closeDead(conn)
 	}
 }
 
@@ -185,9 +189,7 @@ func closeDead(conn net.Conn) {
 
 // send sends the request with the given query, or its own if that is nil.
 func (a *attempt) send(query url.Values, body func() (io.ReadCloser, error)) (*http.Response, error) {
-	target := a.server.Target()
-	a.handshake.await(a.ctx, target)
-	return a.route.RoundTrip(target, func() (*http.Request, error) {
+	return a.via.roundTrip(a.ctx, func(target trust.Target) (*http.Request, error) {
 		req := a.req.WithContext(a.ctx)
 		u := *req.URL
 		req.URL = &u
@@ -213,38 +215,36 @@ func (a *attempt) send(query url.Values, body func() (io.ReadCloser, error)) (*h
 	})
 }
 
-// blame tells the pool of an error, unless the attempt was ended on purpose.
-func (a *attempt) blame(err error) {
-	if a.ctx.Err() != nil || a.givenUp() {
-		return
+// report tells the pool of an error, unless the attempt was ended on purpose.
+func (a *attempt) report(err error) {
+	if a.ctx.Err() == nil && !a.givenUp() {
+		a.server.Failed(a.via.fault(a.ctx, err, a.unsent(err)), err.Error())
 	}
-	a.server.Fail(faultOf(err, a.unsent(err)), err.Error(), a.Pinger())
 }
 
-// faultOf tells a server that takes no connections from one connection that broke.
-func faultOf(err error, unconnected bool) pool.Fault {
-	switch {
-	case trust.Refused(err):
-		return pool.Untrusted
-	case unconnected || isDialError(err):
-		return pool.Unreachable
-	default:
-		return pool.Suspect
+// fault says what an error shows of the server.
+func (p *path) fault(ctx context.Context, err error, unconnected bool) detector.Fault {
+	if ctx.Err() != nil {
+		return detector.Silent
 	}
+	p.connected.Store(false)
+	return trust.Fault(err, unconnected)
 }
 
 // note tells the pool what a response's status says of the server.
-func (a *attempt) note(status int, fresh bool) {
+func (a *attempt) note(status int, stored bool) {
 	switch {
-	case status == http.StatusTooManyRequests && a.subresource != "eviction":
+	case status == http.StatusTooManyRequests && a.subresource != "eviction" && !a.proxied():
 		// An eviction's 429 comes from a disruption budget, on any server.
-		a.server.Heard(false)
-		a.server.Shed(a.Pinger())
+		a.server.Heard()
+		a.server.Shed()
 	case status >= http.StatusInternalServerError:
-		a.server.Heard(false)
-		a.server.Check(pool.Routinely, a.Pinger())
+		a.server.Heard()
+		a.server.Failed(detector.None, "")
+	case time.Since(a.start) > a.limit:
+		a.server.Heard()
 	default:
-		a.server.Served(fresh && status != http.StatusUnauthorized && status != http.StatusForbidden)
+		a.server.Served(stored && status != http.StatusUnauthorized && status != http.StatusForbidden)
 	}
 }
 
@@ -257,17 +257,17 @@ type attemptBody struct {
 func (b *attemptBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	if n > 0 {
-		b.attempt.server.Heard(false)
+		b.attempt.server.Heard()
 	}
 	if err != nil {
 		if !errors.Is(err, io.EOF) {
-			b.attempt.blame(err)
+			b.attempt.report(err)
 			if errors.Is(context.Cause(b.attempt.ctx), errServerDown) {
 				// As a connection that is cut reads, and unlike a caller's own cancellation.
 				err = io.ErrUnexpectedEOF
 			}
 		}
-		b.attempt.server.End(b.attempt, b.attempt.longLived())
+		b.attempt.server.End(b.attempt)
 	}
 	return n, err
 }
@@ -280,8 +280,11 @@ func (b *attemptBody) Close() error {
 
 // streamBody returns a body that ends the attempt, and fails if the server is gone.
 func (a *attempt) streamBody(body io.ReadCloser) io.ReadCloser {
-	a.onChange(func(standing pool.Standing) {
-		if standing == pool.Gone {
+	a.mu.Lock()
+	a.streaming = true
+	a.mu.Unlock()
+	a.onChange(func(action pool.Action) {
+		if action == pool.CloseConns {
 			a.cancel(errServerDown)
 		}
 	})

@@ -41,16 +41,12 @@ func (r *request) cached() bool {
 	return r.resource != "" && r.query.Get("resourceVersion") == "0" && !r.query.Has("continue")
 }
 
-// builtIn reports whether the resource is likely the apiserver's own. An
-// aggregated API may have several backends behind one apiserver.
-func (r *request) builtIn() bool {
-	group, _, _ := strings.Cut(r.resource, "/")
-	return !strings.Contains(group, ".") || strings.HasSuffix(group, ".k8s.io")
-}
+// proxied reports whether the answer comes from a pod, a service or a node.
+func (r *request) proxied() bool { return r.subresource == "proxy" }
 
-// fresh reports whether an answer shows that the server's etcd works.
-func (r *request) fresh(query url.Values) bool {
-	if r.subresource == "proxy" || strings.HasSuffix(r.resource, "reviews") {
+// stored reports whether an answer shows that the server's etcd works.
+func (r *request) stored(query url.Values) bool {
+	if r.proxied() || strings.HasSuffix(r.resource, "reviews") {
 		// These are answered without storing anything.
 		return false
 	}

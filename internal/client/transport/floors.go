@@ -2,13 +2,13 @@ package transport
 
 import (
 	"maps"
-	"net"
 	"net/http"
 	"net/url"
 	"strconv"
 	"sync"
 
-	"github.com/apilb/apilb/internal/client/pool"
+	"k8s.io/utils/lru"
+
 	"github.com/apilb/apilb/internal/client/wire"
 )
 
@@ -29,7 +29,7 @@ const (
 // A nil *floors lets every read through as it is.
 type floors struct {
 	mu         sync.Mutex
-	byResource map[string]*floor
+	byResource *lru.Cache // of *floor
 }
 
 // floor exists once a resource has had a cached read.
@@ -37,23 +37,9 @@ type floor struct {
 	version uint64
 	// all and objects say for what a cache at version is known to be new enough.
 	all     bool
-	objects map[string]struct{}
+	objects *lru.Cache
 	// doubts counts answers whose version is unknown, such as a 404.
 	doubts uint64
-	// reached is the newest proof that some cache is not behind.
-	reached proof
-}
-
-// proof says that the cache behind one connection has reached a version. While
-// that is the floor, reads can go there as they are, which spares the apiserver
-// the timer that it sets for every read with a version. It names a connection
-// because an address may be a balancer's, with another cache behind the next one.
-type proof struct {
-	server  *pool.Server
-	conn    net.Conn
-	version uint64
-	// apiVersion matters because each version of a custom resource has its own cache.
-	apiVersion string
 }
 
 // guard rewrites one read, and learns from its answer.
@@ -64,8 +50,6 @@ type guard struct {
 	// empty, to a consistent read.
 	cached bool
 	floor  string
-	// reached, if set, says where the read need not be rewritten after all.
-	reached proof
 	// entry and doubts are as the read found them.
 	entry  *floor
 	doubts uint64
@@ -78,23 +62,25 @@ func (f *floors) guard(c *call) guard {
 	g := guard{floors: f, call: c, cached: c.cached()}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if g.entry = f.byResource[c.resource]; g.entry == nil {
+	if g.entry = f.of(c.resource); g.entry == nil {
 		if !g.cached {
 			return g
 		}
-		if f.byResource == nil || len(f.byResource) >= maxResources {
-			f.byResource = map[string]*floor{}
-		}
-		g.entry = &floor{objects: map[string]struct{}{}}
-		f.byResource[c.resource] = g.entry
+		g.entry = &floor{objects: lru.New(maxObjects)}
+		f.byResource.Add(c.resource, g.entry)
 	}
 	g.doubts = g.entry.doubts
-	if _, known := g.entry.objects[c.object]; g.cached && (known || g.entry.all) {
-		if g.floor = strconv.FormatUint(g.entry.version, 10); g.entry.reached.version == g.entry.version && g.entry.reached.apiVersion == c.version {
-			g.reached = g.entry.reached
-		}
+	if _, known := g.entry.objects.Get(c.object); g.cached && (known || g.entry.all) {
+		g.floor = strconv.FormatUint(g.entry.version, 10)
 	}
 	return g
+}
+
+// of returns a resource's floor, or nil.
+func (f *floors) of(resource string) *floor {
+	found, _ := f.byResource.Get(resource)
+	entry, _ := found.(*floor)
+	return entry
 }
 
 func (g guard) consistent() bool { return g.cached && g.floor == "" }
@@ -138,7 +124,7 @@ func (g guard) update(change func(*floor)) {
 	}
 	g.floors.mu.Lock()
 	defer g.floors.mu.Unlock()
-	if f := g.floors.byResource[g.call.resource]; f != nil {
+	if f := g.floors.of(g.call.resource); f != nil {
 		change(f)
 	}
 }
@@ -150,13 +136,12 @@ func (g guard) sawStatus(status int, query url.Values) {
 		// The object was deleted at some version that the answer does not name.
 		g.update(func(f *floor) { f.doubt(g.call.object) })
 	case status == http.StatusGatewayTimeout && g.floor != "" && query.Has("resourceVersion"):
-		g.update(func(*floor) { delete(g.floors.byResource, g.call.resource) })
+		g.update(func(*floor) { g.floors.byResource.Remove(g.call.resource) })
 	}
 }
 
-// sawData learns from the start of a good answer to the given query. from says
-// where it came from, if that can be told again.
-func (g guard) sawData(format wire.Format, head []byte, query url.Values, from proof) {
+// sawData learns from the start of a good answer to the given query.
+func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
 	tracked := false
 	g.update(func(*floor) { tracked = true })
 	if !tracked {
@@ -174,12 +159,6 @@ func (g guard) sawData(format wire.Format, head []byte, query url.Values, from p
 			f.doubt(g.call.object)
 			return
 		}
-		if g.floor != "" && query.Has("resourceVersion") && from.conn != nil {
-			asked, _ := strconv.ParseUint(g.floor, 10, 64)
-			got, _ := strconv.ParseUint(text, 10, 64)
-			from.version = max(asked, got)
-			f.reached = from
-		}
 		if f != g.entry || f.doubts != g.doubts || query.Get("resourceVersion") != "" || query.Has("continue") {
 			return
 		}
@@ -188,10 +167,7 @@ func (g guard) sawData(format wire.Format, head []byte, query url.Values, from p
 			f.all = true
 			return
 		}
-		if len(f.objects) >= maxObjects {
-			clear(f.objects)
-		}
-		f.objects[g.call.object] = struct{}{}
+		f.objects.Add(g.call.object, nil)
 	})
 }
 
@@ -219,7 +195,7 @@ func (f *floor) doubt(object string) {
 	f.doubts++
 	f.all = false
 	if object == "" {
-		clear(f.objects)
+		f.objects.Clear()
 	}
-	delete(f.objects, object)
+	f.objects.Remove(object)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 
@@ -28,7 +29,9 @@ func (f frame) cannotResume() bool {
 // leg is the part of a watch that one server serves.
 type leg struct {
 	attempt *attempt
-	frames  chan frame
+	// conn is nil if the transport does not tell, or if no other request can share it.
+	conn   net.Conn
+	frames chan frame
 	// peeked is a frame that was taken from the channel and not yet handled.
 	peeked  *frame
 	started bool
@@ -49,19 +52,23 @@ func (w *watchBody) startLeg(out outcome) *leg {
 	a, body, format := out.attempt, out.resp.Body, w.format
 	ctx, cancel := context.WithCancel(w.ctx)
 	l := &leg{attempt: a, frames: make(chan frame, 1), stop: func() { cancel(); a.end() }}
+	if out.resp.ProtoMajor == 2 {
+		l.conn = a.connection()
+	}
+	a.via.hear(l.conn)
 	a.onChange(w.signal)
 	go func() {
 		defer body.Close()
-		defer a.server.End(a, true)
+		defer a.server.End(a)
 		next := format.Frames(bufio.NewReader(body))
 		for {
 			var f frame
 			if f.data, f.err = next(); f.err == nil {
 				f.Event = format.Event(f.data)
-				// The cache sends bookmarks whether or not it has etcd.
-				a.server.Heard(f.Type != "BOOKMARK" && f.Type != "ERROR")
+				a.server.Heard()
+				a.via.hear(l.conn)
 			} else if !errors.Is(f.err, io.EOF) && !errors.Is(f.err, wire.ErrEventTooLarge) {
-				a.blame(f.err)
+				a.report(f.err)
 			}
 			select {
 			case l.frames <- f:

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"math/rand/v2"
@@ -10,7 +11,11 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -18,13 +23,10 @@ const (
 	// Moves that can wait are spread over these times, so that a fleet does not move at once.
 	leaveSpread     = 2 * time.Second
 	rebalanceSpread = 20 * time.Second
-	// retryMove is the wait after a move fails. It doubles, up to maxRetryMove.
-	retryMove    = 250 * time.Millisecond
-	maxRetryMove = time.Minute
 	// settle is how long a new leg has to say that it cannot resume, before the old one is let go.
 	settle = 250 * time.Millisecond
-	// openPatience bounds a move, during which the caller gets no events.
-	openPatience = 3 * time.Second
+	// openTimeout bounds a move, during which the caller gets no events.
+	openTimeout = 3 * time.Second
 	// maxBreaks is how many legs may break with no event between them.
 	maxBreaks = 8
 	// bookmarkSeconds is the timeout of a watch that is opened for the bookmark
@@ -32,18 +34,24 @@ const (
 	bookmarkSeconds = "4"
 )
 
+// moveRetries gives the waits after moves that fail.
+var moveRetries = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Steps: 9, Cap: time.Minute}
+
 // mover decides when and where a watch moves.
 type mover struct {
 	// due fires when a planned move should happen. It is nil if none is planned.
 	due <-chan time.Time
-	// planned is the standing that the move was planned for.
-	planned  pool.Standing
-	failures int
-	breaks   int
+	// planned is the action that the move was planned for.
+	planned pool.Action
+	retries wait.Backoff
+	breaks  int
 	// refusedBy lists the servers that cannot resume from the cursor.
 	refusedBy []*pool.Server
 	// bookmarks is not nil while a newer version is being fetched.
 	bookmarks chan bookmark
+	// checkDue fires when the connection may need a check, and checked gives its result.
+	checkDue <-chan time.Time
+	checked  <-chan singleflight.Result
 }
 
 // bookmark is a later version for a watch that had no event since from.
@@ -57,27 +65,27 @@ func (w *watchBody) adopt(l *leg) {
 		w.leg.stop()
 		w.balancer.Counters.WatchMoves.Add(1)
 	}
-	w.leg, w.due, w.failures = l, nil, 0
+	w.leg, w.due, w.checked, w.checkDue = l, nil, nil, time.After(quietConnection)
 	w.plan()
 }
 
 // plan sets the time of the next move, from where the watch is and should be.
 func (w *watchBody) plan() {
 	server := w.leg.attempt.server
-	standing := server.Standing()
+	action := server.Action()
 	var spread time.Duration
 	switch home := w.pick(nil); {
-	case home == server || home == nil || standing == pool.Keep && home.Health() >= balancer.Unhealthy:
-		w.due, w.failures = nil, 0
+	case home == server || home == nil || action == pool.Keep && home.Health() >= balancer.Unhealthy:
+		w.due = nil
 		return
-	case w.due != nil && standing <= w.planned:
+	case w.due != nil && action <= w.planned:
 		return
-	case standing == pool.Keep:
+	case action == pool.Keep:
 		spread = rebalanceSpread
-	case standing == pool.Leave:
+	case action == pool.Leave:
 		spread = leaveSpread
 	}
-	w.planned, w.failures = standing, 0
+	w.planned, w.retries = action, moveRetries
 	w.due = time.After(rand.N(spread + 1)) //nolint:gosec // Spreads load; guards nothing.
 }
 
@@ -89,37 +97,57 @@ func (w *watchBody) act() bool {
 	if home == from || home == nil {
 		return true
 	}
-	standing := from.Standing()
-	if w.cursor.resumable() || standing >= pool.Flee && w.cursor.restartable() {
+	action := from.Action()
+	if w.cursor.resumable() || action >= pool.MoveReads && w.cursor.restartable() {
 		moved, unauthorized := w.move(func(s *pool.Server) bool {
-			if standing == pool.Keep {
+			if action == pool.Keep {
 				return s != home
 			}
-			return s == from || s.Health() > max(home.Health(), balancer.Standby) || standing == pool.Leave && s.Health() > home.Health()
+			return s == from || s.Health() > max(home.Health(), balancer.Standby) || action == pool.Leave && s.Health() > home.Health()
 		})
 		if moved {
 			return true
 		}
-		if unauthorized && standing != pool.Keep {
+		if unauthorized && action != pool.Keep {
 			// The token has expired, and only client-go can get another.
 			return false
 		}
-	} else if standing != pool.Keep && w.failures > 0 && time.Since(w.delivered) > shortWatch {
+	} else if action != pool.Keep && w.retries != moveRetries && time.Since(w.delivered) > shortWatch {
 		// The initial events have stopped coming, with no version to resume from.
 		return false
 	}
 	// A watch that may be stale is worse than a relist. One on a server that is
 	// only suspect, or is shutting down, still gets its events.
-	if standing >= pool.Abandon {
+	if action >= pool.FailWrites {
 		return false
 	}
 	if len(w.refusedBy) > 0 && w.bookmarks == nil && w.cursor.resumable() {
 		w.fetchBookmark(from)
 	}
-	wait := min(retryMove<<min(w.failures, 8), maxRetryMove)
-	w.failures++
-	w.planned, w.due = standing, time.After(wait)
+	w.planned, w.due = action, time.After(w.retries.Step())
 	return true
+}
+
+// checkConnection pings for the watch's own connection, if that has brought nothing for long.
+// The detector judges the server, which may be answering on another.
+func (w *watchBody) checkConnection() {
+	a := w.leg.attempt
+	if w.leg.conn == nil {
+		return
+	}
+	in := a.via.checkIn(w.leg.conn)
+	if in == 0 && w.balancer.pool.Len() > 1 && a.server.Health() < balancer.Unhealthy {
+		w.checked = a.via.check(w.ctx, w.leg.conn, a.Pinger(false))
+	}
+	w.checkDue = time.After(cmp.Or(in, quietConnection))
+}
+
+// leaveUnchecked opens the watch again if the ping was answered on another connection, as after a GOAWAY.
+func (w *watchBody) leaveUnchecked(result detector.Fault) {
+	w.checked = nil
+	if a := w.leg.attempt; result.Answered() && a.via.checkIn(w.leg.conn) == 0 && w.cursor.resumable() {
+		w.move(func(s *pool.Server) bool { return s != a.server })
+	}
 }
 
 // replace finds another leg for one that has ended, and reports whether it did.
@@ -144,7 +172,7 @@ func (w *watchBody) moveToRecovered() bool {
 			return false
 		}
 		asked = append(asked, s)
-		if !s.Recheck(w.ctx, pinger) {
+		if s.Ask(w.ctx, pinger, detector.Ready) != detector.None {
 			continue
 		}
 		if moved, _ := w.move(func(other *pool.Server) bool { return other != s }); moved {
@@ -197,7 +225,7 @@ func (w *watchBody) legOf(out outcome) *leg {
 // openWithin is open with a limit on the wait for headers.
 func (w *watchBody) openWithin(query url.Values, skip func(*pool.Server) bool) outcome {
 	r := w.newRace(query, skip)
-	timer := time.AfterFunc(openPatience, r.abandon)
+	timer := time.AfterFunc(openTimeout, r.abandon)
 	defer timer.Stop()
 	return r.run()
 }
@@ -214,11 +242,11 @@ func (w *watchBody) fetchBookmark(server *pool.Server) {
 		b := bookmark{from: from}
 		defer func() { result <- b }()
 		w.catchUp(server)
-		ctx, cancel := context.WithTimeout(w.ctx, 2*openPatience)
+		ctx, cancel := context.WithTimeout(w.ctx, 2*openTimeout)
 		defer cancel()
 		// Not by a pick, which would never give a server that has been withdrawn.
 		a := w.newAttempt(ctx, server)
-		a.begin(func(pool.Standing) {})
+		a.begin(openTimeout, func(pool.Action) {})
 		out := a.open(query)
 		out.attempt = a
 		if l := w.legOf(out); l != nil {
@@ -242,7 +270,7 @@ func (w *watchBody) catchUp(server *pool.Server) {
 		// The caller's permission may depend on it.
 		query.Set("fieldSelector", selector)
 	}
-	ctx, cancel := context.WithTimeout(w.ctx, openPatience)
+	ctx, cancel := context.WithTimeout(w.ctx, openTimeout)
 	defer cancel()
 	a := w.newAttempt(ctx, server)
 	if resp, err := a.send(query, nil); err == nil {

@@ -11,8 +11,9 @@ import (
 	"github.com/apilb/apilb/internal/client/pool"
 )
 
-// connectPatience is how long a write waits for a connection while there is another server to try.
-const connectPatience = time.Second
+// connectTimeout is how long a write waits for a connection while there is another server to try.
+// It may be only a SYN that was lost, so nothing is held against the server.
+const connectTimeout = time.Second
 
 // once sends a request to a second server only if it provably never reached the first.
 func (c *call) once() (*http.Response, error) {
@@ -53,35 +54,32 @@ func (c *call) once() (*http.Response, error) {
 }
 
 func (a *attempt) sendOnce(body *replayBody, untried func() *pool.Server) (*http.Response, error) {
-	a.begin(func(standing pool.Standing) {
-		if standing >= pool.Abandon || standing == pool.Flee && a.unsent(nil) {
+	kind := a.kind(true)
+	limit, _ := a.balancer.usual.overdue(kind, a.server.RTT())
+	a.begin(limit, func(action pool.Action) {
+		if action >= pool.FailWrites || action == pool.MoveReads && a.unsent(nil) {
 			a.cancel(errServerDown)
 		}
 	})
-	kind, alarms := a.kind(true), &a.balancer.alarms
-	after, _ := a.balancer.usual.overdue(kind)
-	overdue := alarms.set(a.start.Add(after), func() { a.server.Overdue(a.start) })
-	stalled := alarms.set(a.start.Add(connectPatience), func() {
+	stalled := time.AfterFunc(connectTimeout, func() {
 		if a.unsent(nil) && untried() != nil {
-			a.server.Fail(pool.Unreachable, "no connection in "+connectPatience.String(), a.Pinger())
 			a.cancel(errServerDown)
 		}
 	})
 	resp, err := a.send(nil, body.next)
-	alarms.stop(overdue)
-	alarms.stop(stalled)
+	stalled.Stop()
 	if err != nil {
 		if errors.Is(context.Cause(a.ctx), errServerDown) {
 			err = errServerDown
 		} else if !a.upgrader || a.unsent(err) {
 			// An upgrader also reports a server's refusal as an error.
-			a.blame(err)
+			a.report(err)
 		}
 		a.end()
 		return nil, err
 	}
-	a.balancer.usual.observe(kind, time.Since(a.start), false)
-	a.note(resp.StatusCode, a.fresh(a.query))
+	a.balancer.usual.observe(kind, time.Since(a.start), a.server.RTT(), false)
+	a.note(resp.StatusCode, a.stored(a.query))
 	if a.upgrader || resp.StatusCode == http.StatusSwitchingProtocols {
 		// The connection now belongs to the caller.
 		a.end()

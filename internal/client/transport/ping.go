@@ -2,17 +2,29 @@ package transport
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"slices"
 	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
+// quietConnection is how long a watch's connection may bring nothing. The
+// detector's pings come sooner, so it passes only if they take another connection.
+const quietConnection = 2 * detector.Routine
+
 // Pinger implements pool.User.
-func (a *attempt) Pinger() pool.Pinger {
+func (a *attempt) Pinger(bool) pool.Pinger {
 	if cancel := a.cancel; a.class == classWatch {
 		// A watch outlives its token, but then nothing can be learned of its
 		// server. Ending it makes the caller open it again with a new one.
@@ -21,60 +33,128 @@ func (a *attempt) Pinger() pool.Pinger {
 	return a.pinger(func() {})
 }
 
-// pinger returns a GET of /readyz, which every user may read, with the call's
-// credentials and over its connection. An HTTP/2 PING would be cheaper, but could
-// not tell that the server has lost etcd. The ping calls expired after a 401.
+// pinger sends a GET of /readyz, which every user may read, with a call's
+// credentials and over its connection. An HTTP/2 PING would be cheaper, but
+// could not tell that the server is unready.
+type pinger struct {
+	balancer *Balancer
+	route    *route
+	header   http.Header
+	// expired is called after a 401.
+	expired func()
+}
+
+// notCredentials are the starts of a call's own headers. Any other may be a credential for the server, or for a gateway before it.
+var notCredentials = []string{"Accept", "Content-", "If-", "Impersonate-", "Upgrade", "Connection", "Sec-", "Audit-", "Range"}
+
 func (c *call) pinger(expired func()) pool.Pinger {
 	if c.upgrader {
 		return nil
 	}
-	header := http.Header{}
+	p := pinger{c.balancer, c.route, http.Header{}, expired}
 	for key, values := range c.req.Header {
-		// Anything else may be a credential for the server or for a gateway before it.
-		if !hasAnyPrefix(key, "Accept", "Content-", "If-", "Impersonate-", "Upgrade", "Connection", "Sec-", "Audit-", "Range") {
-			header[key] = values
+		if !slices.ContainsFunc(notCredentials, func(start string) bool { return strings.HasPrefix(key, start) }) {
+			p.header[key] = values
 		}
 	}
-	route, answers := c.route, &c.balancer.readyz
-	return func(ctx context.Context, server *pool.Server) (pool.Fault, string) {
-		var conn net.Conn
-		handshake := route.handshakes.with(server)
-		trace := handshake.hooks
-		trace.GotConn = func(info httptrace.GotConnInfo) {
-			conn = info.Conn
-			handshake.end()
+	return func(ctx context.Context, s *pool.Server, q detector.Question) (detector.Fault, string) {
+		if q == detector.Redial {
+			return p.redial(ctx, s)
 		}
-		ctx = httptrace.WithClientTrace(ctx, &trace)
-		target := server.Target()
-		handshake.await(ctx, target)
-		resp, err := route.RoundTrip(target, func() (*http.Request, error) {
-			req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+"/readyz", nil)
-			if err == nil {
-				req.Header = header
-			}
-			return req, err
-		})
-		if err != nil && ctx.Err() != nil {
-			// A server that has just shaken hands is busy, and another handshake would make it busier.
-			if server.Standing() == pool.Gone || errors.Is(context.Cause(ctx), pool.ErrHangUp) && !handshake.recent() {
-				closeDead(conn)
-			}
-			return pool.Silent, ""
-		} else if err != nil {
-			return faultOf(err, conn == nil && route.Traced()), err.Error()
-		}
-		if resp.StatusCode == http.StatusUnauthorized {
-			expired()
-		}
-		return answers.Fault(resp)
+		return p.send(ctx, s, q, nil)
 	}
 }
 
-func hasAnyPrefix(text string, prefixes ...string) bool {
-	for _, prefix := range prefixes {
-		if strings.HasPrefix(text, prefix) {
-			return true
+// send sends one ping. If retired is set, the ping is its connection's last
+// request, and an old connection is sent to retired once net/http knows that.
+func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, retired chan<- net.Conn) (detector.Fault, string) {
+	var got atomic.Pointer[httptrace.GotConnInfo]
+	path := p.route.pathTo(s)
+	trace := path.hooks
+	trace.GotConn = func(info httptrace.GotConnInfo) {
+		got.Store(&info)
+		path.gotConn(info)
+	}
+	trace.WroteHeaders = func() {
+		if info := got.Load(); info != nil && info.Reused {
+			select {
+			case retired <- info.Conn:
+			default:
+			}
 		}
 	}
-	return false
+	ctx = httptrace.WithClientTrace(ctx, &trace)
+	resp, err := path.roundTrip(ctx, func(target trust.Target) (*http.Request, error) {
+		req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+readyz.Path(q), nil)
+		if err == nil {
+			req.Header, req.Close = p.header, retired != nil
+		}
+		return req, err
+	})
+	if err != nil {
+		return path.fault(ctx, err, got.Load() == nil && p.route.Traced()), err.Error()
+	}
+	if info := got.Load(); info != nil {
+		path.hear(info.Conn)
+	}
+	if resp.StatusCode == http.StatusUnauthorized {
+		p.expired()
+	}
+	return p.balancer.readyz.Fault(resp)
+}
+
+// redial retires the present connection, and pings on a new one. That ends
+// nothing, so it is safe when all the servers are merely paused. If only the new one works, reads and
+// watches leave the old one. Writes get until its ping runs out, since TCP may yet bring their answers.
+func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Fault, detail string) {
+	var (
+		retired, ended = make(chan net.Conn, 1), make(chan struct{})
+		old            net.Conn
+		oldFault       detector.Fault
+		oldDetail      string
+		replaced       atomic.Pointer[net.Conn]
+	)
+	p.balancer.pool.Go(func(ctx context.Context) {
+		defer close(ended)
+		ctx, cancel := context.WithTimeout(ctx, detector.Routine)
+		defer cancel()
+		if oldFault, oldDetail = p.send(ctx, s, detector.Live, retired); oldFault == detector.Silent && replaced.Load() != nil {
+			closeDead(*replaced.Load())
+		}
+	})
+	select {
+	case old = <-retired:
+	case <-ended:
+		return oldFault, oldDetail
+	case <-ctx.Done():
+		return detector.Silent, ""
+	}
+	if fault, detail = p.send(ctx, s, detector.Live, nil); !fault.Answered() {
+		return fault, detail
+	}
+	select {
+	case <-ended:
+		if oldFault != detector.Silent {
+			return fault, detail
+		}
+	case <-time.After(detector.Quiet):
+	}
+	replaced.Store(&old)
+	for _, u := range s.Users() {
+		if a, ours := u.(*attempt); ours {
+			a.leave(old)
+		}
+	}
+	return fault, detail
+}
+
+// check pings along the path, for the sake of one of its connections. The result is a detector.Fault.
+func (p *path) check(ctx context.Context, conn net.Conn, pinger pool.Pinger) <-chan singleflight.Result {
+	return p.checks.DoChan(fmt.Sprintf("%p", conn), func() (any, error) {
+		fault := p.server.Ask(ctx, pinger, detector.Live)
+		if fault == detector.Silent && ctx.Err() == nil {
+			fault = p.server.Ask(ctx, pinger, detector.Redial)
+		}
+		return fault, nil
+	})
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -33,12 +34,14 @@ type outcome struct {
 	attempt *attempt
 	resp    *http.Response
 	err     error
-	// asAsked means that resp answers a cached read that was not rewritten.
-	asAsked bool
 }
 
 // extraRounds is how often a race may start over.
 const extraRounds = 2
+
+// thirdServer is the least that a hedge waits before it is hedged in turn. Two servers
+// that are late together are nearly always a stall of all, which more requests would prolong.
+const thirdServer = 2 * detector.Quiet
 
 // race gets one answer to a request that is safe to repeat. It tries each
 // server at most once in a round. A lane tries servers one after another: the caller's
@@ -85,21 +88,20 @@ func (r *race) run() outcome {
 
 // nextLocked returns an attempt on an untried server no worse than limit, or nil.
 func (r *race) nextLocked(limit balancer.Health, pay bool) *attempt {
-	if r.settled || len(r.tried) > 0 && (r.ctx.Err() != nil || r.givenUp()) {
+	if r.settled || r.lanes > 0 && (r.ctx.Err() != nil || r.givenUp()) {
 		return nil
 	}
 	s := r.pick(func(s *pool.Server) bool {
 		return s.Health() > limit || r.skip != nil && r.skip(s) ||
 			slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.server == s })
 	})
-	if s == nil || pay && !r.balancer.budget.spend() {
+	if s == nil || pay && !r.balancer.budget.Spend() {
 		return nil
 	}
 	if pay {
 		r.paid++
 	}
 	a := r.newAttempt(r.ctx, s)
-	a.extra = pay
 	r.tried = append(r.tried, a)
 	return a
 }
@@ -120,41 +122,32 @@ func (r *race) lane(a *attempt, first bool) {
 }
 
 func (r *race) attempt(a *attempt, first bool) outcome {
-	a.begin(func(standing pool.Standing) {
-		if standing >= pool.Flee {
+	limit, known := r.balancer.usual.overdue(r.kind, a.server.RTT())
+	if !first && r.accompanied(a) {
+		limit = max(limit, thirdServer)
+	}
+	a.begin(limit, func(action pool.Action) {
+		if action >= pool.MoveReads {
 			r.hedge(a, balancer.Dead, false)
 		}
-		if standing >= pool.Abandon {
+		if action >= pool.FailWrites {
 			a.cancel(errServerDown)
 		}
 	})
-	after, known := r.balancer.usual.overdue(r.kind)
-	alarms := &r.balancer.alarms
-	defer alarms.stop(alarms.set(a.start.Add(after), func() {
-		if !a.extra {
-			// An extra attempt that is late too says only that all are slow. If a third outruns it, that earns a ping.
-			a.server.Overdue(a.start)
-		}
-		if !a.extra || r.alone(a) {
-			r.hedgeOverdue(a, known)
-		}
-	}))
-	if a.extra {
-		defer alarms.stop(alarms.set(a.start.Add(max(after, pool.ThirdOpinion)), func() { r.hedgeOverdue(a, known) }))
-	}
+	defer time.AfterFunc(limit, func() { r.hedgeOverdue(a, known) }).Stop()
 	out := r.try(a, first)
 	out.attempt = a
-	if out.err != nil && errors.Is(context.Cause(a.ctx), errServerDown) {
-		out.err = errServerDown
+	if cause := context.Cause(a.ctx); out.err != nil && (errors.Is(cause, errServerDown) || errors.Is(cause, errConnDead)) {
+		out.err = cause
 	}
 	return out
 }
 
-// alone reports whether no other attempt is running.
-func (r *race) alone(a *attempt) bool {
+// accompanied reports whether another attempt is running.
+func (r *race) accompanied(a *attempt) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return !slices.ContainsFunc(r.tried, func(other *attempt) bool { return other != a && !other.finished })
+	return slices.ContainsFunc(r.tried, func(other *attempt) bool { return other != a && !other.finished })
 }
 
 // hedgeOverdue hedges an attempt that is late. known is whether its kind has been timed before.
@@ -199,8 +192,11 @@ func (r *race) finish(out outcome) *attempt {
 	if r.prefers(out) {
 		r.best = out
 	}
-	out.attempt.finished, out.attempt.hungUp = true, errors.Is(out.err, net.ErrClosed)
-	if slices.Contains(r.backed, out.attempt) && r.runningLocked() {
+	out.attempt.finished, out.attempt.cutOff = true, errors.Is(out.err, errServerDown) || errors.Is(out.err, net.ErrClosed)
+	if errors.Is(out.err, errConnDead) {
+		// The server has shown that it works, on another connection.
+		r.tried = slices.DeleteFunc(r.tried, func(a *attempt) bool { return a == out.attempt })
+	} else if slices.Contains(r.backed, out.attempt) && r.runningLocked() {
 		return nil
 	}
 	limit := balancer.Dead
@@ -209,7 +205,7 @@ func (r *race) finish(out outcome) *attempt {
 		limit = max(r.best.attempt.server.Health(), balancer.Standby)
 	}
 	a := r.nextLocked(limit, out.grade == refused)
-	if a == nil && r.wrongedLocked() {
+	if a == nil && r.shouldRestartLocked() {
 		r.tried, r.backed, r.rounds = nil, nil, r.rounds+1
 		a = r.nextLocked(balancer.Dead, false)
 	}
@@ -223,11 +219,11 @@ func (r *race) runningLocked() bool {
 	return slices.ContainsFunc(r.tried, func(a *attempt) bool { return !a.finished })
 }
 
-// wrongedLocked reports whether a round is over with only failures, and one of the
+// shouldRestartLocked reports whether a round is over with only failures, and one of the
 // client's own verdicts may be why. A wrong verdict must never fail a read.
-func (r *race) wrongedLocked() bool {
+func (r *race) shouldRestartLocked() bool {
 	return r.best.grade == failed && r.rounds < extraRounds && !r.runningLocked() && r.ctx.Err() == nil && !r.givenUp() &&
-		slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.hungUp || a.server.AbandonedSince(a.start) })
+		slices.ContainsFunc(r.tried, func(a *attempt) bool { return a.cutOff })
 }
 
 // prefers reports whether a failure would serve the caller better than the best so far.
@@ -239,7 +235,7 @@ func (r *race) prefers(out outcome) bool {
 		return out.grade > r.best.grade
 	default:
 		// A reflector relists after any other error in starting a watch.
-		return out.resp != nil || errors.Is(r.best.err, errServerDown) || r.givenUp() ||
+		return out.resp != nil || errors.Is(r.best.err, errServerDown) || errors.Is(r.best.err, errConnDead) || r.givenUp() ||
 			r.class == classWatch && errors.Is(out.err, syscall.ECONNREFUSED)
 	}
 }
@@ -260,25 +256,23 @@ func (r *race) settle(out outcome) {
 
 	// Being settled, the race's fields no longer change.
 	took := time.Since(out.attempt.start)
-	var helped, outran bool
+	var helped, farSooner bool
 	for _, a := range r.tried {
 		if a == out.attempt {
 			continue
 		}
-		if a.ctx.Err() != nil {
-			helped = true
-			continue
+		running := a.ctx.Err() == nil
+		a.cancel(errHedgeLost)
+		helped = helped || !running || a.start.Before(out.attempt.start)
+		if running && time.Since(a.start)-a.server.RTT() > overdueFactor*took {
+			farSooner = true
+			a.server.HedgeLost(r.kind.stored)
 		}
-		if time.Since(a.start) > overdueFactor*took {
-			helped, outran = true, true
-			a.server.Outrun(a.Pinger())
-		}
-		a.cancel(errOutrun)
 	}
-	if helped && r.paid > 0 {
-		r.balancer.budget.refund()
+	if helped {
+		r.balancer.budget.Refund(r.paid)
 	}
-	r.balancer.usual.observe(r.kind, took, outran)
+	r.balancer.usual.observe(r.kind, took, out.attempt.server.RTT(), farSooner)
 	if r.class == classGet {
 		out.attempt.server.Load.Observe(took)
 	}

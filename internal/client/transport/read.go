@@ -9,7 +9,7 @@ import (
 	"net/url"
 
 	"github.com/apilb/apilb/internal/client/wire"
-	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/detector"
 )
 
 // maxHead is how much of a response is read before client-go sees any of it.
@@ -20,12 +20,6 @@ const maxHead = 256 << 10
 func (c *call) read() (*http.Response, error) {
 	guard := c.balancer.floors.guard(c)
 	out := c.raceRead(guard)
-	if out.asAsked && out.attempt.connection() != guard.reached.conn {
-		// The read went over another connection than the one that was proved.
-		out.resp.Body.Close()
-		guard.reached = proof{}
-		out = c.raceRead(guard)
-	}
 	if out.resp != nil && out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "" {
 		// The cache did not reach the floor, and no other server was asked.
 		guard = c.balancer.floors.guard(c)
@@ -35,18 +29,12 @@ func (c *call) read() (*http.Response, error) {
 }
 
 func (c *call) raceRead(guard guard) outcome {
-	r := &race{call: c, ctx: c.req.Context(), kind: c.kind(c.fresh(c.query) || guard.consistent())}
+	r := &race{call: c, ctx: c.req.Context(), kind: c.kind(c.stored(c.query) || guard.consistent())}
 	r.try = func(a *attempt, first bool) outcome {
-		switch {
-		case c.class == classStream:
+		if c.class == classStream {
 			return a.open(nil)
-		case first && a.server == guard.reached.server:
-			out := a.fetch(nil, guard)
-			out.asAsked = out.resp != nil
-			return out
-		default:
-			return a.fetch(guard.query(first), guard)
 		}
+		return a.fetch(guard.query(first), guard)
 	}
 	return r.run()
 }
@@ -61,7 +49,7 @@ func (a *attempt) open(query url.Values) outcome {
 	if query == nil {
 		query = a.query
 	}
-	a.note(resp.StatusCode, a.fresh(query))
+	a.note(resp.StatusCode, a.stored(query))
 	if resp.StatusCode < http.StatusBadRequest {
 		if a.class == classStream {
 			resp.Body = a.streamBody(resp.Body)
@@ -77,14 +65,14 @@ func (a *attempt) open(query url.Values) outcome {
 	}
 	defer a.end()
 	resp.Body = io.NopCloser(bytes.NewReader(head))
-	unvetted := !a.server.Vetted() && a.balancer.pool.Len() > 1
+	unsure := !a.server.KnownReady() && a.balancer.pool.Len() > 1
 	switch {
 	case a.class == classStream && a.resource == "":
 		// A failing /readyz is the answer, and no reason to ask elsewhere.
-	case unvetted && !a.server.Vet(a.ctx, a.Pinger()):
+	case unsure && a.server.Ask(a.ctx, a.Pinger(false), detector.Live) != detector.None:
 		// Until it is ready, a server answers 403 and 404 to good requests.
 		return outcome{grade: failed, resp: resp}
-	case unvetted && resp.StatusCode == http.StatusForbidden:
+	case unsure && resp.StatusCode == http.StatusForbidden:
 		// It may have become ready between the answer and the ping.
 		return outcome{grade: refused, resp: resp}
 	case resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError:
@@ -94,7 +82,7 @@ func (a *attempt) open(query url.Values) outcome {
 }
 
 func (a *attempt) fail(err error) outcome {
-	a.blame(err)
+	a.report(err)
 	a.end()
 	return outcome{grade: failed, err: err}
 }
@@ -117,22 +105,14 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		return a.fail(err)
 	}
 	format := formatOf(resp)
-	var from proof
-	// The config's own server may be a gateway that picks a cache for each request.
-	if conn := a.connection(); resp.ProtoMajor == 2 && a.builtIn() && a.server.Target().Source != trust.Primary && (query != nil || conn == guard.reached.conn) {
-		from = proof{server: a.server, conn: conn, apiVersion: a.version}
-	}
-	guard.sawData(format, head, query, from)
+	guard.sawData(format, head, query)
 	if whole {
 		resp.Body.Close()
 		a.end()
 		resp.Body = io.NopCloser(bytes.NewReader(head))
 		return out
 	}
-	if query == nil && guard.cached {
-		// What was proved of this server's cache says nothing of the next one's.
-		query = guard.query(false)
-	} else if query == nil {
+	if query == nil {
 		query = a.query
 	}
 	resp.Body = newResumingBody(a, resp.Body, head, format, maps.Clone(query))

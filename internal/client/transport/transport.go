@@ -5,6 +5,7 @@
 package transport
 
 import (
+	"fmt"
 	"net/http"
 	"runtime"
 	"strings"
@@ -12,13 +13,18 @@ import (
 	"sync/atomic"
 	"weak"
 
+	"github.com/go-logr/logr"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
+	"k8s.io/utils/lru"
 
+	"github.com/apilb/apilb/internal/client/budget"
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // Counters count what the balancer did beyond sending a request once.
@@ -33,6 +39,7 @@ type Options struct {
 	// OutcomeUnknown, if set, makes the error of a request that may have an
 	// effect, when its server failed after it may have been sent.
 	OutcomeUnknown func(method, server string, cause error) error
+	Log            logr.Logger
 }
 
 // Balancer holds what all of one client's transports share.
@@ -43,27 +50,22 @@ type Balancer struct {
 	origin  trust.Origin
 	options Options
 	floors  *floors // nil if stale reads are allowed
-	budget  budget
+	budget  budget.Budget
 	usual   usualTimes
 	readyz  readyz.Reader
-	alarms  watchdog
+	// unverifiable logs once.
+	unverifiable sync.Once
 
 	mu     sync.Mutex
 	routes map[http.RoundTripper]weak.Pointer[route]
 }
 
-// route is one transport's connections to the servers.
-type route struct {
-	*trust.Route
-	handshakes handshakes
-}
-
 // New returns a balancer for requests that are addressed to origin.
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
-	b.budget.tokens.Store(budgetBurst)
+	b.usual.times = lru.New(maxKinds)
 	if !options.AllowStaleReads {
-		b.floors = &floors{}
+		b.floors = &floors{byResource: lru.New(maxResources)}
 	}
 	return b
 }
@@ -128,8 +130,9 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 		// A redirect, or a client used for something else, goes where it says.
 		return rt.next.RoundTrip(req)
 	}
+	rt.reportUnverifiable()
 	c := &call{roundTripper: rt, req: req, path: path, request: classify(req, path, rt.upgrader)}
-	rt.balancer.budget.earn()
+	rt.balancer.budget.Earn()
 	switch c.class {
 	case classOnce:
 		return c.once()
@@ -137,6 +140,22 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 		return c.watch()
 	default:
 		return c.read()
+	}
+}
+
+// reportUnverifiable says so when picks pass over the preferred server because this
+// transport cannot verify it. Failover would otherwise be off, and nothing would show it.
+func (rt *roundTripper) reportUnverifiable() {
+	b := rt.balancer
+	for range b.pool.Len() {
+		home := b.pool.Home()
+		if rt.route.Reaches(home.Target()) || home.Health() == balancer.Dead {
+			return
+		}
+		b.unverifiable.Do(func() {
+			b.options.Log.Error(trust.ErrUnverifiable, "Not using the advertised servers", "transport", fmt.Sprintf("%T", rt.next))
+		})
+		home.Failed(detector.Untrusted, trust.ErrUnverifiable.Error())
 	}
 }
 

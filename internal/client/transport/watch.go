@@ -10,6 +10,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/wire"
+	"github.com/apilb/apilb/internal/detector"
 )
 
 // shortWatch is how long a watch with no event must last, or a reflector relists.
@@ -96,6 +97,10 @@ func (w *watchBody) step() error {
 		if !w.act() {
 			return w.end()
 		}
+	case <-w.checkDue:
+		w.checkConnection()
+	case result := <-w.checked:
+		w.leaveUnchecked(result.Val.(detector.Fault))
 	case b := <-w.bookmarks:
 		w.advance(b)
 	case <-w.ctx.Done():
@@ -180,7 +185,7 @@ func (b *cancelBody) Close() error {
 	return b.ReadCloser.Close()
 }
 
-func (w *watchBody) signal(pool.Standing) {
+func (w *watchBody) signal(pool.Action) {
 	select {
 	case w.wake <- struct{}{}:
 	default:

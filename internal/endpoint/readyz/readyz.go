@@ -5,17 +5,30 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
 
-	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 )
 
 // MaxBody is as much of the answer as is worth reading.
 const MaxBody = 16 << 10
+
+// etcdChecks name those that wait for etcd. A server ignores names that it
+// lacks, and few have more than two further etcds, such as one for events.
+var etcdChecks = []string{"etcd", "etcd-readiness", "etcd-override-0", "etcd-override-readiness-0", "etcd-override-1", "etcd-override-readiness-1"}
+
+// Path returns the path and query that put a question, without the given checks. Only Ready waits for etcd.
+func Path(q detector.Question, without ...string) string {
+	if q != detector.Ready {
+		without = slices.Concat(without, etcdChecks)
+	}
+	return (&url.URL{Path: "/readyz", RawQuery: url.Values{"exclude": without}.Encode()}).String()
+}
 
 // Result is what the answer says.
 type Result struct {
@@ -64,21 +77,21 @@ func (r *Reader) Parse(status int, body []byte) Result {
 		return Result{Reason: fmt.Sprintf("/readyz answered %d", status)}
 	}
 	return Result{
-		NoStorage: slices.Contains(failed, "etcd") || slices.Contains(failed, "etcd-readiness"),
+		NoStorage: slices.ContainsFunc(failed, func(name string) bool { return strings.HasPrefix(name, "etcd") }),
 		Reason:    "/readyz failed: " + strings.Join(failed, ", "),
 	}
 }
 
 // Fault reads and closes a response, and returns it as a ping's result.
-func (r *Reader) Fault(resp *http.Response) (pool.Fault, string) {
+func (r *Reader) Fault(resp *http.Response) (detector.Fault, string) {
 	defer resp.Body.Close()
 	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxBody)) // The status alone will do.
 	switch result := r.Parse(resp.StatusCode, body); {
 	case result.Ready:
-		return pool.None, ""
+		return detector.None, ""
 	case result.NoStorage:
-		return pool.NoStorage, result.Reason
+		return detector.NoStorage, result.Reason
 	default:
-		return pool.Unready, result.Reason
+		return detector.Unready, result.Reason
 	}
 }

@@ -6,21 +6,27 @@
 package trust
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
-	"maps"
+	"net"
 	"net/http"
 	"sync"
-	"sync/atomic"
+	"syscall"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/utils/lru"
 
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/address"
 )
 
 // SharedName is in every apiserver's serving certificate.
 const SharedName = "kubernetes.default.svc"
+
+// maxProved is more servers than any cluster has at once.
+const maxProved = 256
 
 // ErrUnverifiable means that an advertised address was not dialled.
 var ErrUnverifiable = errors.New("advertised addresses need a client that verifies TLS: " +
@@ -54,7 +60,7 @@ type Route struct {
 	// names are what an alternate may prove. The first is empty, for its own host.
 	names []string
 	// proved holds, by Target, the index of the name that worked if the first did not.
-	proved atomic.Pointer[map[Target]int]
+	proved *lru.Cache
 	// verifies and named describe next's TLS settings.
 	verifies, named bool
 
@@ -68,7 +74,7 @@ type Route struct {
 
 // NewRoute returns a route through next for a config whose server is primary.
 func NewRoute(next http.RoundTripper, primary address.Server) *Route {
-	r := &Route{next: next, names: []string{"", SharedName}}
+	r := &Route{next: next, proved: lru.New(maxProved), names: []string{"", SharedName}}
 	// The kubelet on the primary's machine could prove its address, and anyone's could prove localhost.
 	if host := address.HostOf(primary.HostPort); host != SharedName && !address.IsLoopback(host) && !address.IsIP(host) {
 		r.names = append(r.names, host)
@@ -114,20 +120,14 @@ func (r *Route) RoundTrip(t Target, build func() (*http.Request, error)) (*http.
 	if t.Source == Advertised {
 		names = names[1:]
 	}
-	proved := r.proved.Load()
-	if proved != nil {
-		first = (*proved)[t]
+	if index, known := r.proved.Get(t); known {
+		first = index.(int)
 	}
 	for i := 0; ; i++ {
 		index := (first + i) % len(names)
 		resp, err := r.send(names[index], build)
 		if err == nil && i > 0 {
-			next := map[Target]int{}
-			if proved != nil {
-				maps.Copy(next, *proved)
-			}
-			next[t] = index
-			r.proved.Store(&next)
+			r.proved.Add(t, index)
 		}
 		if i == len(names)-1 || !Refused(err) {
 			return resp, err
@@ -164,4 +164,27 @@ func Refused(err error) bool {
 	_, refused := errors.AsType[*tls.CertificateVerificationError](err)
 	_, misnamed := errors.AsType[x509.HostnameError](err)
 	return refused || misnamed
+}
+
+// Fault says what an error shows of the server. unconnected says that the caller knows it came before there
+// was a connection. Silent shows nothing yet: a timeout may be a lost packet, a reset may be of one
+// stream, as when an aggregated API dies, and a lack of files is this machine's.
+func Fault(err error, unconnected bool) detector.Fault {
+	timeout, is := errors.AsType[net.Error](err)
+	switch {
+	case Refused(err) || errors.Is(err, ErrUnverifiable):
+		return detector.Untrusted
+	case is && timeout.Timeout(), errors.Is(err, context.Canceled), errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
+		return detector.Silent
+	case unconnected || IsDialError(err):
+		return detector.Unreachable
+	default:
+		return detector.Silent
+	}
+}
+
+// IsDialError reports whether the error came from opening a connection.
+func IsDialError(err error) bool {
+	op, is := errors.AsType[*net.OpError](err)
+	return is && (op.Op == "dial" || op.Op == "proxyconnect")
 }

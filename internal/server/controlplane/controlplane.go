@@ -109,7 +109,7 @@ func New(config Config) (*ControlPlane, error) {
 	}
 	client := xdsnode.Locate(balancer.Client{ID: config.Advertise}, "")
 	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})
-	balanced := transport.New(c.pool, origin, transport.Options{}).Config(config.Cluster)
+	balanced := transport.New(c.pool, origin, transport.Options{Log: config.Log}).Config(config.Cluster)
 	balanced.QPS, balanced.Burst = 200, 400 // A fleet that reconnects brings as many tokens to review.
 	if c.Client, err = kubernetes.NewForConfig(balanced); err != nil {
 		c.pool.Close()

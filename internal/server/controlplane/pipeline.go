@@ -19,14 +19,8 @@ import (
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
-const (
-	// tick bounds the delay between a verdict and its push.
-	tick = 50 * time.Millisecond
-	// firstVerdicts is how long the first snapshot waits for probes and for the policy.
-	firstVerdicts = 2 * time.Second
-	// together is how close in time failures must be to point at the prober.
-	together = 2 * time.Second
-)
+// firstVerdicts is how long the first snapshot waits for probes and for the policy.
+const firstVerdicts = 2 * time.Second
 
 // pipeline takes one cluster from discovery, through health and weights, to a snapshot.
 type pipeline struct {
@@ -68,7 +62,7 @@ func (p *pipeline) run(ctx context.Context) {
 	defer p.prober.Wait()
 	defer running.Wait()
 	running.Go(func() { p.source(ctx, func(members []discovery.Member) { p.setMembers(ctx, members) }) })
-	ticker := time.NewTicker(tick)
+	ticker := time.NewTicker(health.Tick)
 	defer ticker.Stop()
 	for {
 		select {
@@ -122,7 +116,9 @@ func (p *pipeline) step(now time.Time) {
 		s := &servers[i]
 		s.Name, s.Address, s.Node, s.Zone = m.Address, p.addressMap.Apply(m.Address), m.Node, m.Zone
 		s.verdict = verdicts[s.Address]
-		s.Health, s.Reason, s.Leader = s.verdict.Health, s.verdict.Reason, s.verdict.Leader
+		if s.Health, s.Leader = s.verdict.Published, s.verdict.Leader; s.Health != balancer.Healthy {
+			s.Reason = s.verdict.Reason
+		}
 		s.operator, s.draining = rules.For(m.Address, m.Node)
 		s.operator = cmp.Or(s.operator, m.Weight, policy.DefaultWeight)
 		known = known && !s.verdict.Since.IsZero()
@@ -130,11 +126,7 @@ func (p *pipeline) step(now time.Time) {
 	if len(servers) == 0 || before == nil && !known && now.Sub(found) < firstVerdicts {
 		return
 	}
-	spareTheLast(servers)
 	for i, s := range servers {
-		if s.verdict.Excused {
-			servers[i].Health, servers[i].Reason = balancer.Healthy, ""
-		}
 		if s.draining && servers[i].Health == balancer.Healthy {
 			servers[i].Health, servers[i].Reason = balancer.Draining, "drained by the policy"
 		}
@@ -147,32 +139,12 @@ func (p *pipeline) step(now time.Time) {
 	p.publish(servers, rules.Affinity)
 }
 
-// spareTheLast handles a cluster in which every server looks bad. The fault may
-// be this replica's, so the servers that failed last are published as healthy,
-// and clients judge those for themselves.
-func spareTheLast(servers []server) {
-	var last time.Time
-	for _, s := range servers {
-		if s.Health != balancer.Unhealthy {
-			return
-		}
-		if s.verdict.Since.After(last) {
-			last = s.verdict.Since
-		}
-	}
-	for i, s := range servers {
-		if last.Sub(s.verdict.Since) <= together {
-			servers[i].Health, servers[i].Reason = balancer.Healthy, ""
-		}
-	}
-}
-
 func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affinity) {
 	inputs := make([]weights.Server, len(servers))
 	endpoints := make([]*balancer.Endpoint, len(servers))
 	names := map[string]string{}
 	for i, s := range servers {
-		inputs[i] = weights.Server{Name: s.Name, Operator: s.operator, Serving: s.Health == balancer.Healthy, Latency: s.verdict.Latency}
+		inputs[i] = weights.Server{Name: s.Name, Operator: s.operator, Serving: s.Health == balancer.Healthy, Latency: s.verdict.Work}
 		endpoints[i], names[s.Address] = &servers[i].Endpoint, s.Name
 	}
 	byName := p.weights.Weights(now, inputs)

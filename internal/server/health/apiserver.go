@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
 
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
 	"github.com/apilb/apilb/internal/endpoint/trust"
@@ -73,7 +74,11 @@ func (d *Direct) get(ctx context.Context, hostPort, path string) (int, []byte, e
 
 // Readyz asks /readyz. An error means that there was no answer.
 func (d *Direct) Readyz(ctx context.Context, hostPort string) (readyz.Result, error) {
-	status, body, err := d.get(ctx, hostPort, "/readyz")
+	return d.ask(ctx, hostPort, detector.Ready)
+}
+
+func (d *Direct) ask(ctx context.Context, hostPort string, q detector.Question) (readyz.Result, error) {
+	status, body, err := d.get(ctx, hostPort, readyz.Path(q))
 	if err != nil {
 		return readyz.Result{}, err
 	}
@@ -82,18 +87,24 @@ func (d *Direct) Readyz(ctx context.Context, hostPort string) (readyz.Result, er
 
 // Ready is Readyz as a check.
 func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
-	answer, err := d.Readyz(ctx, hostPort)
+	return resultOf(d.Readyz(ctx, hostPort))
+}
+
+func resultOf(answer readyz.Result, err error) Result {
 	if err != nil {
 		return FailureOf(err)
 	}
 	// A server that is only busy may be late with its check of etcd, and the others with it.
-	return Result{Failure: answer.Reason, Certain: !answer.NoStorage}
+	return Result{Failure: answer.Reason, Certain: !answer.Ready && !answer.NoStorage}
 }
 
-// Checks returns the checks for apiservers. /readyz repeats its last word on
-// etcd and cannot tell a slow one, so the second check is a consistent read.
+// Checks returns the checks for apiservers. /readyz repeats its last word on etcd and
+// cannot tell a slow one. So it is asked without etcd, and the second check is a consistent read.
 func (d *Direct) Checks(log logr.Logger) []Check {
 	var warn sync.Once
+	live := func(ctx context.Context, hostPort string) Result {
+		return resultOf(d.ask(ctx, hostPort, detector.Live))
+	}
 	read := func(ctx context.Context, hostPort string) Result {
 		status, _, err := d.get(ctx, hostPort, readPath)
 		switch {
@@ -101,15 +112,19 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 			return FailureOf(err)
 		case status >= http.StatusInternalServerError:
 			return Result{Failure: fmt.Sprintf("a consistent read got status %d", status)}
+		case status == http.StatusOK || status == http.StatusNotFound:
+			return Result{}
 		case status == http.StatusUnauthorized || status == http.StatusForbidden:
 			warn.Do(func() {
 				log.Info("A probe's read was refused; if that lasts, a slow etcd will go unseen. Allow get on EndpointSlice default/kubernetes",
 					"server", hostPort, "status", status)
 			})
 		}
-		return Result{Untimed: status != http.StatusOK && status != http.StatusNotFound}
+		result := d.Ready(ctx, hostPort)
+		result.Untimed = true
+		return result
 	}
-	return []Check{{Name: "/readyz", Run: d.Ready}, {Name: "a consistent read", Timed: true, Run: read}}
+	return []Check{{Name: "/readyz", Run: live}, {Name: "a consistent read", Timed: true, Run: read}}
 }
 
 // FailureOf describes an error in reaching a server, in words that stay the same from one try to the next.

@@ -3,330 +3,258 @@ package health
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"time"
 
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
+// docs/failure-detection.md has the rules.
 const (
-	// minSilence is how long a check may go unanswered while a peer answers.
-	// A shorter pause sends nobody away. It grows with the peers' latency.
+	// Tick is how often Verdicts must be called, to learn of pauses of this process.
+	Tick = 50 * time.Millisecond
+	// minSilence is how long a check may go without a pass. A verdict moves a whole fleet, so it is longer than a client's.
 	minSilence = 700 * time.Millisecond
-	// A server is slow if its latency stays above both slowFactor times the best
-	// peer's and slowMargin more than it, for slowFor.
+	// maxGrace bounds the time that a busy cluster adds to that.
+	maxGrace = 2 * time.Second
+	// A server is slow above both slowFactor times the best peer's latency and
+	// slowMargin more than it. It is quick again below half of that.
 	slowFactor = 5
 	slowMargin = 100 * time.Millisecond
-	slowFor    = 750 * time.Millisecond
-	// samples is how many latencies the median is taken over.
-	samples = 5
-	// firstRise is how long a server must pass its checks to return. Each
-	// further fall within flapMemory of the last multiplies it by four, up to maxRise.
-	firstRise  = time.Second
-	maxRise    = time.Minute
-	flapMemory = 2 * time.Minute
-	// pause is a gap between two calls that shows that the prober was not running.
-	pause = 250 * time.Millisecond
-	// grace is how long the others get to follow the first server that answers
-	// after all were silent. Judging them at once would send it the whole fleet.
-	// It is also how long the rest get to take in the clients of one that left.
-	grace = 3 * time.Second
-	// strainedSilence stands in for minSilence in that time. Sending those clients on would start a cascade.
-	strainedSilence = 2 * time.Second
-	// When even the promptest peer has lately been late, the cluster is busy and
-	// delays vary widely. A silence must then last lagFactor times that one's worst, up to maxSilence.
-	lagFactor  = 10
-	maxSilence = 2500 * time.Millisecond
 )
 
 // Verdict is the judgement on one server.
 type Verdict struct {
-	// Health is Healthy, Degraded or Unhealthy.
+	// Health is what the checks show: Healthy, Degraded or Unhealthy.
 	Health balancer.Health
 	Reason string
 	// Since is when Health last changed. It is zero before the first judgement.
 	Since time.Time
-	// Latency is the median time of the timed check.
-	Latency time.Duration
+	// Published is Health without the trouble that all the servers share. Clients judge that for themselves.
+	Published balancer.Health
+	// Latency is the usual time of the timed check, and Work what distance does not explain of it.
+	Latency, Work time.Duration
 	// Leader is what the last answer that spoke of it said.
 	Leader bool
-	// Excused marks an Unhealthy server that went silent when all the others
-	// did, while they have yet to answer or have only just begun to.
-	Excused bool
 }
 
 // Judge turns check results into damped verdicts. It does no I/O, reads no
 // clock, and is not safe for concurrent use.
 type Judge struct {
 	checks  []Check
-	members map[string]*record
-	// last is when the judge was last called, and resumed when it last found that it had been paused.
-	last, resumed time.Time
-	// cluster holds, for each check, how the members fare as a whole.
-	cluster []clusterRecord
-	// leaver is the last member to stop being healthy, and left is when it did.
-	leaver *record
-	left   time.Time
+	members map[string]*member
+	// clock counts only the time that this process has run, as of last.
+	clock detector.Time
+	last  time.Time
+	// left is when a member last stopped being healthy.
+	left detector.Time
 }
 
-type clusterRecord struct {
-	// passed is when any member last passed the check.
-	passed time.Time
-	// graceEnds is a grace after the end of the last silence.
-	graceEnds time.Time
-}
-
-func (c clusterRecord) silent(now time.Time) bool { return now.Sub(c.passed) > minSilence }
-
-// stalled reports whether all the members are silent, or have only just been.
-func (c clusterRecord) stalled(now time.Time) bool { return c.silent(now) || now.Before(c.graceEnds) }
-
-type record struct {
+type member struct {
 	Verdict
-	checks    []checkRecord
-	latencies []time.Duration
-	// slowSince and betterSince are when the present state of evidence began, or zero.
-	slowSince, betterSince time.Time
-	falls                  int
-	lastFall               time.Time
-	// shared means that it fell during a stall of all the members that is not over.
-	shared bool
+	checks []checkState
+	// health and reason are what is held against it alone.
+	health balancer.Health
+	reason string
+	judged bool
+	// better is since when the evidence has been better than health, or zero.
+	better detector.Time
+	flaps  detector.Flaps
+	// distance is its quickest answer ever.
+	distance time.Duration
 }
 
-type checkRecord struct {
-	// pending is when the unanswered check was sent, or zero.
-	pending time.Time
-	// passed is when the last check that passed was sent.
-	passed   time.Time
+type checkState struct {
+	// sent is when the last check was, passed the last that passed, and since the first after that.
+	sent, passed, since detector.Time
+	// settled is when its passes count against others, after one that was late.
+	settled  detector.Time
+	usual    detector.Median
+	last     Result
 	failures int
-	failure  string
-	certain  bool
-	// lags holds how long its last passes took.
-	lags []time.Duration
 }
+
+// down reports a failure that is no accident.
+func (c *checkState) down() bool { return c.failures > 1 || c.failures > 0 && c.last.Certain }
 
 // NewJudge returns a judge of the given checks, with no members.
 func NewJudge(checks []Check) *Judge {
-	return &Judge{checks: checks, members: map[string]*record{}, cluster: make([]clusterRecord, len(checks))}
+	return &Judge{checks: checks, members: map[string]*member{}, clock: time.Hour}
 }
 
 // Add starts a record, as Unhealthy until the checks pass.
 func (j *Judge) Add(name string) {
-	j.members[name] = &record{
-		Verdict: Verdict{Health: balancer.Unhealthy, Reason: "not probed yet"},
-		checks:  make([]checkRecord, len(j.checks)),
-	}
+	j.members[name] = &member{health: balancer.Unhealthy, reason: "not probed yet", checks: make([]checkState, len(j.checks))}
 }
 
 // Remove forgets a member.
 func (j *Judge) Remove(name string) {
-	if r := j.members[name]; r != nil && r.Health == balancer.Healthy {
-		j.leaver, j.left = r, j.last
+	if m := j.members[name]; m != nil && m.health == balancer.Healthy {
+		j.left = j.clock
 	}
 	delete(j.members, name)
 }
 
-// strained reports whether, at a moment, a member was taking in the clients of another.
-func (j *Judge) strained(r *record, moment time.Time) bool {
-	return r != j.leaver && r.Health == balancer.Healthy && moment.After(j.left) && moment.Sub(j.left) < grace
-}
-
-func (j *Judge) tick(now time.Time) {
-	if !j.last.IsZero() && now.Sub(j.last) > pause {
-		j.resumed = now
-	}
-	j.last = now
+func (j *Judge) advance(now time.Time) {
+	j.clock, j.last = j.clock+detector.Ran(0, now.Sub(j.last), Tick), now
 }
 
 // Sent records that a check has gone out.
 func (j *Judge) Sent(name string, check int, now time.Time) {
-	j.tick(now)
-	if r := j.members[name]; r != nil {
-		r.checks[check].pending = now
+	if j.advance(now); j.members[name] != nil {
+		c := &j.members[name].checks[check]
+		c.sent, c.since = j.clock, cmp.Or(c.since, j.clock)
 	}
 }
 
 // Answered records the result of the check that is pending.
 func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
-	j.tick(now)
-	r := j.members[name]
-	if r == nil {
+	j.advance(now)
+	m := j.members[name]
+	if m == nil {
 		return
 	}
-	c := &r.checks[check]
-	sent := c.pending
-	c.pending = time.Time{}
-	// A pause of the prober is not evidence against a server.
-	paused := !j.resumed.Before(sent)
-	switch {
-	case result.Failure == "":
-		all := &j.cluster[check]
-		if all.silent(now) && !all.passed.IsZero() {
-			all.graceEnds = now.Add(grace)
-		}
-		all.passed = now
-		c.passed, c.failures, c.failure, c.certain = sent, 0, "", false
-		if result.Leader != nil {
-			r.Leader = *result.Leader
-		}
-		if !paused {
-			c.lags = append(c.lags[max(len(c.lags)-samples+1, 0):], now.Sub(sent))
-		}
-		if j.checks[check].Timed && !paused && !result.Untimed {
-			r.latencies = append(r.latencies[max(len(r.latencies)-samples+1, 0):], now.Sub(sent))
-			r.Latency = slices.Sorted(slices.Values(r.latencies))[(len(r.latencies)-1)/2]
-		}
-	case result.Certain:
-		c.failure, c.certain = result.Failure, true
-	case !paused:
-		if c.failures++; c.failures >= 2 {
-			c.failure = result.Failure
-		}
+	c := &m.checks[check]
+	if c.last = result; result.Failure != "" {
+		c.failures++
+		return
+	}
+	// The others get time to follow the first out of a stall. Judging them at once would send it the whole fleet.
+	c.settled = max(c.settled, j.clock+min(3*(j.clock-c.since-c.usual.Value()), maxGrace))
+	c.passed, c.since, c.failures = c.sent, 0, 0
+	if took := j.clock - c.sent; !result.Untimed {
+		c.usual.Add(took)
+		m.distance = min(cmp.Or(m.distance, took), took)
+	}
+	if j.checks[check].Timed {
+		// A server that is far from here is likely as far from etcd's leader.
+		m.Latency, m.Work = c.usual.Value(), max(c.usual.Value()-2*max(m.distance-j.nearest(), 0), 0)
+	}
+	if result.Leader != nil {
+		m.Leader = *result.Leader
 	}
 }
 
-// Verdicts judges every member. Call it more often than every quarter second.
+func (j *Judge) nearest() (distance time.Duration) {
+	for _, m := range j.members {
+		if m.distance != 0 {
+			distance = min(cmp.Or(distance, m.distance), m.distance)
+		}
+	}
+	return distance
+}
+
+// Verdicts judges every member.
 func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
-	j.tick(now)
+	j.advance(now)
+	best := balancer.Unhealthy
+	for _, m := range j.members {
+		j.judge(m)
+		best = min(best, m.health)
+	}
 	verdicts := make(map[string]Verdict, len(j.members))
-	for name, r := range j.members {
-		j.judge(r, now)
-		r.shared = r.shared && j.stalled(now)
-		r.Excused = r.shared && r.Health == balancer.Unhealthy && j.excuses(r, now)
-		verdicts[name] = r.Verdict
+	for name, m := range j.members {
+		health, reason := m.health, m.reason
+		for _, c := range m.checks {
+			if c.down() {
+				health, reason, m.judged, m.Leader = balancer.Unhealthy, c.last.Failure, true, false
+			}
+		}
+		if m.judged && (health != m.Health || m.Since.IsZero()) {
+			m.Since = now
+		}
+		if m.Health, m.Reason, m.Published = health, reason, m.health; best == balancer.Unhealthy {
+			m.Published = balancer.Healthy
+		}
+		verdicts[name] = m.Verdict
 	}
 	return verdicts
 }
 
-func (j *Judge) judge(r *record, now time.Time) {
-	health, reason, known := j.evidence(r, now)
-	if !known {
+// judge makes a member fall at once, and rise only after a hold.
+func (j *Judge) judge(m *member) {
+	health, reason, known := j.evidence(m)
+	switch {
+	case !known:
+		m.better = 0
 		return
-	}
-	if health >= r.Health {
-		r.betterSince = time.Time{}
-	} else if !r.Since.IsZero() && !r.Excused && j.anyHealthy() {
-		r.betterSince = cmp.Or(r.betterSince, now)
-		if rise := min(firstRise<<(2*min(max(r.falls-1, 0), 3)), maxRise); now.Sub(r.betterSince) < rise {
-			r.Reason = fmt.Sprintf("recovering: must pass its checks for %v", rise)
+	case health < m.health && j.hasRival(m):
+		if m.better = cmp.Or(m.better, j.clock); j.clock-m.better < m.flaps.Hold() {
+			m.reason = fmt.Sprintf("recovering: must pass its checks for %v", m.flaps.Hold())
 			return
 		}
+	case health > m.health && m.health == balancer.Healthy:
+		m.flaps.Fall(j.clock)
+		j.left = j.clock
 	}
-	if health > balancer.Healthy && r.Health == balancer.Healthy {
-		j.leaver, j.left = r, now
-		if now.Sub(r.lastFall) > flapMemory {
-			r.falls = 0
-		}
-		// What befalls all the servers is no flapping of this one.
-		if r.shared = j.stalled(now); !r.shared {
-			r.falls, r.lastFall = r.falls+1, now
-		}
-	}
-	if health == balancer.Unhealthy {
-		r.latencies, r.Leader = nil, false
-	}
-	if health != r.Health || r.Since.IsZero() {
-		r.Health, r.Since, r.betterSince = health, now, time.Time{}
-	}
-	r.Reason = reason
+	m.health, m.reason, m.better, m.judged = health, reason, 0, true
 }
 
-func (j *Judge) stalled(now time.Time) bool {
-	return slices.ContainsFunc(j.cluster, func(c clusterRecord) bool { return c.stalled(now) })
-}
-
-// excuses reports whether all the server's trouble is a silence that the others share.
-func (j *Judge) excuses(r *record, now time.Time) bool {
-	for i, c := range r.checks {
-		late := !c.pending.IsZero() && now.Sub(c.pending) > minSilence
-		if c.certain || (late || c.failure != "") && !j.cluster[i].stalled(now) {
-			return false
+// hasRival reports whether another member is healthy, and passes its checks.
+func (j *Judge) hasRival(m *member) bool {
+	for _, other := range j.members {
+		passes := other != m && other.health == balancer.Healthy
+		for _, c := range other.checks {
+			passes = passes && !c.down()
+		}
+		if passes {
+			return true
 		}
 	}
-	return true
+	return false
 }
 
-// evidence returns what the checks say at this moment, before damping.
-func (j *Judge) evidence(r *record, now time.Time) (health balancer.Health, reason string, known bool) {
-	var best time.Duration
-	for _, peer := range j.members {
-		if peer != r && peer.Health == balancer.Healthy && peer.Latency > 0 && (best == 0 || peer.Latency < best) {
-			best = peer.Latency
-		}
-	}
+// evidence returns what the checks say at this moment, unless they leave it open.
+func (j *Judge) evidence(m *member) (health balancer.Health, reason string, known bool) {
 	known = true
-	slow := max(slowFactor*best, best+slowMargin)
-	for i, c := range r.checks {
-		if c.failure != "" {
-			return balancer.Unhealthy, c.failure, true
+	for i := range m.checks {
+		c := &m.checks[i]
+		late, alone, best := j.compare(m, i)
+		timed := j.checks[i].Timed
+		slow := max(slowFactor*best, best+slowMargin)
+		if m.health != balancer.Healthy {
+			slow /= 2
 		}
-		since := c.pending
-		if j.resumed.After(since) {
-			since = j.resumed
+		switch {
+		case late && alone && (c.down() || !timed):
+			return balancer.Unhealthy, cmp.Or(c.last.Failure, j.checks[i].Name+" is not answered"), true
+		case late && alone && m.health != balancer.Unhealthy, !late && timed && best != 0 && m.Work > slow && !j.strained(m, j.clock):
+			health, reason = balancer.Degraded, "far slower than its peers"
+		case late || c.passed == 0 || c.failures > 0, timed && best == 0 && m.health == balancer.Degraded && j.hasRival(m):
+			known = false
 		}
-		graced := (r.Health == balancer.Healthy || r.Excused) && now.Before(j.cluster[i].graceEnds)
-		if graced && j.checks[i].Timed {
-			// Latencies from a stall do not compare.
-			best = 0
-		}
-		lag := j.peerLag(r, i, now)
-		if j.checks[i].Timed {
-			slow = max(slow, 2*lag)
-		}
-		patience := max(minSilence, 4*best, min(lagFactor*lag, maxSilence))
-		if j.strained(r, since) {
-			patience = max(patience, strainedSilence)
-		}
-		if !c.pending.IsZero() && !graced && now.Sub(since) > patience && j.passedSince(i, since) {
-			return balancer.Unhealthy, j.checks[i].Name + " is not answered", true
-		}
-		known = known && !c.passed.IsZero()
 	}
-	if best == 0 || j.strained(r, now) || r.Latency <= slow {
-		r.slowSince = time.Time{}
-		return balancer.Healthy, "", known
-	}
-	if r.slowSince = cmp.Or(r.slowSince, now); now.Sub(r.slowSince) < slowFor && r.Health == balancer.Healthy {
-		return balancer.Healthy, "", known
-	}
-	return balancer.Degraded, "far slower than its peers", known
+	return health, reason, known || health > m.health
 }
 
-// peerLag returns the worst recent delay in a check of the member's promptest peer, or zero if it has no healthy one.
-func (j *Judge) peerLag(r *record, check int, now time.Time) time.Duration {
-	var least time.Duration
-	for _, peer := range j.members {
-		c := peer.checks[check]
-		if peer == r || peer.Health != balancer.Healthy || len(c.lags) == 0 {
-			continue
-		}
-		worst := slices.Max(c.lags)
-		if !c.pending.IsZero() {
-			worst = max(worst, now.Sub(c.pending))
-		}
-		if least == 0 || worst < least {
-			least = worst
+// compare holds the rule for when all look bad: a member's trouble counts only if it
+// is alone in it, which takes another that passed the same check well after it began.
+// best is the latency of the promptest other that can be trusted, or zero.
+func (j *Judge) compare(m *member, check int) (late, alone bool, best time.Duration) {
+	c := &m.checks[check]
+	var passed detector.Time
+	for _, other := range j.members {
+		if o := &other.checks[check]; other != m && o.failures == 0 && (j.clock >= o.settled || c.last.Certain) {
+			if passed = max(passed, o.passed); other.health == balancer.Healthy && o.usual.Value() != 0 {
+				best = min(cmp.Or(best, o.usual.Value()), o.usual.Value())
+			}
 		}
 	}
-	return least
+	// In a busy cluster, delays vary as widely as they are long.
+	patience := minSilence + min(4*max(best, c.usual.Value()), maxGrace)
+	switch {
+	case c.failures > 0 && c.last.Certain:
+		patience = 0
+	case c.last.Untimed:
+		// The peers' passes may be old ones, repeated.
+		patience = detector.Routine
+	case j.strained(m, c.since):
+		patience = minSilence + maxGrace
+	}
+	return c.since != 0 && j.clock-c.since >= patience, passed > c.since+patience/2, best
 }
 
-// passedSince reports whether some member passed a check that was sent well
-// after the given moment. If none has, the trouble may be the prober's, or everyone's.
-func (j *Judge) passedSince(check int, since time.Time) bool {
-	for _, r := range j.members {
-		if r.checks[check].passed.After(since.Add(minSilence / 2)) {
-			return true
-		}
-	}
-	return false
-}
-
-func (j *Judge) anyHealthy() bool {
-	for _, r := range j.members {
-		if r.Health == balancer.Healthy {
-			return true
-		}
-	}
-	return false
+// strained reports whether, at a moment, a member was taking in the clients of another. Sending those on would start a cascade.
+func (j *Judge) strained(m *member, moment detector.Time) bool {
+	return m.health == balancer.Healthy && moment > j.left && moment-j.left < minSilence+maxGrace
 }

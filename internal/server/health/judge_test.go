@@ -1,6 +1,7 @@
 package health
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -10,27 +11,30 @@ import (
 // world probes three servers in simulated time. A server answers after its delay.
 type world struct {
 	*Judge
-	now    time.Time
-	delay  map[string]time.Duration
-	result map[string]Result
-	sent   map[string]time.Time
-	open   map[string]bool
+	now     time.Time
+	delay   map[string]time.Duration
+	result  map[string]Result
+	sent    map[string]time.Time
+	open    map[string]bool
+	changes int
 }
 
-func newWorld() *world {
+func newWorld(timed bool) *world {
 	w := &world{
-		Judge: NewJudge([]Check{{Name: "a read", Timed: true}}), now: time.Unix(1e9, 0),
+		Judge: NewJudge([]Check{{Name: "a read", Timed: timed}}), now: time.Unix(1e9, 0),
 		delay: map[string]time.Duration{"a": 0, "b": 0, "c": 0}, result: map[string]Result{}, sent: map[string]time.Time{}, open: map[string]bool{},
 	}
 	for name := range w.delay {
 		w.Add(name)
 	}
-	w.run(2 * time.Second)
+	w.run(5 * time.Second)
+	w.changes = 0
 	return w
 }
 
 // run returns the worst verdict on "a" during the time, and the last.
 func (w *world) run(d time.Duration) (worst, last balancer.Health) {
+	last = w.members["a"].Published
 	for end := w.now.Add(d); w.now.Before(end); w.now = w.now.Add(10 * time.Millisecond) {
 		for name, delay := range w.delay {
 			switch age := w.now.Sub(w.sent[name]); {
@@ -45,9 +49,9 @@ func (w *world) run(d time.Duration) (worst, last balancer.Health) {
 				w.sent[name], w.open[name] = w.now, true
 			}
 		}
-		verdict := w.Verdicts(w.now)["a"]
-		if last = verdict.Health; verdict.Excused {
-			last = balancer.Healthy
+		was := last
+		if last = w.Verdicts(w.now)["a"].Published; last != was {
+			w.changes++
 		}
 		worst = max(worst, last)
 	}
@@ -60,12 +64,12 @@ func TestVerdicts(t *testing.T) {
 		lasts time.Duration
 		want  balancer.Health
 	}{
-		"refused":       {func(w *world) { w.result["a"] = Result{Failure: "refused", Certain: true} }, 300 * time.Millisecond, balancer.Unhealthy},
-		"one error":     {func(w *world) { w.result["a"] = Result{Failure: "reset"} }, Interval, balancer.Healthy},
-		"two errors":    {func(w *world) { w.result["a"] = Result{Failure: "reset"} }, 2*Interval + 20*time.Millisecond, balancer.Unhealthy},
-		"hung":          {func(w *world) { w.delay["a"] = time.Hour }, time.Second, balancer.Unhealthy},
-		"a short pause": {func(w *world) { w.delay["a"] = time.Hour }, 650 * time.Millisecond, balancer.Healthy},
-		"slow":          {func(w *world) { w.delay["a"] = 300 * time.Millisecond }, 3 * time.Second, balancer.Degraded},
+		"refused":          {func(w *world) { w.result["a"] = Result{Failure: "refused", Certain: true} }, 2*Interval + 20*time.Millisecond, balancer.Unhealthy},
+		"one error":        {func(w *world) { w.result["a"] = Result{Failure: "reset"} }, Interval, balancer.Healthy},
+		"errors that last": {func(w *world) { w.result["a"] = Result{Failure: "reset"} }, time.Second, balancer.Unhealthy},
+		"hung":             {func(w *world) { w.delay["a"] = time.Hour }, time.Second, balancer.Unhealthy},
+		"a short pause":    {func(w *world) { w.delay["a"] = time.Hour }, 650 * time.Millisecond, balancer.Healthy},
+		"slow":             {func(w *world) { w.delay["a"] = 300 * time.Millisecond }, 3 * time.Second, balancer.Degraded},
 		"all slow": {func(w *world) {
 			w.delay = map[string]time.Duration{"a": time.Second, "b": time.Second, "c": time.Second}
 		}, 20 * time.Second, balancer.Healthy},
@@ -77,27 +81,32 @@ func TestVerdicts(t *testing.T) {
 		"slow with the clients of one that was withdrawn": {func(w *world) {
 			w.Remove("b")
 			w.delay["a"] = 300 * time.Millisecond
-		}, 3 * time.Second, balancer.Healthy},
+		}, 2500 * time.Millisecond, balancer.Healthy},
 		"hung after another died": {func(w *world) {
 			w.result["b"] = Result{Failure: "refused", Certain: true}
 			w.run(500 * time.Millisecond)
 			w.delay["a"] = time.Hour
-		}, 2400 * time.Millisecond, balancer.Unhealthy},
+		}, 3 * time.Second, balancer.Unhealthy},
 		"the latest of a busy cluster": {func(w *world) {
 			w.delay = map[string]time.Duration{"a": 1500 * time.Millisecond, "b": 200 * time.Millisecond, "c": 300 * time.Millisecond}
 		}, 2 * time.Second, balancer.Healthy},
 		"hung in a busy cluster": {func(w *world) {
 			w.delay = map[string]time.Duration{"a": time.Hour, "b": 400 * time.Millisecond, "c": 400 * time.Millisecond}
-		}, 2800 * time.Millisecond, balancer.Unhealthy},
-		"hung beside a slow one":     {func(w *world) { w.delay["a"], w.delay["b"] = time.Hour, 400*time.Millisecond }, time.Second, balancer.Unhealthy},
+		}, 3 * time.Second, balancer.Unhealthy},
+		"hung beside a late one":     {func(w *world) { w.delay["a"], w.delay["b"] = time.Hour, 400*time.Millisecond }, time.Second, balancer.Unhealthy},
 		"hung together with another": {func(w *world) { w.delay["a"], w.delay["b"] = time.Hour, time.Hour }, time.Second, balancer.Unhealthy},
 		"the prober pauses": {func(w *world) {
 			w.delay["a"] = time.Hour
 			w.run(300 * time.Millisecond)
 			w.now = w.now.Add(10 * time.Second)
-		}, 600 * time.Millisecond, balancer.Healthy},
+		}, 250 * time.Millisecond, balancer.Healthy},
+		"all refuse": {func(w *world) {
+			for name := range w.delay {
+				w.result[name] = Result{Failure: "refused", Certain: true}
+			}
+		}, time.Minute, balancer.Healthy},
 	} {
-		w := newWorld()
+		w := newWorld(strings.Contains(name, "slow"))
 		test.fault(w)
 		if worst, _ := w.run(test.lasts); worst != test.want {
 			t.Errorf("%s: got %s, want %s", name, worst, test.want)
@@ -106,12 +115,12 @@ func TestVerdicts(t *testing.T) {
 }
 
 func TestAnUnevenRecoveryFromAStallOfAllMovesNobody(t *testing.T) {
-	w := newWorld()
+	w := newWorld(false)
 	stall := func(lasts time.Duration) balancer.Health {
 		w.delay = map[string]time.Duration{"a": time.Hour, "b": time.Hour, "c": time.Hour}
 		during, _ := w.run(lasts)
 		w.delay["b"] = 0
-		after, _ := w.run(2 * time.Second)
+		after, _ := w.run(1500 * time.Millisecond)
 		return max(during, after)
 	}
 	for _, lasts := range []time.Duration{time.Second, 4 * time.Second, 10 * time.Second, 10 * time.Second} {
@@ -121,24 +130,52 @@ func TestAnUnevenRecoveryFromAStallOfAllMovesNobody(t *testing.T) {
 			t.Errorf("after a stall of %v: %s, and then %s", lasts, worst, later)
 		}
 	}
-	for _, lasts := range []time.Duration{time.Second, 10 * time.Second} {
-		stall(lasts)
-		if _, last := w.run(1500 * time.Millisecond); last != balancer.Unhealthy {
-			t.Errorf("a server that did not follow the others out of a stall of %v is %s", lasts, last)
+	stall(10 * time.Second)
+	if _, last := w.run(time.Second); last != balancer.Unhealthy {
+		t.Errorf("a server that did not follow the others out of a stall is %s", last)
+	}
+	w.delay["b"] = time.Hour
+	if _, last := w.run(10 * time.Second); last != balancer.Unhealthy {
+		t.Errorf("a later stall made a server that was already down %s", last)
+	}
+	if v := w.Verdicts(w.now)["b"]; v.Health != balancer.Unhealthy || v.Published != balancer.Healthy {
+		t.Errorf("an operator must see a stall of all, and clients must not: got %+v", v)
+	}
+	w.delay = map[string]time.Duration{"a": 0, "b": 0, "c": 0}
+	if _, last := w.run(1500 * time.Millisecond); last != balancer.Healthy {
+		t.Errorf("the stalls were held against it: it is %s", last)
+	}
+}
+
+func TestAProberThatKeepsPausingStillFindsASilentServer(t *testing.T) {
+	w := newWorld(false)
+	w.delay["a"] = time.Hour
+	var last balancer.Health
+	for range 3 {
+		_, last = w.run(450 * time.Millisecond)
+		w.now = w.now.Add(260 * time.Millisecond)
+	}
+	if last != balancer.Unhealthy {
+		t.Errorf("it is %s", last)
+	}
+}
+
+func TestASlowServerChangesOnce(t *testing.T) {
+	for _, delay := range []time.Duration{120, 300, 700, 900, 1500, 2500} {
+		w := newWorld(true)
+		w.delay["a"] = delay * time.Millisecond
+		if _, last := w.run(time.Minute); last != balancer.Degraded || w.changes != 1 {
+			t.Errorf("at %d ms it is %s, after %d changes", delay, last, w.changes)
 		}
-		w.delay["b"] = time.Hour
-		if _, last := w.run(2 * time.Second); last != balancer.Unhealthy {
-			t.Errorf("a later stall made a server that was already down %s", last)
-		}
-		w.delay = map[string]time.Duration{"a": 0, "b": 0, "c": 0}
-		if _, last := w.run(1500 * time.Millisecond); last != balancer.Healthy {
-			t.Errorf("the stalls were held against it: it is %s", last)
+		w.delay["a"] = 0
+		if _, last := w.run(5 * time.Second); last != balancer.Healthy {
+			t.Errorf("after %d ms it stays %s", delay, last)
 		}
 	}
 }
 
 // A hung etcd leader stalls every member's reads, and is alone in not answering Status.
-func TestAStallExcusesOnlyWhatTheOthersShare(t *testing.T) {
+func TestAStallSparesOnlyWhatTheOthersShare(t *testing.T) {
 	j, now := NewJudge([]Check{{Name: "Status"}, {Name: "a read"}}), time.Unix(1e9, 0)
 	j.Add("leader")
 	j.Add("follower")
@@ -157,13 +194,13 @@ func TestAStallExcusesOnlyWhatTheOthersShare(t *testing.T) {
 		}
 		j.Verdicts(now)
 	}
-	if v := j.Verdicts(now); v["leader"].Health != balancer.Unhealthy || v["leader"].Excused || v["follower"].Health != balancer.Healthy {
+	if v := j.Verdicts(now); v["leader"].Published != balancer.Unhealthy || v["follower"].Published != balancer.Healthy {
 		t.Errorf("got %+v", v)
 	}
 }
 
 func TestAFlappingServerStaysOutLonger(t *testing.T) {
-	w := newWorld()
+	w := newWorld(false)
 	for i, rise := range []time.Duration{time.Second, 4 * time.Second, 16 * time.Second, time.Minute} {
 		w.result["a"] = Result{Failure: "refused", Certain: true}
 		w.run(time.Second)

@@ -20,9 +20,9 @@ type Result struct {
 	// Failure is empty if the check passed. It should not vary from one failure
 	// to the next, since each change is sent to every client.
 	Failure string
-	// Certain failures count at once. Others must happen twice in a row.
+	// Certain failures count at once. Others must last.
 	Certain bool
-	// Untimed means that the time taken says nothing of the server's latency.
+	// Untimed means that the time taken says nothing of the server's latency, and that the answer may be an old one.
 	Untimed bool
 	// Leader, if not nil, says whether the server leads its cluster.
 	Leader *bool
@@ -98,7 +98,7 @@ func (p *Prober) loop(ctx context.Context, address string, check int) {
 		limited, cancel := context.WithTimeout(ctx, timeout)
 		result := p.checks[check].Run(limited, address)
 		if result.Failure != "" && limited.Err() != nil {
-			result = Result{Failure: p.checks[check].Name + " is not answered"}
+			result.Failure, result.Certain = p.checks[check].Name+" is not answered", false
 		}
 		cancel()
 		record(func() { p.judge.Answered(address, check, result, time.Now()) })
@@ -109,7 +109,7 @@ func (p *Prober) loop(ctx context.Context, address string, check int) {
 	}
 }
 
-// Verdicts returns the judgement on each address. Call it more often than every Interval.
+// Verdicts returns the judgement on each address. Call it once in each Tick.
 func (p *Prober) Verdicts() map[string]Verdict {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -1,0 +1,109 @@
+package pool
+
+import (
+	"time"
+
+	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// Action tells a server's users what to do. Each includes those before it.
+type Action uint8
+
+const (
+	// Keep means that no server is better, even if this one looks bad: a wrong
+	// verdict must never cause an outage.
+	Keep Action = iota
+	// Leave means that the server works, but streams should go soon.
+	Leave
+	// MoveReads means that reads and streams should go now. Writes may yet finish.
+	MoveReads
+	// FailWrites means that the server has lost its storage. Stop waiting for answers.
+	FailWrites
+	// CloseConns means that the server is confirmed silent, and its connections are dead.
+	CloseConns
+)
+
+// standing is all that is held of a server at one moment. It is immutable.
+type standing struct {
+	listing
+	withdrawn bool
+	verdict   detector.Verdict
+	health    balancer.Health
+	action    Action
+}
+
+// rank merges the control plane's word with the client's verdict.
+func rank(pushed balancer.Health, v detector.Verdict) balancer.Health {
+	switch {
+	case v.State == detector.Up:
+		return pushed
+	case v.State == detector.Avoided:
+		return max(pushed, balancer.Degraded)
+	case v.Fault >= detector.Unreachable || pushed >= balancer.Standby:
+		return balancer.Dead
+	default:
+		return balancer.Unhealthy
+	}
+}
+
+// choose returns the action, given the rank of the best server.
+func (s *standing) choose(best balancer.Health) Action {
+	switch pushed := s.member.Health; {
+	case s.health <= best && (!s.withdrawn || best >= balancer.Unhealthy):
+		return Keep
+	case s.verdict.Is(detector.Down, detector.Silent):
+		return CloseConns
+	case s.verdict.Is(detector.Down, detector.NoStorage):
+		return FailWrites
+	case s.health >= balancer.Unhealthy, s.verdict.Fault == detector.Slow, pushed == balancer.Degraded:
+		return MoveReads
+	default:
+		return Leave
+	}
+}
+
+// cause returns one of a few fixed words for what is against the server, and more for people.
+func (s *standing) cause() (cause, detail string) {
+	switch {
+	case s.verdict.State != detector.Up:
+		return s.verdict.Fault.String(), s.verdict.Detail
+	case s.withdrawn || s.member.Health == balancer.Standby:
+		return "withdrawn", "not advertised by the control plane"
+	case s.member.Health != balancer.Healthy:
+		return s.member.Health.String(), "control plane: " + s.member.Reason
+	default:
+		return "", ""
+	}
+}
+
+// recentUse is how lately a server must have been used for leaving it to be a failover.
+const recentUse = time.Minute
+
+// announce tells the server's users of its standing, and the log if that is a failover.
+func (p *Pool) announce(s *Server, was *standing) {
+	now, users := s.standing.Load(), s.Users()
+	for _, u := range users {
+		u.Reconsider(now.action)
+	}
+	inUse := len(users) > 0 || p.now()-detector.Time(s.used.Load()) < recentUse
+	// Going from the configured server to the advertised ones is how a client starts.
+	starting := now.health == balancer.Standby && was.member.Address == ""
+	if was.action != Keep || now.action == Keep || !inUse || starting || p.ctx.Err() != nil {
+		return
+	}
+	if cause, _ := now.cause(); p.config.OnFailover != nil {
+		p.config.OnFailover(now.target.HostPort, cause)
+	}
+	select {
+	case p.failovers <- now:
+	default: // The log is stuck.
+	}
+}
+
+func (p *Pool) logFailovers() {
+	for s := range p.failovers {
+		cause, detail := s.cause()
+		p.config.Log.Info("Failing over", "server", s.target.HostPort, "cause", cause, "detail", detail)
+	}
+}

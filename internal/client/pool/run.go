@@ -1,0 +1,123 @@
+package pool
+
+import (
+	"context"
+	"time"
+
+	"github.com/apilb/apilb/internal/detector"
+)
+
+// linger is how long a withdrawn server is remembered, in case it returns.
+const linger = time.Minute
+
+// order is a change for the pool's goroutine to make. done is closed once the result is published.
+type order struct {
+	change func()
+	done   chan struct{}
+}
+
+// do has the pool's goroutine make a change, and waits for it. After Close it does nothing.
+func (p *Pool) do(change func()) {
+	o := order{change, make(chan struct{})}
+	select {
+	case p.orders <- o:
+		<-o.done
+	case <-p.ctx.Done():
+	}
+}
+
+// Go runs f in the background. Close ends its context, and waits for it.
+func (p *Pool) Go(f func(context.Context)) { p.do(func() { p.running.Go(func() { f(p.ctx) }) }) }
+
+// stir tells the pool's goroutine of traffic, if it has stopped looking for some.
+func (p *Pool) stir() {
+	if p.parked.Load() && p.parked.CompareAndSwap(true, false) {
+		select {
+		case p.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// run owns the detector and the membership. It does no I/O, so nothing can hold up a failover.
+func (p *Pool) run() {
+	defer close(p.failovers)
+	timer := time.NewTimer(time.Hour)
+	defer timer.Stop()
+	for {
+		var done []chan struct{}
+		take := func(o order) { o.change(); done = append(done, o.done) }
+		select {
+		case o := <-p.orders:
+			take(o)
+		case <-timer.C:
+		case <-p.wake:
+		case <-p.ctx.Done():
+			for _, s := range p.servers {
+				s.record = detector.Server{}
+			}
+			p.publish()
+			return
+		}
+		for waiting := true; waiting; {
+			select {
+			case o := <-p.orders:
+				take(o)
+			default:
+				waiting = false
+			}
+		}
+		timer.Reset(p.step())
+		for _, c := range done {
+			close(c)
+		}
+	}
+}
+
+// step runs the detector, acts on what it says, and returns how long to wait.
+func (p *Pool) step() time.Duration {
+	p.parked.Store(true)
+	now, next := p.now(), detector.Never
+	if p.changed {
+		p.publish()
+	}
+	servers := p.view.Load().ranked
+	records := make([]*detector.Server, len(servers))
+	for i, s := range servers {
+		before := s.record.Traffic
+		if s.record.Traffic, _ = s.traffic(); s.record.Traffic != before || detector.Time(s.used.Load()) > p.stepped {
+			// While there is traffic, looking is cheaper than being woken for each message.
+			p.parked.Store(false)
+			next = now + detector.Quiet
+		}
+		records[i] = &s.record
+	}
+	pings, due := p.detector.Step(now, records, p.events)
+	p.events, p.stepped, next = nil, now, min(next, due)
+	for _, s := range servers {
+		s.rtt.Store(int64(s.record.RTT()))
+		p.changed = p.changed || s.record.Verdict() != s.standing.Load().verdict
+		for _, ping := range pings {
+			if ping.Server == &s.record {
+				p.send(s, ping)
+			}
+		}
+		switch {
+		case s.withdrawn == 0 || s.record.Traffic.OpenSince != 0:
+		case now < s.withdrawn+linger:
+			next = min(next, s.withdrawn+linger)
+		default:
+			s.endPings()
+			s.forgotten.Store(true)
+			delete(p.servers, s.listing.target.HostPort)
+			p.changed = true
+		}
+	}
+	if p.changed {
+		p.publish()
+	}
+	if len(p.events) > 0 {
+		return 0
+	}
+	return min(next-now, linger)
+}

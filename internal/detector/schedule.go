@@ -1,0 +1,62 @@
+package detector
+
+import "cmp"
+
+// schedule sends the pings that the server's own state calls for.
+func (d *Detector) schedule(s *Server, active bool) {
+	live, ready, t := &s.probes[Live], &s.probes[Ready], s.Traffic
+	due := func(p *probe, from Time) bool { return !p.open && d.reached(max(from, p.sent+p.gap)) }
+	inUse := s.unchecked >= perPing || t.OpenSince != 0 && d.reached(t.OpenSince+Quiet)
+
+	switch {
+	case s.verdict.State == Down && t.Served > ready.sent:
+		// Nothing is better and this one answers, so do not wait for a long gap.
+		ready.gap = retry
+		fallthrough
+	case s.verdict.State == Down || ready.since != 0:
+		if due(ready, ready.sent+retry) {
+			d.ping(s, Ready, false)
+		}
+	case inUse && live.sent != 0 && due(ready, ready.sent+Routine):
+		d.ping(s, Ready, true)
+	}
+
+	switch {
+	case live.since != 0:
+		if !s.verdict.Is(Down, Silent) && due(live, live.sent+retry) {
+			d.ping(s, Live, false)
+		}
+		// One at a time, since handshakes are what a cluster that has stalled can least afford.
+		if redial := &s.probes[Redial]; live.waited >= Stalled && due(redial, max(redial.sent+Routine, d.redialed+Stalled)) {
+			d.redialed = d.now
+			d.ping(s, Redial, false)
+		}
+	case d.expectsAnswer(s) && due(live, s.heard+Quiet):
+		s.credit = max(s.credit-perPing, 0)
+		d.ping(s, Live, false)
+	case inUse && live.sent == 0, active && s.Spare && s.verdict.State == Up && due(live, s.warm):
+		d.ping(s, Live, true)
+	}
+}
+
+// expectsAnswer reports whether a silence of the server would be odd.
+func (d *Detector) expectsAnswer(s *Server) bool {
+	ready, t := &s.probes[Ready], s.Traffic
+	return s.missed ||
+		t.Overdue != 0 && d.reached(t.Overdue) ||
+		t.OpenSince != 0 && s.credit >= perPing && t.Heard > s.probes[Live].sent ||
+		ready.since != 0 && ready.sent > s.heard && (ready.open || ready.fault == None) && d.reached(ready.sent+s.timeout())
+}
+
+func (d *Detector) ping(s *Server, q Question, routine bool) {
+	p := &s.probes[q]
+	p.sent, p.open, p.gap = d.now, true, min(max(2*p.gap, retry), Routine)
+	p.since = cmp.Or(p.since, d.now)
+	if q == Live {
+		s.warm, s.missed = d.now+keepWarm, false
+	} else if q == Ready {
+		s.unchecked = 0
+	}
+	d.reached(d.now + Tick)
+	d.pings = append(d.pings, Ping{s, q, routine})
+}
