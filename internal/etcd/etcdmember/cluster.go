@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 )
@@ -55,7 +56,8 @@ type Cluster struct {
 	id atomic.Uint64
 
 	// refreshing makes refreshes take turns, and guards proved, moved and answered.
-	refreshing sync.Mutex
+	// A turn can take seconds, so the wait for one must be able to end.
+	refreshing *semaphore.Weighted
 	// proved holds the endpoint at which each member has answered as itself.
 	proved map[uint64]Endpoint
 	// moved holds the members that have changed their client URL since they were proved.
@@ -70,7 +72,10 @@ type Cluster struct {
 
 // NewCluster checks the config. It does no I/O.
 func NewCluster(config Config) (*Cluster, error) {
-	c := &Cluster{config: config, forwarded: config.Pods != nil, proved: map[uint64]Endpoint{}, moved: map[uint64]bool{}, conns: map[string]*Conn{}}
+	c := &Cluster{
+		config: config, forwarded: config.Pods != nil, refreshing: semaphore.NewWeighted(1),
+		proved: map[uint64]Endpoint{}, moved: map[uint64]bool{}, conns: map[string]*Conn{},
+	}
 	for i, text := range config.Endpoints {
 		e, err := ParseEndpoint(text)
 		if err != nil {

@@ -25,8 +25,10 @@ const (
 
 // Refresh reads the member list, and returns the voting members that can be reached.
 func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
-	c.refreshing.Lock()
-	defer c.refreshing.Unlock()
+	if err := c.refreshing.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer c.refreshing.Release(1)
 	// An address may lead to another member by now, if it is a balancer's or has been reused.
 	maps.DeleteFunc(c.proved, func(id uint64, e Endpoint) bool {
 		c.mu.Lock()
