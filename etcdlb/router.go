@@ -23,9 +23,10 @@ import (
 )
 
 const (
-	refreshEvery = time.Second
-	// startPatience is how long New waits for a control plane.
-	startPatience = 3 * time.Second
+	// The member list is read every refreshEvery, or every recheckEvery while a control plane is following it.
+	refreshEvery, recheckEvery = time.Second, 30 * time.Second
+	// startTimeout is how long New waits for a control plane.
+	startTimeout = 3 * time.Second
 	// askTimeout is how long the members have to say which of them leads.
 	askTimeout = time.Second
 )
@@ -59,7 +60,7 @@ func newRouter(ctx context.Context, options Options) (*router, error) {
 		r.feed = feed.Start(r.ctx, r.pool, feed.Config{
 			Bootstrap: xds, Cluster: snapshot.Etcd, Log: r.log, Identity: xdsnode.Identity{Client: client, Kind: "etcdlb"},
 		})
-		r.feed.Await(ctx, startPatience)
+		r.feed.Await(ctx, startTimeout)
 	}
 	if err := r.refresh(ctx); err != nil {
 		if options.Bootstrap != "" && r.pool.Len() == 0 {
@@ -88,12 +89,30 @@ func (r *router) refresh(ctx context.Context) error {
 	return nil
 }
 
+// listing is when the member list was last read, and the pool's endpoints then.
+type listing struct {
+	at        time.Time
+	endpoints []string
+}
+
+// due reports whether to read the list again. With a control plane it is needed
+// only for the members' names and tunnels, and to close unused channels.
+func (l listing) due(connected bool, endpoints []string) bool {
+	return !connected || !slices.Equal(endpoints, l.endpoints) || time.Since(l.at) >= recheckEvery
+}
+
 func (r *router) follow(client *clientv3.Client) {
 	r.running.Go(func() {
+		var last listing
 		wait.JitterUntilWithContext(r.ctx, func(ctx context.Context) {
-			if err := r.refresh(ctx); err != nil {
-				r.log.V(2).Info("Cannot read the member list; the last one stays", "cause", err.Error())
-			} else if endpoints := r.endpoints(); !slices.Equal(endpoints, client.Endpoints()) {
+			if endpoints := r.endpoints(); last.due(r.feed.Status().Connected, endpoints) {
+				if err := r.refresh(ctx); err != nil {
+					r.log.V(2).Info("Cannot read the member list; the last one stays", "cause", err.Error())
+				} else {
+					last = listing{time.Now(), endpoints}
+				}
+			}
+			if endpoints := r.endpoints(); !slices.Equal(endpoints, client.Endpoints()) {
 				client.SetEndpoints(endpoints...)
 			}
 		}, refreshEvery, 0.2, true)
