@@ -5,24 +5,25 @@ package xdsclient
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
+	"math"
 	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
-const (
-	// The wait between two streams grows from minBackoff to maxBackoff while they fail.
-	minBackoff = 100 * time.Millisecond
-	maxBackoff = 10 * time.Second
-	// stable is how long a stream must last to reset the wait.
-	stable = 5 * time.Second
-)
+// stable is how long a stream must last to reset the wait before the next.
+const stable = 5 * time.Second
+
+// newBackoff returns the waits between streams that fail. On average they grow from 100 ms to 10 s.
+func newBackoff() wait.Backoff {
+	return wait.Backoff{Duration: 50 * time.Millisecond, Factor: 1.5, Cap: 5 * time.Second, Jitter: 2, Steps: math.MaxInt}
+}
 
 // Config describes a client. Its functions are never called concurrently with themselves.
 type Config struct {
@@ -94,7 +95,7 @@ func (c *Client) setStatus(change func(*Status)) {
 
 // Run keeps a stream open until ctx ends.
 func (c *Client) Run(ctx context.Context) {
-	backoff, reported := minBackoff, false
+	backoff, reported := newBackoff(), false
 	for ctx.Err() == nil {
 		server := c.replicas.best()
 		c.setStatus(func(s *Status) { s.Server = server.Address })
@@ -106,7 +107,7 @@ func (c *Client) Run(ctx context.Context) {
 		if c.Status().Connected {
 			reported = false
 			if time.Since(start) > stable {
-				backoff = minBackoff
+				backoff = newBackoff()
 			}
 		}
 		c.setStatus(func(s *Status) { s.Connected, s.Err = false, err })
@@ -116,10 +117,9 @@ func (c *Client) Run(ctx context.Context) {
 		}
 		c.replicas.fail(server)
 		select {
-		case <-time.After(backoff/2 + rand.N(backoff)): //nolint:gosec // Spreads load; guards nothing.
+		case <-time.After(backoff.Step()):
 		case <-ctx.Done():
 		}
-		backoff = min(backoff*3/2, maxBackoff)
 	}
 	c.setStatus(func(s *Status) { s.Connected = false })
 }

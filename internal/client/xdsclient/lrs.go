@@ -2,12 +2,15 @@ package xdsclient
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
 	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/apilb/apilb/internal/xds/xdsnode"
@@ -24,17 +27,47 @@ type Load struct {
 	InFlight, Streams uint64
 }
 
-// report sends load until ctx ends. A server without LRS is no error.
+// report sends load until ctx ends, or the server turns out to have no LRS.
 func (c *Client) report(ctx context.Context, conn *grpc.ClientConn, node *corev3.Node) {
-	stream, err := lrsv3.NewLoadReportingServiceClient(conn).StreamLoadStats(ctx)
-	if err != nil || stream.Send(&lrsv3.LoadStatsRequest{Node: node}) != nil {
-		return
+	for backoff := newBackoff(); ctx.Err() == nil; {
+		start := time.Now()
+		if status.Code(c.streamLoad(ctx, conn, node)) == codes.Unimplemented {
+			return
+		}
+		if time.Since(start) > stable {
+			backoff = newBackoff()
+		}
+		select {
+		case <-time.After(backoff.Step()):
+		case <-ctx.Done():
+		}
 	}
+}
+
+// streamLoad runs one stream to its end, and returns why it ended.
+func (c *Client) streamLoad(ctx context.Context, conn *grpc.ClientConn, node *corev3.Node) error {
+	stream, err := lrsv3.NewLoadReportingServiceClient(conn).StreamLoadStats(ctx)
+	if err != nil {
+		return err
+	}
+	// A failed Send says only EOF. Recv has the reason.
+	_ = stream.Send(&lrsv3.LoadStatsRequest{Node: node})
 	resp, err := stream.Recv()
 	if err != nil {
-		return
+		return err
 	}
-	ticker := time.NewTicker(max(resp.GetLoadReportingInterval().AsDuration(), time.Second))
+	var sending sync.WaitGroup
+	defer sending.Wait()
+	sending.Go(func() { c.sendLoad(stream, resp.GetLoadReportingInterval().AsDuration()) })
+	// Send would notice the end only at the next report.
+	for err == nil {
+		_, err = stream.Recv()
+	}
+	return err
+}
+
+func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClient, interval time.Duration) {
+	ctx, ticker := stream.Context(), time.NewTicker(max(interval, time.Second))
 	defer ticker.Stop()
 	issued := map[string]uint64{}
 	for _, load := range c.config.Load() {
