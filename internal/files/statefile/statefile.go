@@ -26,6 +26,8 @@ const (
 	maxFile       = 1 << 20
 	// refreshEvery is how often an unchanged state is saved, to show that it still holds.
 	refreshEvery = 24 * time.Hour
+	// retryAfter is the wait after a save has failed.
+	retryAfter = 5 * time.Second
 	// staleAfter is the age from which a state is only a last resort.
 	staleAfter = 30 * 24 * time.Hour
 )
@@ -177,6 +179,7 @@ func (s *Store) Run(ctx context.Context) {
 	defer refresh.Stop()
 	var state State
 	var written []byte
+	failing := false
 	for done := false; !done; {
 		select {
 		case state = <-s.latest:
@@ -192,13 +195,19 @@ func (s *Store) Run(ctx context.Context) {
 		if len(state.Snapshot.Members) == 0 || bytes.Equal(content, written) {
 			continue
 		}
-		written = content
 		err := os.MkdirAll(filepath.Dir(s.path), 0o700)
 		if err == nil {
 			err = textfile.Replace(s.path, Marshal(state, s.owner, time.Now().Truncate(time.Second)))
 		}
-		if err != nil {
-			s.log.Error(err, "Cannot save the state; check that the folder is writable")
+		if err != nil && !failing {
+			s.log.Error(err, "Cannot save the state, and will keep trying; check that the folder is writable")
+		}
+		if failing = err != nil; failing {
+			written = nil
+			refresh.Reset(retryAfter)
+		} else {
+			written = content
+			refresh.Reset(refreshEvery)
 		}
 	}
 }

@@ -2,10 +2,13 @@ package statefile
 
 import (
 	_ "embed"
+	"errors"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/go-logr/logr/funcr"
@@ -47,6 +50,34 @@ func TestABadFileIsReportedAndNeverStopsAStart(t *testing.T) {
 			t.Errorf("%s: got %+v, and the log %q", test.report, members, logged)
 		}
 	}
+}
+
+func TestAFailedSaveIsRetriedAndLoggedOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		state, _, _ := Parse([]byte(version1), "prod")
+		folder := filepath.Join(t.TempDir(), "apilb")
+		var logged atomic.Int32
+		store := New(filepath.Join(folder, "state.json"), "prod", funcr.New(func(_, _ string) { logged.Add(1) }, funcr.Options{}))
+		go store.Run(t.Context())
+		for i, policy := range []string{"first outage", "second outage"} {
+			// A file in the folder's place stops even root.
+			if err := errors.Join(os.RemoveAll(folder), os.WriteFile(folder, nil, 0o600)); err != nil {
+				t.Fatal(err)
+			}
+			state.Policy = policy
+			store.Save(state)
+			time.Sleep(10 * time.Minute)
+			synctest.Wait()
+			if err := os.Remove(folder); err != nil {
+				t.Fatal(err)
+			}
+			time.Sleep(10 * time.Second)
+			synctest.Wait()
+			if got := store.Load().Policy; got != policy || int(logged.Load()) != i+1 {
+				t.Errorf("%s: saved %q, with %d lines logged", policy, got, logged.Load())
+			}
+		}
+	})
 }
 
 func FuzzParse(f *testing.F) {
