@@ -3,7 +3,6 @@ package kube
 import (
 	"context"
 	"fmt"
-	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -26,8 +25,8 @@ type Follower[T runtime.Object] struct {
 	// Example is an empty object of the type.
 	Example        T
 	Fields, Labels string
-	// Trim, if set, drops what is not needed before an object is stored.
-	Trim     func(T) T
+	// Trim, if set, drops what is not needed from an object before it is stored.
+	Trim     func(T)
 	OnChange func([]T)
 	// OnError gets each failure to list.
 	OnError func(error)
@@ -54,7 +53,19 @@ func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f F
 			return w, nil
 		},
 	}
-	s := &store[T]{follower: f, objects: map[string]T{}}
+	s := cache.NewUndeltaStore(func(objects []any) {
+		all := make([]T, len(objects))
+		for i, object := range objects {
+			all[i] = object.(T)
+		}
+		f.OnChange(all)
+	}, func(object any) (string, error) {
+		// This store takes no transform, but asks for each object's key once, as it arrives.
+		if f.Trim != nil {
+			f.Trim(object.(T))
+		}
+		return cache.MetaNamespaceKeyFunc(object)
+	})
 	// The reflector would log each error again.
 	quiet := klog.NewContext(ctx, klog.FromContext(ctx).V(4))
 	reflector := cache.NewReflector(source, f.Example, s, 0)
@@ -64,43 +75,3 @@ func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f F
 		}
 	}, time.Second, 1, true)
 }
-
-// store is a reflector's store that reports each change.
-type store[T runtime.Object] struct {
-	follower Follower[T]
-	mu       sync.Mutex
-	objects  map[string]T
-}
-
-func (s *store[T]) change(reset, keep bool, objects ...any) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if reset {
-		clear(s.objects)
-	}
-	for _, object := range objects {
-		key, err := cache.MetaNamespaceKeyFunc(object)
-		if err != nil {
-			return err
-		}
-		if delete(s.objects, key); keep {
-			typed := object.(T)
-			if s.follower.Trim != nil {
-				typed = s.follower.Trim(typed)
-			}
-			s.objects[key] = typed
-		}
-	}
-	all := make([]T, 0, len(s.objects))
-	for _, object := range s.objects {
-		all = append(all, object)
-	}
-	s.follower.OnChange(all)
-	return nil
-}
-
-func (s *store[T]) Add(object any) error                  { return s.change(false, true, object) }
-func (s *store[T]) Update(object any) error               { return s.change(false, true, object) }
-func (s *store[T]) Delete(object any) error               { return s.change(false, false, object) }
-func (s *store[T]) Replace(objects []any, _ string) error { return s.change(true, true, objects...) }
-func (s *store[T]) Resync() error                         { return nil }

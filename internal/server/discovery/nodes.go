@@ -61,16 +61,16 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 	}
 }
 
-func trimNode(node *corev1.Node) *corev1.Node {
-	trimmed := &corev1.Node{ObjectMeta: metav1.ObjectMeta{
-		Name: node.Name, Labels: map[string]string{corev1.LabelTopologyZone: node.Labels[corev1.LabelTopologyZone]},
+func trimNode(node *corev1.Node) {
+	trimmed := corev1.Node{ObjectMeta: metav1.ObjectMeta{
+		Name: node.Name, ResourceVersion: node.ResourceVersion, Labels: map[string]string{corev1.LabelTopologyZone: node.Labels[corev1.LabelTopologyZone]},
 	}}
 	for _, a := range node.Status.Addresses {
 		if host, err := address.Host(a.Address); err == nil {
 			trimmed.Status.Addresses = append(trimmed.Status.Addresses, corev1.NodeAddress{Address: host})
 		}
 	}
-	return trimmed
+	*node = trimmed
 }
 
 func locate(members []Member, nodes []*corev1.Node) []Member {
