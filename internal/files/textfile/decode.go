@@ -14,7 +14,8 @@ import (
 // Decode reads JSON or YAML into a struct, with keys in any letter case. Its
 // errors name the line or the field. If strict, it refuses unknown fields.
 func Decode[T any](text []byte, into *T, strict bool) error {
-	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) || !json.Valid(text) {
+	// The YAML parser refuses some valid JSON, such as "\/" or a stray tab.
+	if !json.Valid(text) {
 		converted, err := yaml.YAMLToJSONStrict(text)
 		if err != nil {
 			return fmt.Errorf("not valid JSON or YAML: %w", err)

@@ -26,15 +26,12 @@ func Read(path string, limit int64) ([]byte, error) {
 	if int64(len(data)) > limit {
 		return nil, fmt.Errorf("%s is larger than the limit of %d KiB: check that it is the right file", path, limit>>10)
 	}
-	return Clean(data), nil
+	return Clean(data)
 }
 
 // Clean returns the text as UTF-8 with LF line ends and no byte order mark.
 // UTF-16, which Windows PowerShell writes for ">", is known by its mark.
-func Clean(data []byte) []byte {
-	if decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data); err == nil {
-		data = decoded
-	}
-	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
-	return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
+func Clean(data []byte) ([]byte, error) {
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	return bytes.ReplaceAll(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n")), err
 }

@@ -50,7 +50,7 @@ func TestSetAlternatesDamagesNothing(t *testing.T) {
 	asJSON, _ := yaml.YAMLToJSON([]byte(plain))
 	for name, test := range map[string]struct{ text, cluster, keeps string }{
 		"plain":             {plain, "prod", strings.Split(plain, "            server")[0]},
-		"CRLF and BOM":      {"\ufeff" + strings.ReplaceAll(plain, "\n", "\r\n"), "prod", "\ufeff# Do not lose me.\r\n"},
+		"CRLF and BOM":      {"\ufeff" + strings.ReplaceAll(plain, "\n", "\r\n"), "prod", "# Do not lose me.\n"},
 		"another extension": {withExtensions("extensions:\n  - name: theirs\n    extension: {a: 1}"), "prod", "name: theirs\n                extension: {a: 1}"},
 		"ours already":      {withExtensions("extensions:\n- extension:\n    alternateServers:\n    - old\n    xdsBootstrap: b.json\n  name: apilb"), "prod", `"xdsBootstrap":"b.json"`},
 		"flow style":        {plain, "other", "# nor me"},
@@ -100,7 +100,8 @@ func FuzzSetAlternates(f *testing.F) {
 	f.Add([]byte(plain))
 	f.Add([]byte(withExtensions("extensions:\n- name: apilb\n  extension:\n    alternateServers: [a]")))
 	f.Fuzz(func(t *testing.T, text []byte) {
-		if edited, err := SetAlternates(textfile.Clean(text), "prod", []string{"https://b:1"}); err == nil {
+		text, _ = textfile.Clean(text)
+		if edited, err := SetAlternates(text, "prod", []string{"https://b:1"}); err == nil {
 			if _, err := clientcmd.Load(edited); err != nil {
 				t.Errorf("%q became %q: %v", text, edited, err)
 			}

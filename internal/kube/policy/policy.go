@@ -70,8 +70,12 @@ func Parse(text string) (Policy, error) {
 	if len(text) > maxText {
 		return Policy{}, fmt.Errorf("larger than the limit of %d KiB", maxText>>10)
 	}
+	clean, err := textfile.Clean([]byte(text))
+	if err != nil {
+		return Policy{}, err
+	}
 	var in Policy
-	if err := textfile.Decode(textfile.Clean([]byte(text)), &in, true); err != nil {
+	if err := textfile.Decode(clean, &in, true); err != nil {
 		return Policy{}, fmt.Errorf("%w; the fields are version, affinity and servers, and a server's are weight and drain", err)
 	}
 	switch {
