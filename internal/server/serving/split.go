@@ -109,7 +109,7 @@ type handshaken struct {
 }
 
 func (handshaken) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	return &wholeFrames{Conn: conn}, conn.(*greetedConn), nil
+	return conn, conn.(*greetedConn), nil
 }
 
 // queue is a listener for connections that were accepted elsewhere.

@@ -34,9 +34,8 @@ func ServerOptions() []grpc.ServerOption {
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		// Each connection owns a read buffer, and nearly all requests are tiny.
 		grpc.ReadBufferSize(512),
-		// In a broadcast, every connection would hold a write buffer at once.
-		// Package serving joins the pieces of each frame instead.
-		grpc.WriteBufferSize(0),
+		// Write buffers are pooled, but in a broadcast every connection holds one at once.
+		grpc.WriteBufferSize(4 << 10),
 		// Fixed windows spare each connection the pings that estimate its bandwidth.
 		grpc.StaticStreamWindowSize(64 << 10),
 		grpc.StaticConnWindowSize(64 << 10),
