@@ -21,7 +21,7 @@ const timeout = 3 * time.Second
 
 // View is what the replicas say.
 type View struct {
-	// Status has the first replica's verdicts, and the load and clients of all.
+	// Status has the first replica's view of health, and the load and clients of all.
 	Status *apilbv1.GetStatusResponse
 	// Replicas are the answers as they came.
 	Replicas []*apilbv1.GetStatusResponse

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/xdsclient"
@@ -24,9 +25,9 @@ import (
 // StartPatience is the longest that a client waits for the control plane as it starts.
 const StartPatience = 500 * time.Millisecond
 
-// verdictLife is how long the control plane's verdicts outlast its stream.
-// After that nobody would lift them, and the client judges for itself.
-const verdictLife = 30 * time.Second
+// healthExpiry is how long bad health from the control plane outlasts its stream.
+// After that nobody would clear it, and the client goes by its own checks.
+const healthExpiry = 30 * time.Second
 
 // Config describes a feed.
 type Config struct {
@@ -68,7 +69,7 @@ func Start(ctx context.Context, p *pool.Pool, config Config) *Feed {
 	})
 	f.running.Go(func() { f.client.Run(ctx) })
 	f.running.Go(func() { config.State.Run(ctx) })
-	f.running.Go(func() { f.expireVerdicts(ctx) })
+	f.running.Go(func() { wait.Until(f.expireHealth, healthExpiry/3, ctx.Done()) })
 	return f
 }
 
@@ -114,28 +115,20 @@ func (f *Feed) update(s snapshot.Snapshot) {
 	f.last = s
 }
 
-func (f *Feed) expireVerdicts(ctx context.Context) {
-	ticker := time.NewTicker(verdictLife / 3)
-	defer ticker.Stop()
-	judged := func(m snapshot.Member) bool { return m.Health == balancer.Degraded || m.Health == balancer.Unhealthy }
-	for {
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			return
-		}
-		f.mu.Lock()
-		if status := f.Status(); !status.Connected && time.Since(status.Since) > verdictLife && slices.ContainsFunc(f.last.Members, judged) {
-			f.last.Members = slices.Clone(f.last.Members)
-			for i, m := range f.last.Members {
-				if judged(m) {
-					f.last.Members[i].Health, f.last.Members[i].Reason = balancer.Healthy, ""
-				}
-			}
-			f.pool.Update(f.last)
-		}
-		f.mu.Unlock()
+func (f *Feed) expireHealth() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	bad := func(m snapshot.Member) bool { return m.Health == balancer.Degraded || m.Health == balancer.Unhealthy }
+	if status := f.Status(); status.Connected || time.Since(status.Since) <= healthExpiry || !slices.ContainsFunc(f.last.Members, bad) {
+		return
 	}
+	f.last.Members = slices.Clone(f.last.Members)
+	for i, m := range f.last.Members {
+		if bad(m) {
+			f.last.Members[i].Health, f.last.Members[i].Reason = balancer.Healthy, ""
+		}
+	}
+	f.pool.Update(f.last)
 }
 
 func (f *Feed) homeHost() string {

@@ -9,9 +9,9 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
-// shun is how long a replica that failed is tried only after the others. It is
-// also the least time between two moves away from a replica that works.
-const shun = 5 * time.Minute
+// avoidFor is how long a replica that failed is tried only after the others. It
+// is also the least time between two moves away from a replica that works.
+const avoidFor = 5 * time.Minute
 
 // replicas chooses among the xds-servers in the bootstrap and those they advertise.
 type replicas struct {
@@ -46,7 +46,7 @@ func (r *replicas) best() bootstrap.Server {
 	}
 	order := balancer.NewPicker(endpoints, balancer.AffinityClient, r.config.Identity.Client).Order()
 	for hostPort, at := range r.failed {
-		if time.Since(at) > shun {
+		if time.Since(at) > avoidFor {
 			delete(r.failed, hostPort)
 		}
 	}
@@ -60,7 +60,7 @@ func (r *replicas) fail(s bootstrap.Server) { r.failed[s.Address] = time.Now() }
 // shouldLeave reports whether to give up a working stream for a better replica.
 func (r *replicas) shouldLeave(current bootstrap.Server) bool {
 	delete(r.failed, current.Address)
-	if time.Since(r.moved) < shun || r.best().Address == current.Address {
+	if time.Since(r.moved) < avoidFor || r.best().Address == current.Address {
 		return false
 	}
 	r.moved = time.Now()

@@ -44,12 +44,12 @@ func FromConfigMap(cm *corev1.ConfigMap) (Policy, error) {
 // Watch calls onChange with each policy, or with why there is none to be had,
 // until ctx ends. An invalid policy also gets an Event on its ConfigMap.
 func Watch(ctx context.Context, client kubernetes.Interface, namespace string, onChange func(Policy, error)) {
-	complain := ratelog.New(ctx, "Cannot read the policy; allow get, list and watch on ConfigMap "+namespace+"/"+Name)
+	logError := ratelog.New(ctx, "Cannot read the policy; allow get, list and watch on ConfigMap "+namespace+"/"+Name)
 	kube.Follow(ctx, client.CoreV1().ConfigMaps(namespace), kube.Follower[*corev1.ConfigMap]{
 		Example: &corev1.ConfigMap{},
 		Fields:  "metadata.name=" + Name,
 		OnError: func(err error) {
-			complain(err)
+			logError(err)
 			onChange(Policy{}, fmt.Errorf("cannot read the policy: %w", err))
 		},
 		OnChange: func(all []*corev1.ConfigMap) {

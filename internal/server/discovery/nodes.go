@@ -16,7 +16,7 @@ import (
 	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
-const nodePatience = 5 * time.Second
+const nodeTimeout = 5 * time.Second
 
 // WithNodes fills in the node and zone that a source left out, from the Nodes
 // that match a label selector. The first members wait a moment
@@ -26,9 +26,9 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 		var mu sync.Mutex
 		var members []Member
 		var nodes []*corev1.Node
-		settled, settle := context.WithTimeout(ctx, nodePatience)
+		settled, settle := context.WithTimeout(ctx, nodeTimeout)
 		defer settle()
-		complain := ratelog.New(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
+		logError := ratelog.New(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
 		var running sync.WaitGroup
 		defer running.Wait()
 		running.Go(func() {
@@ -38,7 +38,7 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 				Trim:    trimNode,
 				OnError: func(err error) {
 					settle()
-					complain(err)
+					logError(err)
 				},
 				OnChange: func(all []*corev1.Node) {
 					mu.Lock()

@@ -89,12 +89,12 @@ func ReadStatic(path string) ([]Member, error) {
 // Poll follows what list returns. While that fails, the last members stay.
 func Poll(list func(context.Context) ([]Member, error)) Source {
 	return func(ctx context.Context, update func([]Member)) {
-		complain := ratelog.New(ctx, "Cannot list the servers; the last list stays")
+		logError := ratelog.New(ctx, "Cannot list the servers; the last list stays")
 		wait.UntilWithContext(ctx, func(ctx context.Context) {
 			ctx, cancel := context.WithTimeout(ctx, 5*pollEvery)
 			defer cancel()
 			if members, err := list(ctx); err != nil {
-				complain(err)
+				logError(err)
 			} else {
 				update(members)
 			}

@@ -31,7 +31,7 @@ type Holder struct {
 // then nobody should be removed.
 func (h Holder) Run(ctx context.Context) error {
 	log := klog.FromContext(ctx).WithValues("lease", h.Namespace+"/"+h.name(), "address", h.Member.Address)
-	complain := ratelog.New(ctx, "Not renewing the Lease")
+	logError := ratelog.New(ctx, "Not renewing the Lease")
 	var held *coordinationv1.Lease
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, renewEvery)
@@ -43,7 +43,7 @@ func (h Holder) Run(ctx context.Context) error {
 		}
 		if err != nil {
 			held = nil
-			complain(err)
+			logError(err)
 		} else if was == nil {
 			log.Info("Announced")
 		}

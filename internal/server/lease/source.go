@@ -36,7 +36,7 @@ func Source(client kubernetes.Interface, namespace string, role Role) discovery.
 	}
 }
 
-// tracker judges expiry by when this process saw each Lease change, and never
+// tracker measures expiry by when this process saw each Lease change, and never
 // by the time that its writer put in it. A Lease's age grows only while others
 // are being renewed, so none expires because etcd or this process was away.
 type tracker struct {

@@ -21,7 +21,7 @@ import (
 
 const fieldManager = "xds-server"
 
-// reconciler is one term of office.
+// reconciler lasts while this replica is the elected one.
 type reconciler struct {
 	client kubernetes.Interface
 	// ipv6 is the Service's family, once known.

@@ -94,7 +94,7 @@ func (l *creatingLock) Create(ctx context.Context, record resourcelock.LeaderEle
 }
 
 func (w *Writer) lead(ctx context.Context) {
-	complain := ratelog.New(ctx, "Cannot write the kubernetes Service's endpoints")
+	logError := ratelog.New(ctx, "Cannot write the kubernetes Service's endpoints")
 	r := &reconciler{client: w.client}
 	for ctx.Err() == nil {
 		w.mu.Lock()
@@ -107,7 +107,7 @@ func (w *Writer) lead(ctx context.Context) {
 				w.until.Store(time.Now().Add(standBack).UnixNano())
 				r = &reconciler{client: w.client}
 			} else if err != nil {
-				complain(err)
+				logError(err)
 				wait /= 10
 			}
 		}
