@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"strings"
 	"time"
-	"unicode"
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
@@ -29,7 +28,7 @@ func ParseStatic(text string) ([]Member, error) {
 	var members []Member
 	for i, line := range strings.Split(text, "\n") {
 		line, _, _ = strings.Cut(line, "#")
-		fields := strings.FieldsFunc(line, unicode.IsSpace)
+		fields := strings.Fields(line)
 		if len(fields) == 0 {
 			continue
 		}

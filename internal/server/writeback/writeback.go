@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -42,10 +41,8 @@ type Writer struct {
 	namespace string
 	wake      chan struct{}
 	// until is when standing back ends, in Unix nanoseconds.
-	until atomic.Int64
-
-	mu      sync.Mutex
-	members []snapshot.Member
+	until  atomic.Int64
+	latest atomic.Pointer[snapshot.Snapshot]
 }
 
 // New returns a writer whose election is held in the namespace.
@@ -55,9 +52,7 @@ func New(client kubernetes.Interface, namespace string) *Writer {
 
 // Set takes the newest snapshot. It does not wait.
 func (w *Writer) Set(s snapshot.Snapshot) {
-	w.mu.Lock()
-	w.members = s.Members
-	w.mu.Unlock()
+	w.latest.Store(&s)
 	select {
 	case w.wake <- struct{}{}:
 	default:
@@ -97,12 +92,9 @@ func (w *Writer) lead(ctx context.Context) {
 	logError := ratelog.New(ctx, "Cannot write the kubernetes Service's endpoints")
 	r := &reconciler{client: w.client}
 	for ctx.Err() == nil {
-		w.mu.Lock()
-		members := w.members
-		w.mu.Unlock()
 		wait := checkEvery
-		if !w.StandingBack() {
-			if err := r.reconcile(ctx, members); errors.Is(err, errReconciler) {
+		if latest := w.latest.Load(); latest != nil && !w.StandingBack() {
+			if err := r.reconcile(ctx, latest.Members); errors.Is(err, errReconciler) {
 				klog.FromContext(ctx).Error(err, "Standing back", "for", standBack.String())
 				w.until.Store(time.Now().Add(standBack).UnixNano())
 				r = &reconciler{client: w.client}

@@ -8,6 +8,8 @@ package xdsserver
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -104,11 +106,7 @@ func (s *Server) Ready() bool { return s.Version(snapshot.APIServers) != "" }
 func (s *Server) allStreams() []*stream {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	all := make([]*stream, 0, len(s.streams))
-	for st := range s.streams {
-		all = append(all, st)
-	}
-	return all
+	return slices.AppendSeq(make([]*stream, 0, len(s.streams)), maps.Keys(s.streams))
 }
 
 // admit adds a member to one of the server's sets, and returns what removes it.
