@@ -28,7 +28,7 @@ func node(name, zone string) *corev1.Node {
 
 // A reflector's watch waits on a global channel, which synctest cannot see past.
 func TestFollowReportsAllThatMatchAfterEachChange(t *testing.T) {
-	client, events := fake.NewClientset(node("a", "1"), node("elsewhere", "9")), watch.NewFakeWithChanSize(3, false)
+	client, events := fake.NewSimpleClientset(node("a", "1"), node("elsewhere", "9")), watch.NewFakeWithChanSize(3, false)
 	client.PrependWatchReactor("nodes", clienttesting.DefaultWatchReactor(events, nil))
 	events.Add(node("b", "1"))
 	events.Modify(node("a", "2"))
@@ -56,7 +56,7 @@ func TestFollowReportsAllThatMatchAfterEachChange(t *testing.T) {
 
 func TestFollowDoesNotBackOffInALongOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		client := fake.NewClientset()
+		client := fake.NewSimpleClientset()
 		// A reflector would retry this error by itself, ever more slowly.
 		client.PrependWatchReactor("*", func(clienttesting.Action) (bool, watch.Interface, error) { return true, nil, syscall.ECONNREFUSED })
 		var failures atomic.Int32
@@ -79,7 +79,7 @@ func TestCreateInMakesAMissingNamespace(t *testing.T) {
 		"made by another":  {apierrors.NewAlreadyExists(corev1.Resource("namespaces"), "ours"), 2},
 		"may not make one": {apierrors.NewForbidden(corev1.Resource("namespaces"), "ours", errors.New("no")), 1},
 	} {
-		client, creates := fake.NewClientset(), 0
+		client, creates := fake.NewSimpleClientset(), 0
 		client.PrependReactor("create", "namespaces", func(clienttesting.Action) (bool, runtime.Object, error) { return true, nil, test.refusal })
 		err := CreateIn(t.Context(), client, "ours", func() error {
 			if creates++; len(client.Actions()) == 0 {
