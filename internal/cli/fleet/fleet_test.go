@@ -1,0 +1,57 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc"
+
+	"github.com/apilb/apilb/internal/testutil/testxds"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+type replica struct {
+	apilbv1.UnimplementedStatusServiceServer
+	status *apilbv1.GetStatusResponse
+}
+
+func (r replica) GetStatus(context.Context, *apilbv1.GetStatusRequest) (*apilbv1.GetStatusResponse, error) {
+	if r.status == nil {
+		return nil, errors.New("out of order")
+	}
+	return r.status, nil
+}
+
+func serve(t *testing.T, status *apilbv1.GetStatusResponse) string {
+	hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) { apilbv1.RegisterStatusServiceServer(g, replica{status: status}) })
+	return hostPort
+}
+
+func TestAskCountsEachReplicaOnce(t *testing.T) {
+	second := &apilbv1.GetStatusResponse{Instance: "second", ClientCount: 10, Servers: []*apilbv1.ServerStatus{{Name: "b", OpenStreams: 99}, {Name: "a", OpenStreams: 20}}}
+	broken := serve(t, nil)
+	first := serve(t, &apilbv1.GetStatusResponse{
+		Instance: "first", ClientCount: 1, Servers: []*apilbv1.ServerStatus{{Name: "a", OpenStreams: 2}},
+		Replicas: []string{serve(t, second), serve(t, second), broken},
+	})
+	view, err := Ask(t.Context(), bootstrap.Config{Servers: []bootstrap.Server{{Address: first}}}, 0)
+	if err != nil || len(view.Replicas) != 2 {
+		t.Fatalf("got %+v, %v", view, err)
+	}
+	if view.Status.GetClientCount() != 11 || Find(view.Status.GetServers(), "a").GetOpenStreams() != 22 || view.Replicas[0].GetClientCount() != 1 {
+		t.Errorf("got the sum %v of %v", view.Status, view.Replicas)
+	}
+	if len(view.Unreached) != 1 || !strings.Contains(view.Unreached[0].Error(), broken) {
+		t.Errorf("unreached: %v", view.Unreached)
+	}
+}
+
+func TestAskFailsIfNoReplicaAnswers(t *testing.T) {
+	_, err := Ask(t.Context(), bootstrap.Config{Servers: []bootstrap.Server{{Address: serve(t, nil)}}}, 0)
+	if err == nil || !strings.Contains(err.Error(), "out of order") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,60 @@
+package gateway
+
+import (
+	"encoding/pem"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"k8s.io/client-go/rest"
+)
+
+func TestTheGatewayTradesItsTokenForTheRealCredentials(t *testing.T) {
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/prefix/broken" {
+			panic(http.ErrAbortHandler)
+		}
+		fmt.Fprint(w, r.Proto, " ", r.URL, " ", r.Header["Authorization"])
+	}))
+	server.EnableHTTP2 = true
+	server.StartTLS()
+	defer server.Close()
+	g, err := Start(t.Context(), &rest.Config{Host: server.URL + "/prefix", BearerToken: "real", TLSClientConfig: rest.TLSClientConfig{
+		CAData: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
+	}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer g.Close()
+	for name, test := range map[string]struct {
+		token, path, upgrade string
+		code                 int
+		body                 string
+	}{
+		"a request":     {g.Token, "/api?a=b;c", "", http.StatusOK, "HTTP/2.0 /prefix/api?a=b;c [Bearer real]"},
+		"an upgrade":    {g.Token, "/exec", "SPDY/3.1", http.StatusOK, "HTTP/1.1 /prefix/exec [Bearer real]"},
+		"a failure":     {g.Token, "/broken", "", http.StatusBadGateway, `"kind":"Status"`},
+		"no token":      {"", "/api", "", http.StatusUnauthorized, "$KUBECONFIG"},
+		"another token": {"real", "/api", "", http.StatusUnauthorized, "$KUBECONFIG"},
+	} {
+		client, err := rest.HTTPClientFor(&rest.Config{BearerToken: test.token, TLSClientConfig: rest.TLSClientConfig{CAData: g.CA, NextProtos: []string{"http/1.1"}}})
+		if err != nil {
+			t.Fatal(err)
+		}
+		req, _ := http.NewRequest(http.MethodGet, g.URL+test.path, nil)
+		if test.upgrade != "" {
+			req.Header = http.Header{"Connection": {"Upgrade"}, "Upgrade": {test.upgrade}}
+		}
+		resp, err := client.Do(req)
+		if err != nil {
+			t.Fatal(err)
+		}
+		body, _ := io.ReadAll(resp.Body)
+		if resp.Body.Close(); resp.StatusCode != test.code || !strings.Contains(string(body), test.body) {
+			t.Errorf("%s: got %d %s", name, resp.StatusCode, body)
+		}
+	}
+}
