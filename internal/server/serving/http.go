@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/pprof"
 	"net/url"
@@ -21,16 +20,7 @@ import (
 	"github.com/apilb/apilb/internal/server/authn"
 )
 
-type connKey struct{}
-
-func newHTTPServer(handler http.Handler) *http.Server {
-	return &http.Server{
-		Handler: handler, ReadHeaderTimeout: greetingTimeout, IdleTimeout: time.Minute, WriteTimeout: 2 * time.Minute, MaxHeaderBytes: 32 << 10,
-		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return context.WithValue(ctx, connKey{}, conn)
-		},
-	}
-}
+type callerKey struct{}
 
 func (s *server) routes() http.Handler {
 	private := s.metricsRoutes()
@@ -53,7 +43,7 @@ func (s *server) protect(next http.Handler) http.Handler {
 			http.Error(w, "ask for this page by a loopback address, such as 127.0.0.1", http.StatusForbidden)
 			return
 		}
-		switch err := r.Context().Value(connKey{}).(*greetedConn).authenticate(r.Context(), s.Auth, r.Header.Get("Authorization")); {
+		switch err := r.Context().Value(callerKey{}).(*caller).authenticate(r.Context(), r.Header.Get("Authorization")); {
 		case err == nil:
 			next.ServeHTTP(w, r)
 		case errors.Is(err, authn.ErrUnavailable):

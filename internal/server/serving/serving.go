@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/net/netutil"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -59,7 +58,7 @@ type server struct {
 func Run(ctx context.Context, config Config) {
 	s := &server{Config: config}
 	g := grpc.NewServer(append(xdsserver.ServerOptions(),
-		grpc.Creds(handshaken{insecure.NewCredentials()}),
+		grpc.Creds(handshaken{insecure.NewCredentials(), s.Auth}),
 		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
 			if err := s.admit(ctx, info.FullMethod); err != nil {
 				return nil, err
@@ -80,16 +79,18 @@ func Run(ctx context.Context, config Config) {
 	health := s.followReadiness(ctx, &running)
 	healthv1.RegisterHealthServer(g, health)
 
-	toGRPC, toHTTP := newQueue(s.Listener.Addr()), newQueue(s.Listener.Addr())
-	listener := netutil.LimitListener(s.Listener, s.MaxConnections)
-	running.Go(func() { s.split(context.WithoutCancel(ctx), listener, toGRPC, toHTTP) })
+	toGRPC, toHTTP := s.split()
 	running.Go(func() { _ = g.Serve(toGRPC) })
 	// xDS streams never end by themselves, so there is nothing to wait for.
 	defer g.Stop()
-	defer listener.Close()
 	for l, handler := range map[net.Listener]http.Handler{toHTTP: s.routes(), s.ProbeListener: s.probeRoutes(), s.MetricsListener: s.metricsRoutes()} {
 		if l != nil {
-			h := newHTTPServer(handler)
+			h := &http.Server{Handler: handler, ReadHeaderTimeout: greetingTimeout, IdleTimeout: time.Minute, WriteTimeout: 2 * time.Minute, MaxHeaderBytes: 32 << 10}
+			if l == toHTTP {
+				h.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+					return context.WithValue(ctx, callerKey{}, newCaller(conn, s.Auth))
+				}
+			}
 			defer h.Close()
 			running.Go(func() { _ = h.Serve(l) })
 		}
@@ -107,7 +108,7 @@ func (s *server) admit(ctx context.Context, method string) error {
 		return nil
 	}
 	p, _ := peer.FromContext(ctx)
-	switch err := p.AuthInfo.(*greetedConn).authenticate(ctx, s.Auth, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")); {
+	switch err := p.AuthInfo.(*caller).authenticate(ctx, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")); {
 	case err == nil:
 		return nil
 	case errors.Is(err, authn.ErrUnavailable):
