@@ -5,11 +5,13 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/clientlb"
@@ -54,39 +56,46 @@ func TestRequestsShareAHandshakeThatIsUnderWay(t *testing.T) {
 	})
 }
 
-// droppedConn stops sending once its generation is past, as if a NAT had forgotten it.
+// droppedConn stops sending once it is dead, as if a NAT had forgotten it.
 type droppedConn struct {
 	net.Conn
-	born int64
-	now  *atomic.Int64
+	dead func() bool
 }
 
 func (c droppedConn) Write(p []byte) (int, error) {
-	if c.born != c.now.Load() {
+	if c.dead() {
 		return len(p), nil
 	}
 	return c.Conn.Write(p)
 }
 
+// forgettable returns a config, and what kills the connections that it has made so far.
+func forgettable(config *rest.Config) (_ *rest.Config, forget func()) {
+	var generation atomic.Int64
+	return wrapConns(config, func(conn net.Conn) net.Conn {
+		born := generation.Load()
+		return droppedConn{conn, func() bool { return born != generation.Load() }}
+	}), func() { generation.Add(1) }
+}
+
 func TestAClientRecoversWhenAllItsConnectionsDie(t *testing.T) {
 	simulate(t, func(t *testing.T) {
-		var generation atomic.Int64
 		options := clientlb.Options{Affinity: clientlb.AffinityNone}
 		var fakes []*fake
 		for range 3 {
 			f := newFake(t, "127.0.0.1")
 			fakes, options.Servers = append(fakes, f), append(options.Servers, f.URL)
 		}
-		config := wrapConns(configFor(fakes[0].URL), func(conn net.Conn) net.Conn { return droppedConn{conn, generation.Load(), &generation} })
+		config, forget := forgettable(configFor(fakes[0].URL))
 		get := open(t, config, options).get
 		for range 100 {
 			if err := get(t.Context()); err != nil {
 				t.Fatal(err)
 			}
 		}
-		generation.Add(1)
+		forget()
 		// This is the limit in docs/guarantees.md. client-go alone would take 45 s.
-		ctx, cancel := context.WithTimeout(t.Context(), 13*time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
 		defer cancel()
 		if err := get(ctx); err != nil {
 			t.Error(err)
@@ -105,7 +114,7 @@ func (c closingConn) Close() error {
 	return c.Conn.Close()
 }
 
-func TestNewConnectionsToBusyServersAreKept(t *testing.T) {
+func TestNoConnectionIsClosedWhileAllServersAreBusy(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		var closed, givenUp atomic.Int64
 		var options clientlb.Options
@@ -135,7 +144,7 @@ func TestNewConnectionsToBusyServersAreKept(t *testing.T) {
 		defer reading.Wait()
 		defer cancel()
 		reading.Go(func() { _ = r.get(ctx) })
-		eventually(t, "the ping and its witnesses have run out", func() bool { return givenUp.Load() >= 3 })
+		eventually(t, "a ping of each has run out", func() bool { return givenUp.Load() >= 3 })
 		if n := closed.Load() - before; n != 0 {
 			t.Errorf("%d connections were closed", n)
 		}
@@ -160,4 +169,90 @@ func (r *rig) get(ctx context.Context) error {
 		resp.Body.Close()
 	}
 	return err
+}
+
+// Two clients of one balancer may have a connection each.
+func TestTrafficOnOneConnectionDoesNotHideTheDeathOfAnother(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.every(100*time.Millisecond, func() { _ = r.get(t.Context()) })
+		config, forget := forgettable(r.lb.Config())
+		watcher := &rig{t: t, host: r.host}
+		watcher.client, _ = rest.HTTPClientFor(config)
+		watcher.client.Timeout = 15 * time.Second
+		r.a.set(func(w http.ResponseWriter, req *http.Request) {
+			if !req.URL.Query().Has("watch") {
+				return
+			}
+			from(then(event("ADDED", "6"), func(w http.ResponseWriter, req *http.Request) {
+				time.Sleep(time.Second)
+				forget()
+				hang(w, req)
+			}), reply(200, event("ADDED", "7")))(w, req)
+		})
+		watcher.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
+		if lines := r.logged("Failing over"); len(lines) > 0 {
+			t.Errorf("the server was blamed: %q", lines)
+		}
+	})
+}
+
+func TestAQuietWatchLeavesAConnectionThatPingsNoLongerTake(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.client.Timeout = 20 * time.Second
+		r.a.set(from(then(event("ADDED", "6"), hang), reply(200, event("ADDED", "7"))))
+		// Go's server sends a GOAWAY for this header, as an apiserver does under --goaway-chance.
+		r.a.setReady(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Connection", "close")
+			r.a.setReady(reply(200, "ok"))
+		})
+		r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
+		expectSeen(t, r.b)
+	})
+}
+
+func TestRequestsShareAConnectionFromItsFirstPacket(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		var dials atomic.Int64
+		f, config := newFake(t, "127.0.0.1"), configFor("https://127.0.0.1:1")
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			dials.Add(1)
+			time.Sleep(30 * time.Millisecond)
+			return dial(ctx, network, address)
+		}
+		r := open(t, config, clientlb.Options{Servers: []string{f.URL}})
+		var reads sync.WaitGroup
+		for range 20 {
+			reads.Go(func() { r.expect(podPath, object("1")) })
+		}
+		if reads.Wait(); dials.Load() != 1 {
+			t.Errorf("%d dials", dials.Load())
+		}
+	})
+}
+
+func TestALostSYNIsNotHeldAgainstAServer(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		config := r.lb.Config()
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			if address == r.a.address() {
+				time.Sleep(1100 * time.Millisecond)
+			}
+			return dial(ctx, network, address)
+		}
+		r.client, _ = rest.HTTPClientFor(config)
+		if _, err := r.do(http.MethodPost, podsPath, nil); err != nil {
+			t.Error(err)
+		}
+		if time.Sleep(time.Second); len(r.logged("unreachable")) > 0 || slices.ContainsFunc(r.lb.Status().Servers, func(s clientlb.ServerStatus) bool { return s.Health == clientlb.Dead }) {
+			t.Errorf("got %+v", r.lb.Status())
+		}
+	})
+}
+
+// every calls f in the background until the test ends.
+func (r *rig) every(period time.Duration, f func()) {
+	go wait.Until(f, period, r.t.Context().Done())
 }

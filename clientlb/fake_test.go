@@ -5,12 +5,15 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/go-logr/logr/funcr"
@@ -98,6 +101,12 @@ func (f *fake) seen() []string {
 	return requests
 }
 
+func (f *fake) pinged() int {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.pings
+}
+
 func object(version string) string { return `{"metadata":{"resourceVersion":"` + version + `"}}` }
 
 func reply(status int, body string) http.HandlerFunc {
@@ -130,6 +139,8 @@ type rig struct {
 	client  *http.Client
 	host    string
 	a, b, c *fake
+	// refuse is an address that takes no new connection. The servers' port stays open.
+	refuse atomic.Pointer[string]
 
 	mu   sync.Mutex
 	logs []string
@@ -156,6 +167,14 @@ func open(t *testing.T, config *rest.Config, options clientlb.Options) *rig {
 		defer r.mu.Unlock()
 		r.logs = append(r.logs, line)
 	}, funcr.Options{})
+	if next := config.Dial; config.Transport == nil {
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			if refused := r.refuse.Load(); refused != nil && *refused == address {
+				address = "127.0.0.1:1"
+			}
+			return next(ctx, network, address)
+		}
+	}
 	var err error
 	if r.lb, err = clientlb.New(t.Context(), config, options); err != nil {
 		t.Fatal(err)
@@ -169,6 +188,8 @@ func open(t *testing.T, config *rest.Config, options clientlb.Options) *rig {
 }
 
 func (r *rig) logged(text string) (lines []string) {
+	// The log is written in the background.
+	synctest.Wait()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.DeleteFunc(slices.Clone(r.logs), func(line string) bool { return !strings.Contains(line, text) })

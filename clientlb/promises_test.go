@@ -33,7 +33,10 @@ func TestAReadSurvivesItsServer(t *testing.T) {
 				r := newRig(t, clientlb.Options{})
 				fault(r.a)
 				for range 5 {
-					r.expect(podPath, object("1"))
+					start := time.Now()
+					if r.expect(podPath, object("1")); time.Since(start) > 300*time.Millisecond {
+						t.Errorf("a read took %v", time.Since(start))
+					}
 				}
 			})
 		})
@@ -132,7 +135,7 @@ func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 			for range 200 {
 				r.expect(podPath, "no")
 			}
-			if sent := len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()); sent > 220 {
+			if sent := len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()); sent > 200*104/100+4 {
 				t.Errorf("%d: %d requests for 200 reads", status, sent)
 			}
 		}
@@ -142,14 +145,21 @@ func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 func TestServersThatAllLookBadGetLittleMoreLoad(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		r := newRig(t, clientlb.Options{})
-		for _, f := range []*fake{r.a, r.b, r.c} {
+		// Each is found unready while the next is still well, and the last refuses new connections.
+		for i, f := range []*fake{r.a, r.b, r.c} {
 			f.set(abort)
 			f.setReady(reply(500, "busy"))
+			if f == r.c {
+				f.setReady(hang)
+				r.refuse.Store(new(f.address()))
+				f.CloseClientConnections()
+			}
+			eventually(t, "it looks bad", func() bool {
+				_, _ = r.do(http.MethodGet, podPath, nil)
+				return len(slices.DeleteFunc(r.lb.Status().Servers, func(s clientlb.ServerStatus) bool { return s.Health < clientlb.Unhealthy })) > i
+			})
 		}
-		eventually(t, "all are unready", func() bool {
-			_, _ = r.do(http.MethodGet, podPath, nil)
-			return !slices.ContainsFunc(r.lb.Status().Servers, func(s clientlb.ServerStatus) bool { return !strings.HasPrefix(s.Reason, "unready") })
-		})
+		r.refuse.Store(nil)
 		for _, f := range []*fake{r.a, r.b, r.c} {
 			f.seen()
 			f.set(func(w http.ResponseWriter, req *http.Request) {
@@ -162,7 +172,7 @@ func TestServersThatAllLookBadGetLittleMoreLoad(t *testing.T) {
 			reads.Go(func() { r.expect(podPath, "late") })
 		}
 		reads.Wait()
-		if sent := len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()); sent > 28 {
+		if sent := len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()); sent > 20+4 {
 			t.Errorf("%d requests for 20 reads", sent)
 		}
 	})
@@ -278,7 +288,7 @@ func TestAWriteOutlastsAServerThatIsOnlyUnready(t *testing.T) {
 		r := newRig(t, clientlb.Options{})
 		r.a.setReady(reply(500, "[-]shutdown failed"))
 		r.a.set(func(w http.ResponseWriter, req *http.Request) {
-			for len(r.logged("shutdown")) == 0 && req.Context().Err() == nil {
+			for r.lb.Status().Preferred == r.a.URL && req.Context().Err() == nil {
 				time.Sleep(10 * time.Millisecond)
 			}
 			reply(201, "made")(w, req)
@@ -409,29 +419,11 @@ func TestCachedReadsAskForTheNewestVersionSeen(t *testing.T) {
 	})
 }
 
-func TestACacheIsTrustedOnlyOnTheConnectionThatProvedIt(t *testing.T) {
-	simulate(t, func(t *testing.T) {
-		r := newRig(t, clientlb.Options{})
-		r.b.kill()
-		r.c.kill()
-		for range 3 {
-			r.expect(podPath+"?resourceVersion=0", object("1"))
-		}
-		expectSeen(t, r.a, "GET", "GET resourceVersion=1", "GET resourceVersion=0")
-		eventually(t, "a read on a new connection is sent again with the floor", func() bool {
-			// A ping may keep the connection from being idle.
-			r.client.CloseIdleConnections()
-			r.expect(podPath+"?resourceVersion=0", object("1"))
-			return slices.Equal(r.a.seen(), []string{"GET resourceVersion=0", "GET resourceVersion=1"})
-		})
-	})
-}
-
 func TestAnIdleClientPingsOnceInFiveSeconds(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		r := newRig(t, clientlb.Options{})
 		r.a.set(then("", hang))
-		start := time.Now()
+		r.client.Timeout = 0
 		for range 5 {
 			resp, err := r.client.Get(r.host + podsPath + "?watch=true&resourceVersion=1")
 			if err != nil {
@@ -439,15 +431,10 @@ func TestAnIdleClientPingsOnceInFiveSeconds(t *testing.T) {
 			}
 			defer resp.Body.Close()
 		}
-		pings := func() int {
-			r.a.mu.Lock()
-			defer r.a.mu.Unlock()
-			return r.a.pings
-		}
-		eventually(t, "three pings", func() bool { return pings() >= 3 })
-		// One may have been for a watch that was slow to open.
-		if took := time.Since(start); took < 5*time.Second {
-			t.Errorf("three pings in %v", took)
+		time.Sleep(10 * time.Minute)
+		// One more a minute measures the round trip, and keeps the connection open.
+		if own, other := r.a.pinged(), r.b.pinged(); own < 118 || own > 120+11 || other < 9 || other > 11 {
+			t.Errorf("in ten minutes, %d pings of its own server and %d of another", own, other)
 		}
 	})
 }

@@ -15,7 +15,7 @@ func (d *Detector) observe(s *Server, ran time.Duration) {
 		s.messages, s.credit, s.unchecked = s.Traffic.Messages, min(s.credit+fresh, strikes*perPing), s.unchecked+fresh
 		s.probes[Live].gap = 0
 	}
-	s.hear(s.Traffic.Heard)
+	d.hear(s, s.Traffic.Heard)
 	for q := range s.probes {
 		if p := &s.probes[q]; p.since != 0 {
 			p.waited += ran
@@ -24,14 +24,33 @@ func (d *Detector) observe(s *Server, ran time.Duration) {
 }
 
 // hear ends any doubt that the server is alive. The wait for a ping that is still open starts again.
-func (s *Server) hear(at Time) {
-	if live := &s.probes[Live]; at > s.heard {
-		if s.heard, s.missed = at, false; at >= live.since {
-			if live.doubt = (doubt{}); live.open {
-				live.since = at
-			}
+func (d *Detector) hear(s *Server, at Time) {
+	live := &s.probes[Live]
+	if at <= s.heard {
+		return
+	}
+	if s.heard, s.missed = at, false; live.since == 0 || at < live.since {
+		return
+	}
+	if s.verdict.State < Suspect {
+		d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(live.since)-s.RTT(), confirm))
+	}
+	if live.doubt = (doubt{}); live.open {
+		live.since = at
+	}
+}
+
+// stallBegan returns since when two servers have been silent together, or else the given start of one's silence.
+// The cause may be a pause of this process or of all the servers, so the others get as long again to follow the first out of it.
+func (d *Detector) stallBegan(own Time) Time {
+	silences := []Time{own}
+	for _, s := range d.servers {
+		if since := s.probes[Live].since; since != 0 && s.verdict.State < Suspect {
+			silences = append(silences, since)
 		}
 	}
+	slices.Sort(silences)
+	return silences[1]
 }
 
 func (d *Detector) apply(e Event) {
@@ -78,20 +97,19 @@ func (d *Detector) apply(e Event) {
 
 func (d *Detector) pinged(s *Server, e Event) {
 	p := &s.probes[e.Question]
-	p.open = false
+	wasFailing := p.failing != 0
+	if p.open = false; e.Fault.Answered() {
+		d.hear(s, d.now)
+	}
 	if e.Fault == None || e.Question != Ready && e.Fault.Answered() {
 		if e.Question == Live {
-			d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(p)-s.RTT(), confirm))
 			// One stall must not make a server seem far away.
 			s.rtt.Add(min(d.now-p.sent, s.timeout()))
 		}
-		if p.failing != 0 || p.sent-p.to > 2*retry+s.RTT() {
+		if wasFailing || p.sent-p.to > 2*retry+s.RTT() {
 			p.from = d.now
 		}
 		p.to, p.doubt = p.sent, doubt{}
-	}
-	if e.Fault.Answered() {
-		s.hear(d.now)
 	}
 	switch {
 	case e.Fault == Silent && p.failing == 0:
@@ -105,24 +123,14 @@ func (d *Detector) pinged(s *Server, e Event) {
 	}
 }
 
-// stallBegan returns since when two servers have been unanswered together, or else when the given ping was sent.
-// That shows a pause of this process or of all the servers, so the others get as long again to follow the first out of it.
-func (d *Detector) stallBegan(answered *probe) Time {
-	waits := []Time{answered.sent, answered.sent}
-	for _, s := range d.servers {
-		if since := s.probes[Live].since; since != 0 && s.verdict.State < Suspect {
-			waits = append(waits, since)
-		}
-	}
-	slices.Sort(waits)
-	return waits[1]
-}
-
 // fault takes a definite no. One that all servers may share must still be compared with another's answer.
 func (d *Detector) fault(s *Server, e Event) {
 	ready := &s.probes[Ready]
 	ready.since, ready.failing = cmp.Or(ready.since, d.now), cmp.Or(ready.failing, d.now)
-	ready.fault, ready.detail = e.Fault, e.Detail
+	if ready.fault, ready.detail = e.Fault, e.Detail; e.Kind != Pinged && s.verdict.State != Down {
+		// It is as good as a ping's answer.
+		ready.sent = d.now
+	}
 	if !e.Fault.Answered() {
 		s.probes[Live].doubt = doubt{}
 	}

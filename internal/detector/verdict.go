@@ -26,7 +26,8 @@ func (d *Detector) judge(s *Server) {
 			d.fall(s, Verdict{Down, Unready, ready.detail})
 		}
 	case ready.failing != 0 && (ready.fault == None || ready.fault == NoStorage) && (s.verdict.State < Down || s.verdict.Fault < NoStorage):
-		if lasted, _ := d.compare(s, Ready); lasted >= confirm {
+		// No answer may mean a dead connection, unless a Live ping has passed meanwhile.
+		if lasted, _ := d.compare(s, Ready); lasted >= confirm && (ready.fault == NoStorage || live.to >= ready.since) {
 			d.fall(s, Verdict{Down, NoStorage, cmp.Or(ready.detail, "/readyz is not answered")})
 		}
 	}

@@ -58,6 +58,9 @@ func (s *standing) choose(best balancer.Health) Action {
 		return FailWrites
 	case s.health >= balancer.Unhealthy, s.verdict.Fault == detector.Slow, pushed == balancer.Degraded:
 		return MoveReads
+	case s.verdict.Fault > detector.Slow && pushed <= best && !s.withdrawn:
+		// It is recovering, and what has not left may stay.
+		return Keep
 	default:
 		return Leave
 	}

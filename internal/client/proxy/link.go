@@ -96,7 +96,7 @@ func (l *link) cancelLocked() {
 func (l *link) Reconsider(action pool.Action) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	spread, timeout := leaveSpread, lullTimeout
+	delay, timeout := rand.N(leaveSpread), lullTimeout //nolint:gosec // Spreads load; guards nothing.
 	switch {
 	case l.abort != nil && action >= pool.MoveReads:
 		l.abort()
@@ -104,11 +104,11 @@ func (l *link) Reconsider(action pool.Action) {
 	case l.abort != nil || l.closed:
 		return
 	case action >= pool.MoveReads:
-		// A server that is dead sends nothing, so this is at once unless it is still answering.
-		spread, timeout = 0, lull
+		// Closing cannot be taken back, so a server that answers just after the verdict keeps its connections.
+		delay, timeout = lull, lull
 	case action == pool.Leave:
 	case l.proxy.Rebalance > 0 && l.proxy.Pool.Pick(pool.Choice{Stream: l.stream}) != l.server:
-		spread = l.proxy.Rebalance
+		delay = rand.N(l.proxy.Rebalance) //nolint:gosec // As above.
 	default:
 		l.cancelLocked()
 		return
@@ -117,7 +117,6 @@ func (l *link) Reconsider(action pool.Action) {
 		return
 	}
 	l.cancelLocked()
-	delay := rand.N(spread + 1) //nolint:gosec // Spreads load; guards nothing.
 	deadline := time.Now().Add(delay + timeout)
 	var timer *time.Timer
 	timer = time.AfterFunc(delay, func() {

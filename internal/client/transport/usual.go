@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// A request is overdue after the server's round trip, and overdueFactor times
-	// the usual work for its kind. The latter is never less than minOverdue.
+	// A request is overdue after two round trips, in which TCP mends most losses, and
+	// overdueFactor times the usual work for its kind. The latter is never less than minOverdue.
 	overdueFactor = 3
 	minOverdue    = 100 * time.Millisecond
 	// firstOverdue applies to a kind that has not been seen.
@@ -51,14 +51,14 @@ func (u *usualTimes) overdue(k kind, rtt time.Duration) (after time.Duration, kn
 	defer u.mu.Unlock()
 	found, known := u.times.Get(k)
 	if !known {
-		return rtt + firstOverdue, false
+		return 2*rtt + firstOverdue, false
 	}
 	usual := found.(*detector.Median).Value()
 	if k.class == classGet && usual > minOverdue && rtt != 0 && time.Since(u.compared) > compareEvery {
 		u.compared = time.Now()
-		return rtt + minOverdue/2, true
+		return 2*rtt + minOverdue/2, true
 	}
-	return rtt + max(overdueFactor*usual, minOverdue), true
+	return 2*rtt + max(overdueFactor*usual, minOverdue), true
 }
 
 // observe adds a time. It forgets the past when a hedge has shown that it need not be so.
