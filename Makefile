@@ -13,7 +13,7 @@ ifeq ($(shell command -v go),)
 $(error Go is not on PATH: install Go 1.26 or later)
 endif
 
-.PHONY: build demo test bench lint generate check-generated
+.PHONY: build demo test simulate bench lint generate check-generated
 
 build: ## Build bin/xds-server and bin/apilb.
 	go build -o "$(BIN)/" ./cmd/...
@@ -26,6 +26,9 @@ demo: ## Show a plain and a balanced client side by side while their apiserver f
 test: ## Run the unit and end-to-end tests.
 	go test -race ./...
 	go test -C e2e -race -count=1 -timeout 30m -v . $(TESTFLAGS)
+
+simulate: ## Run the simulated networks at length, and print the figures.
+	GOMAXPROCS=1 GOGC=400 go test ./internal/simulation -count=1 -timeout 2h -v -hours 100 -trials 100 $(TESTFLAGS)
 
 bench: ## Compare apilb with its peers. ONLY=hang,kill runs some; ONLY=list names them all.
 	@go build -C e2e -o "$(BIN)/bench" ./cmd/bench

@@ -68,6 +68,22 @@ func Partition(t T, a, b string) (heal func()) {
 	return drop(t, "ip saddr "+a+" ip daddr "+b, "ip saddr "+b+" ip daddr "+a)
 }
 
+// LosePackets drops a share of the packets to and from an address, at random.
+func LosePackets(t T, ip string, perThousand int) (heal func()) {
+	chance := fmt.Sprint(" numgen random mod 1000 < ", perThousand)
+	return drop(t, "ip daddr "+ip+chance, "ip saddr "+ip+chance)
+}
+
+// StallEtcd stops etcd for each of the times in turn, so that all the apiservers stall together.
+func (c *Cluster) StallEtcd(t T, gap time.Duration, stalls ...time.Duration) {
+	for _, lasts := range stalls {
+		resume := c.Etcd.Members[0].Hang()
+		time.Sleep(lasts)
+		resume()
+		Sleep(t, gap)
+	}
+}
+
 // RequireNFTables skips or fails a test that could not drop packets.
 func RequireNFTables(t T) string {
 	t.Helper()

@@ -68,6 +68,8 @@ type Record struct {
 	Floor  int64
 	Ops    []Op
 	Events []Event
+	// Watches holds when the informer opened each.
+	Watches []time.Time
 }
 
 // Client is one running client.

@@ -23,6 +23,9 @@ func (c *Client) inform(ctx context.Context) {
 		},
 		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
 			o.FieldSelector = selector
+			c.mu.Lock()
+			c.record.Watches = append(c.record.Watches, time.Now())
+			c.mu.Unlock()
 			return c.configMaps.Watch(ctx, o)
 		},
 	}

@@ -66,6 +66,8 @@ type Summary struct {
 	Twice, Lost int
 	// Backwards counts reads behind an earlier one, or behind the client's start.
 	Backwards int
+	// CutShort counts the requests that failed before their own timeout, and CutWatches the watches opened after the first.
+	CutShort, CutWatches int
 	// Relists counts lists after the first. Missed and Repeated count events.
 	Relists, Missed, Repeated int
 	Slowest, P90              time.Duration
@@ -97,6 +99,8 @@ func (h History) Between(group string, from, to time.Time) Summary {
 			}
 			if s.FirstError = cmp.Or(s.FirstError, op.Err); op.Err == "" {
 				s.Served[op.Server]++
+			} else if op.End.Sub(op.Start) < Timeout {
+				s.CutShort++
 			}
 			if op.Token != "" {
 				if op.Err == "" {
@@ -115,6 +119,11 @@ func (h History) Between(group string, from, to time.Time) Summary {
 				s.FailedReads++
 			} else if op.Stamp < newest[earlier] {
 				s.Backwards++
+			}
+		}
+		for i, at := range record.Watches {
+			if i > 0 && at.After(from) && at.Before(to) {
+				s.CutWatches++
 			}
 		}
 		s.judgeEvents(record.Events, from, to)

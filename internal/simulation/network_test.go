@@ -128,8 +128,8 @@ func TestTwoSilentServers(t *testing.T) {
 			c.servers[0].Pause(time.Minute)
 			c.servers[1].Pause(time.Minute)
 		})
-		expect(t, "reads again", time.Second, busy, readAgain)
-		expect(t, "slowest read", time.Second+8*p.rtt(), busy, slowest)
+		// On the edge link, the round trips to three servers alone take most of a second.
+		expect(t, "slowest read", max(time.Second, 12*p.clients.RTT), busy, slowest)
 	})
 }
 

@@ -80,27 +80,45 @@ func spread(b *bench) {
 }
 
 // allPause stops all the apiservers at once, as a host that they share does when it is busy.
+// A fleet of plain clients goes through the same first, since together the two would slow each other.
 func allPause(b *bench) {
 	c := cluster.StartUnlinked(b, 3)
+	mix, slowestReads := traffic.Mix{ReadEvery: 2 * time.Second}, map[string]float64{}
+	measure := func(group string, run *traffic.Run, moves moves) {
+		var reads []time.Duration
+		for range 5 {
+			from := time.Now()
+			var resumes []func()
+			for _, s := range c.Servers {
+				resumes = append(resumes, s.Hang())
+			}
+			moves.watch(b, time.Second)
+			for _, resume := range resumes {
+				resume()
+			}
+			moves.watch(b, 6*time.Second)
+			reads = append(reads, run.Peek().Between(group, from, time.Now()).Slowest)
+		}
+		run.Finish().Keeps(b, group)
+		slowestReads[group] = median(reads).Seconds()
+	}
 	run := traffic.StartEvery(b, c, 2*time.Second)
-	clients := fleet(b, c, c.XDS(b), run, 300, traffic.Mix{ReadEvery: 2 * time.Second})
+	for n := range 300 {
+		run.Add(plain, c.Config(c.Servers[n%3].Address), mix)
+		cluster.Sleep(b, 25*time.Millisecond)
+	}
 	run.Await()
-	// By then the weights have settled, and no client is still wary from its start.
-	cluster.Sleep(b, 40*time.Second)
-	moves, from := newMoves(clients), time.Now()
-	var resumes []func()
-	for _, s := range c.Servers {
-		resumes = append(resumes, s.Hang())
-	}
-	moves.watch(b, time.Second)
-	for _, resume := range resumes {
-		resume()
-	}
-	moves.watch(b, 10*time.Second)
-	h := run.Finish()
+	measure(plain, run, moves{})
+
+	run = traffic.StartEvery(b, c, 2*time.Second)
+	clients := fleet(b, c, c.XDS(b), run, 300, mix)
+	run.Await()
+	// By then the weights have settled, and each client has a connection to each server.
+	cluster.Sleep(b, time.Minute)
+	moves := newMoves(clients)
+	measure(balanced, run, moves)
+	b.add(slowestRead, slowestReads, limits{balanced: slowestReads[plain] + 0.3})
 	b.note("clients that changed server, %", moves.percent())
-	b.note(slowestRead, slowest(h.Between(balanced, from, h.End)))
-	h.Keeps(b, balanced)
 }
 
 // moves notes which clients have preferred another server than at the start, however briefly.

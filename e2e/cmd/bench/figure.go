@@ -64,7 +64,6 @@ func load(t cluster.T, path string) []figure {
 // row is a figure's worst values over all runs.
 type row struct {
 	figure
-	runs   int
 	misses []string
 }
 
@@ -77,7 +76,6 @@ func worst(figures []figure) []*row {
 			rows[i].Values = maps.Clone(f.Values)
 		}
 		r := rows[i]
-		r.runs++
 		for _, contender := range slices.Sorted(maps.Keys(f.Values)) {
 			value := f.Values[contender]
 			r.Values[contender] = max(r.Values[contender], value)
@@ -96,27 +94,52 @@ func number(value float64) string {
 	return strconv.FormatFloat(value, 'g', 3, 64)
 }
 
-// printFigures prints Markdown, with a new table wherever the contenders change.
+// headlines are the rows of the summary, in its own words. The README repeats them.
+var headlines = []struct{ scenario, name, label string }{
+	{"hang", readsFailed, "One hangs for a minute: failed reads, of 1,800"},
+	{"hang", slowestRead, "The same: slowest read, s"},
+	{"hang", informerAge, "The same: stalest informer, s"},
+	{"lose-etcd", slowestRead, "One loses etcd: slowest read, s"},
+	{"slow-etcd", readP90, "One's etcd is slow: read p90, s"},
+	{"time-travel", wentBackwards, "One's cache lags: reads that went back in time"},
+	{"etcd-stall", writesFailed, "etcd stalls for all: failed writes, of 264"},
+}
+
+// printFigures prints Markdown: the summary, and then the other rows. Targets that were missed go to stderr.
 func printFigures(figures []figure) {
-	var columns []string
-	for _, r := range worst(figures) {
-		next := slices.SortedFunc(maps.Keys(r.Values), func(a, b string) int {
-			return slices.Index(contenderOrder, a) - slices.Index(contenderOrder, b)
-		})
-		if !slices.Equal(next, columns) {
-			columns = next
-			fmt.Printf("\n| Scenario | Figure | %s | Targets |\n|---|---|%s---|\n", strings.Join(columns, " | "), strings.Repeat("--:|", len(columns)))
+	rows := worst(figures)
+	for _, r := range rows {
+		for _, miss := range r.misses {
+			fmt.Fprintf(os.Stderr, "missed: %s, %s: %s\n", r.Scenario, r.Name, miss)
 		}
-		cells := []string{r.Scenario, r.Name}
-		for _, contender := range columns {
-			cells = append(cells, number(r.Values[contender]))
-		}
-		verdict := ""
-		if len(r.misses) > 0 {
-			verdict = "**missed**: " + strings.Join(r.misses, "; ")
-		} else if len(r.Limits) > 0 {
-			verdict = fmt.Sprintf("met in %d of %d", r.runs, r.runs)
-		}
-		fmt.Printf("| %s | %s |\n", strings.Join(cells, " | "), verdict)
 	}
+	var t table
+	for _, h := range headlines {
+		if i := slices.IndexFunc(rows, func(r *row) bool { return r.Scenario == h.scenario && r.Name == h.name }); i >= 0 {
+			// It is there only to show that a scenario bites.
+			delete(rows[i].Values, naive)
+			t.print([]string{"Three apiservers"}, []string{h.label}, rows[i].Values)
+			rows = slices.Delete(rows, i, i+1)
+		}
+	}
+	for _, r := range rows {
+		t.print([]string{"Scenario", "Figure"}, []string{r.Scenario, r.Name}, r.Values)
+	}
+}
+
+// table prints rows, and starts again wherever the columns change.
+type table struct{ columns []string }
+
+func (t *table) print(headings, cells []string, values map[string]float64) {
+	contenders := slices.SortedFunc(maps.Keys(values), func(a, b string) int {
+		return slices.Index(contenderOrder, a) - slices.Index(contenderOrder, b)
+	})
+	if next := slices.Concat(headings, contenders); !slices.Equal(next, t.columns) {
+		t.columns = next
+		fmt.Printf("\n| %s |\n|%s%s\n", strings.Join(next, " | "), strings.Repeat("---|", len(headings)), strings.Repeat("--:|", len(contenders)))
+	}
+	for _, contender := range contenders {
+		cells = append(cells, number(values[contender]))
+	}
+	fmt.Printf("| %s |\n", strings.Join(cells, " | "))
 }

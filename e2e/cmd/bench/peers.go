@@ -1,18 +1,25 @@
 package main
 
 import (
+	"context"
+	"net"
 	"slices"
+	"sync"
 	"time"
+
+	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/traffic"
 )
 
 const (
-	readsFailed  = "failed reads"
-	writesFailed = "failed writes"
-	slowestRead  = "slowest read, s"
-	informerAge  = "informer age, s"
+	readsFailed   = "failed reads"
+	writesFailed  = "failed writes"
+	slowestRead   = "slowest read, s"
+	informerAge   = "informer age, s"
+	readP90       = "read p90, s"
+	wentBackwards = "reads that went backwards"
 )
 
 func peerScenarios() []scenario {
@@ -28,8 +35,10 @@ func peerScenarios() []scenario {
 		add("slow-etcd", slowEtcd)
 		add("time-travel", timeTravel)
 		add("rolling-restart", rollingRestart)
+		add("etcd-stall", etcdStall)
 	}
-	return all
+	far := lineUp{"peers", "", []string{plain, tuned, alone, balanced}, 15 * time.Second}
+	return append(all, scenario{"long-link", far.group, func(b *bench) { longLink(newField(b, far)) }})
 }
 
 func kill(f *field) {
@@ -65,8 +74,53 @@ func slowEtcd(f *field) {
 	calm := time.Now()
 	cluster.Sleep(f, 4*time.Second)
 	f.suffer(cluster.SlowEtcd, 12*time.Second)
-	f.score("read p90, s", f.values(func(s traffic.Summary) float64 { return s.P90.Seconds() }),
+	f.score(readP90, f.values(func(s traffic.Summary) float64 { return s.P90.Seconds() }),
 		limits{balanced: 2 * f.history.Between(balanced, calm, f.from).P90.Seconds()})
+	f.promises()
+}
+
+// etcdStall stops etcd four times. Nothing can be gained by moving, so plain client-go is the one to match.
+func etcdStall(f *field) {
+	f.start(6, traffic.Mix{ReadEvery: time.Second, WriteEvery: time.Second})
+	f.from = time.Now()
+	f.c.StallEtcd(f, 5*time.Second, slices.Repeat([]time.Duration{6 * time.Second}, 4)...)
+	f.to, f.history = time.Now(), f.run.Finish()
+	none := func() limits { return limits{balanced: 0, alone: 0, proxy: 0} }
+	f.score(writesFailed, f.values(failedWrites), none())
+	f.score("watches cut", f.values(func(s traffic.Summary) float64 { return float64(s.CutWatches) }), none())
+	f.promises()
+}
+
+// longLink puts 30 ms and 0.2% loss between the clients and all that they dial, and then hangs a server.
+func longLink(f *field) {
+	const rtt = 30 * time.Millisecond
+	links := map[string]*cluster.Link{}
+	var mu sync.Mutex
+	cluster.LosePackets(f, cluster.IP(6), 2)
+	for _, name := range f.names {
+		near := f.contender(name)
+		f.configs[name] = func(n int) *rest.Config {
+			config := near(n)
+			config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+				mu.Lock()
+				if links[address] == nil {
+					links[address] = cluster.NewLink(f, cluster.Address(cluster.IP(6)), address)
+					links[address].Delay(rtt)
+				}
+				link := links[address]
+				mu.Unlock()
+				// A link delays only what follows TCP's own handshake.
+				time.Sleep(rtt)
+				return (&net.Dialer{}).DialContext(ctx, network, link.Address)
+			}
+			return config
+		}
+	}
+	f.start(6, traffic.Steady)
+	f.suffer(cluster.Hang, f.silence)
+	f.count(readsFailed, failedReads, 0)
+	f.score(slowestRead, f.values(slowest), limits{balanced: (150*time.Millisecond + 4*rtt).Seconds()})
+	f.score(informerAge, f.values(age), limits{balanced: (700*time.Millisecond + 6*rtt).Seconds()})
 	f.promises()
 }
 
@@ -79,7 +133,7 @@ func timeTravel(f *field) {
 	cluster.Sleep(f, 3*time.Second)
 	f.suffer(cluster.Kill, 5*time.Second)
 	backwards := f.values(func(s traffic.Summary) float64 { return float64(s.Backwards) })
-	f.score("reads that went backwards", backwards, limits{balanced: 0, alone: 0})
+	f.score(wentBackwards, backwards, limits{balanced: 0, alone: 0})
 	f.keeps()
 	if backwards[naive] == 0 {
 		f.Errorf("the naive balancer never went backwards, so the scenario proves nothing")

@@ -37,7 +37,7 @@ func draw(t cluster.T, figures []figure, dir string) {
 }
 
 func drawAges(t cluster.T, rows []*row, path string) {
-	rows = slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.Name != informerAge || r.Values[balanced] == 0 })
+	rows = slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.Name != informerAge || r.Values[guide] == 0 })
 	p := newPlot("How stale an informer got when one of three apiservers failed (lower is better)", "", "seconds, on a log scale")
 	p.Y.Scale, p.Y.Min, p.Y.Max, p.X.Min, p.X.Max = plot.LogScale{}, 0.1, 100, -0.5, float64(len(rows))+0.5
 	p.Y.Tick.Marker = plot.ConstantTicks{{Value: 0.1, Label: "0.1"}, {Value: 1, Label: "1"}, {Value: 10, Label: "10"}, {Value: 100, Label: "100"}}

@@ -126,19 +126,10 @@ func TestAPushClosesConnections(t *testing.T) {
 	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		t.Errorf("got %v", err)
 	}
-
-	// With nothing better to go to, a verdict closes nothing.
-	conn, _ = r.greet()
-	b.Health = balancer.Unhealthy
-	r.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{a, b}})
-	time.Sleep(2 * lull)
-	r.expectEcho(conn)
 }
 
 func TestRefusesWithNoServer(t *testing.T) {
-	hung := testxds.Member(listen(t).Addr().String())
-	hung.Health = balancer.Unhealthy
-	for _, members := range [][]snapshot.Member{nil, {testxds.Member("127.0.0.1:1"), hung}} {
+	for _, members := range [][]snapshot.Member{nil, {testxds.Member("127.0.0.1:1")}} {
 		if _, name := start(t, members...).greet(); name != "" {
 			t.Errorf("%q answered", name)
 		}

@@ -1,0 +1,58 @@
+package readyz
+
+import (
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/apilb/apilb/internal/detector"
+)
+
+func TestWhatAnAnswerSays(t *testing.T) {
+	for _, test := range []struct {
+		status int
+		body   string
+		fault  detector.Fault
+		detail string
+	}{
+		{200, "ok", detector.None, ""},
+		{401, "", detector.None, ""},
+		{429, "", detector.None, ""},
+		{403, "", detector.Unready, "/readyz is forbidden, as on a server that is starting"},
+		{502, "<html>", detector.Unready, "/readyz answered 502"},
+		{500, "[+]etcd ok\n[-]shutdown failed: reason withheld\n", detector.Unready, "/readyz failed: shutdown"},
+		{500, "[-]etcd failed\n[-]informer-sync failed\n", detector.NoStorage, "/readyz failed: etcd, informer-sync"},
+		{500, "[-]etcd-override-0 failed\n", detector.NoStorage, "/readyz failed: etcd-override-0"},
+	} {
+		fault, detail := new(Reader).Fault(&http.Response{StatusCode: test.status, Body: io.NopCloser(strings.NewReader(test.body))})
+		if fault != test.fault || detail != test.detail {
+			t.Errorf("%d %q: got %s, %q", test.status, test.body, fault, detail)
+		}
+	}
+}
+
+func TestAClusterThatAlwaysForbidsIsNotStarting(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var r Reader
+		r.Parse(http.StatusForbidden, nil)
+		time.Sleep(startup)
+		if !r.Parse(http.StatusForbidden, nil).Ready {
+			t.Error("403 still counts")
+		}
+		if r.Parse(http.StatusOK, nil); r.Parse(http.StatusForbidden, nil).Ready {
+			t.Error("403 does not count after a 200")
+		}
+	})
+}
+
+func TestOnlyReadyWaitsForEtcd(t *testing.T) {
+	if got := Path(detector.Ready) + " " + Path(detector.Ready, "shutdown"); got != "/readyz /readyz?exclude=shutdown" {
+		t.Errorf("got %s", got)
+	}
+	if got := Path(detector.Live); !strings.HasPrefix(got, "/readyz?exclude=etcd&exclude=etcd-readiness&") {
+		t.Errorf("got %s", got)
+	}
+}

@@ -1,0 +1,70 @@
+package controlplane
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/xdsserver"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+func TestWhatIsPublishedAndWhatAnOperatorSees(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var failing sync.Map
+		check := health.Check{Name: "a check", Run: func(_ context.Context, address string) health.Result {
+			time.Sleep(time.Millisecond)
+			if _, fails := failing.Load(address); fails {
+				return health.Result{Failure: "refused", Certain: true}
+			}
+			return health.Result{}
+		}}
+		rules, err := policy.Parse("version: 1\nservers:\n  c:1: {drain: true}\n")
+		if err != nil {
+			t.Fatal(err)
+		}
+		found, published := make(chan []discovery.Member), make(chan snapshot.Snapshot, 1000)
+		c := &ControlPlane{XDS: xdsserver.New(1, logr.Discard())}
+		p := c.newPipeline(snapshot.APIServers, Backend{Checks: []health.Check{check}, Source: func(_ context.Context, update func([]discovery.Member)) {
+			for members := range found {
+				update(members)
+			}
+		}}, func() (policy.Policy, bool) { return rules, true })
+		p.onPublish = func(s snapshot.Snapshot) { published <- s }
+		go p.run(t.Context())
+		defer close(found)
+
+		var last snapshot.Snapshot
+		expect := func(when, want string) {
+			t.Helper()
+			for time.Sleep(3 * time.Second); len(published) > 0; {
+				last = <-published
+			}
+			var got string
+			for i, s := range c.describe(p) {
+				got += fmt.Sprintf("%s %s %s; ", s.GetName(), last.Members[i].Health, s.GetReason())
+			}
+			if got != want {
+				t.Errorf("%s: got %q, want %q", when, got, want)
+			}
+		}
+		found <- []discovery.Member{{Address: "c:1"}, {Address: "a:1"}, {Address: "b:1"}, {Address: "a:1"}}
+		expect("at first", "a:1 healthy ; b:1 healthy ; c:1 draining ; ")
+		found <- nil
+		failing.Store("a:1", true)
+		expect("with an empty list, and one down", "a:1 unhealthy refused; b:1 healthy ; c:1 draining ; ")
+		failing.Store("b:1", true)
+		failing.Store("c:1", true)
+		expect("with the rest down together", "a:1 unhealthy refused; b:1 healthy refused; c:1 draining refused; ")
+		failing.Delete("a:1")
+		expect("with one back", "a:1 healthy ; b:1 unhealthy refused; c:1 unhealthy refused; ")
+	})
+}
