@@ -256,3 +256,18 @@ func TestALostSYNIsNotHeldAgainstAServer(t *testing.T) {
 func (r *rig) every(period time.Duration, f func()) {
 	go wait.Until(f, period, r.t.Context().Done())
 }
+
+// A machine that has lost power is silent, until a router says that it cannot be reached.
+func TestAWriteEndsWhenItsServerIsSilentAndTakesNoNewConnection(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.expect(podPath, object("1"))
+		r.a.set(hang)
+		r.a.setReady(hang)
+		r.refuse.Store(new(r.a.address()))
+		r.client.Timeout = 10 * time.Second
+		if _, err := r.do(http.MethodPost, podsPath, nil); !clientlb.IsOutcomeUnknown(err) {
+			t.Errorf("got %v", err)
+		}
+	})
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -61,7 +62,7 @@ func (u *use) connect() error {
 	defer cancel()
 	err := u.conn.Connect(ctx)
 	if err != nil {
-		u.report(faultOf(err), err)
+		u.report(faultOf(err, true), err)
 	}
 	return err
 }
@@ -118,21 +119,18 @@ func (u *use) Reconsider(action pool.Action) {
 }
 
 // Pinger implements pool.User.
-func (u *use) Pinger(bool) pool.Pinger {
+func (u *use) Pinger() pool.Pinger {
 	return func(ctx context.Context, server *pool.Server, q detector.Question) (detector.Fault, string) {
+		var s *pb.StatusResponse
 		conn, err := u.cluster.Conn(server.Target().HostPort)
-		if err != nil {
-			return faultOf(err), err.Error()
+		if err == nil && q == detector.Redial {
+			s, err = conn.Redial(ctx, detector.Stalled/2)
+		} else if err == nil {
+			s, err = conn.Status(ctx)
 		}
-		if q == detector.Redial {
-			// It may be the tunnel that is dead, and a new one may take another apiserver.
-			conn.Drop()
-		}
-		switch s, err := conn.Status(ctx); {
-		case err != nil && (ctx.Err() != nil || q == detector.Redial):
-			return detector.Silent, ""
+		switch {
 		case err != nil:
-			return faultOf(err), err.Error()
+			return faultOf(err, false), err.Error()
 		case etcdmember.Unfit(s) != "":
 			return detector.Unready, etcdmember.Unfit(s)
 		}
@@ -140,9 +138,9 @@ func (u *use) Pinger(bool) pool.Pinger {
 	}
 }
 
-func faultOf(err error) detector.Fault {
+func faultOf(err error, unconnected bool) detector.Fault {
 	if errors.Is(err, etcdmember.ErrOtherCluster) {
 		return detector.Untrusted
 	}
-	return trust.Fault(err, true)
+	return trust.Fault(err, unconnected)
 }

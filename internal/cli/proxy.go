@@ -77,7 +77,7 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	defer listener.Close()
 
 	o.identity.Kind, o.identity.Client = xdsnode.KindProxy, xdsnode.Locate(o.identity.Client, xds.Zone)
-	p.Pool = pool.New(pool.Config{Client: o.identity.Client, Affinity: o.identity.Affinity, Servers: seeds, AddressMap: addressMap, Log: log})
+	p.Pool = pool.New(pool.Config{Client: o.identity.Client, Affinity: o.identity.Affinity, Servers: seeds, AddressMap: addressMap, SkipRoutinePings: p.TLS == nil, Log: log})
 	defer p.Pool.Close()
 	// The proxy knows its cluster only by its first xds-server.
 	owner := xds.Servers[0].Address

@@ -191,9 +191,12 @@ func TestVerdicts(t *testing.T) {
 			{silence(time.Second, 0), 4900 * ms, "a suspect, a avoided"}, {nil, 200 * ms, "a up"},
 			{silence(time.Second, 0), 16900 * ms, "a suspect, a avoided"}, {nil, 200 * ms, "a up"},
 		},
-		"unready alone":    {{answers(Unready, 0, 0), 5100 * ms, "a down/unready"}},
-		"unready together": {{answers(Unready, 0, 0, 1, 2), time.Minute, ""}},
-		"lost etcd alone":  {{answers(NoStorage, 2*time.Second, 0), 4 * time.Second, ""}, {nil, 7 * time.Second, "a down/no_storage"}},
+		"unready alone": {{answers(Unready, 0, 0), 5100 * ms, "a down/unready"}},
+		"unready together": {
+			{answers(Unready, 0, 0, 1, 2), 62 * time.Second, ""}, {answers(None, 0, 0, 1, 2), 0, ""},
+			{func(w *world) { w.servers[1].probes[Ready].gap, w.due = 0, 0 }, time.Minute, ""},
+		},
+		"lost etcd alone": {{answers(NoStorage, 2*time.Second, 0), 4 * time.Second, ""}, {nil, 7 * time.Second, "a down/no_storage"}},
 		"lost etcd together, and the others say so late": {
 			{answers(NoStorage, 0, 0), 0, ""}, {event(Event{Kind: Checked, Fault: NoStorage}), 2400 * ms, ""},
 			{answers(NoStorage, 2*time.Second, 1, 2), 20 * time.Second, ""},

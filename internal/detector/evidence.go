@@ -2,7 +2,6 @@ package detector
 
 import (
 	"cmp"
-	"slices"
 	"time"
 )
 
@@ -12,7 +11,7 @@ func (d *Detector) observe(s *Server, ran time.Duration) {
 		s.warm = d.now + time.Duration(d.random.Int64N(int64(keepWarm)))
 	}
 	if fresh := s.Traffic.Messages - s.messages; fresh > 0 {
-		s.messages, s.credit, s.unchecked = s.Traffic.Messages, min(s.credit+fresh, strikes*perPing), s.unchecked+fresh
+		s.messages, s.owed, s.unchecked = s.Traffic.Messages, max(s.owed-fresh, 0), s.unchecked+fresh
 		s.probes[Live].gap = 0
 	}
 	d.hear(s, s.Traffic.Heard)
@@ -43,14 +42,13 @@ func (d *Detector) hear(s *Server, at Time) {
 // stallBegan returns since when two servers have been silent together, or else the given start of one's silence.
 // The cause may be a pause of this process or of all the servers, so the others get as long again to follow the first out of it.
 func (d *Detector) stallBegan(own Time) Time {
-	silences := []Time{own}
+	first, second := own, own
 	for _, s := range d.servers {
 		if since := s.probes[Live].since; since != 0 && s.verdict.State < Suspect {
-			silences = append(silences, since)
+			first, second = min(first, since), min(second, max(first, since))
 		}
 	}
-	slices.Sort(silences)
-	return silences[1]
+	return second
 }
 
 func (d *Detector) apply(e Event) {
@@ -104,7 +102,7 @@ func (d *Detector) pinged(s *Server, e Event) {
 	if e.Fault == None || e.Question != Ready && e.Fault.Answered() {
 		if e.Question == Live {
 			// One stall must not make a server seem far away.
-			s.rtt.Add(min(d.now-p.sent, s.timeout()))
+			s.rtt.Add(min(d.now-p.sent, cmp.Or(2*s.RTT(), Quiet)+Tick))
 		}
 		if wasFailing || p.sent-p.to > 2*retry+s.RTT() {
 			p.from = d.now
@@ -127,7 +125,7 @@ func (d *Detector) pinged(s *Server, e Event) {
 func (d *Detector) fault(s *Server, e Event) {
 	ready := &s.probes[Ready]
 	ready.since, ready.failing = cmp.Or(ready.since, d.now), cmp.Or(ready.failing, d.now)
-	if ready.fault, ready.detail = e.Fault, e.Detail; e.Kind != Pinged && s.verdict.State != Down {
+	if ready.fault, ready.detail, ready.answered = e.Fault, e.Detail, d.now; e.Kind != Pinged && s.verdict.State != Down {
 		// It is as good as a ping's answer.
 		ready.sent = d.now
 	}

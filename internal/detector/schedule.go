@@ -32,7 +32,7 @@ func (d *Detector) schedule(s *Server, active bool) {
 			d.ping(s, Redial, false)
 		}
 	case d.expectsAnswer(s) && due(live, s.heard+Quiet):
-		s.credit = max(s.credit-perPing, 0)
+		s.owed = min(s.owed+perPing, strikes*perPing)
 		d.ping(s, Live, false)
 	case inUse && live.sent == 0, active && s.Spare && s.verdict.State == Up && due(live, s.warm):
 		d.ping(s, Live, true)
@@ -44,8 +44,8 @@ func (d *Detector) expectsAnswer(s *Server) bool {
 	ready, t := &s.probes[Ready], s.Traffic
 	return s.missed ||
 		t.Overdue != 0 && d.reached(t.Overdue) ||
-		t.OpenSince != 0 && s.credit >= perPing && t.Heard > s.probes[Live].sent ||
-		ready.since != 0 && ready.sent > s.heard && (ready.open || ready.fault == None) && d.reached(ready.sent+s.timeout())
+		t.OpenSince != 0 && s.owed <= (strikes-1)*perPing && t.Heard > s.probes[Live].sent ||
+		ready.since != 0 && ready.sent > s.heard && (ready.open || ready.fault == None) && d.reached(ready.sent+Stalled)
 }
 
 func (d *Detector) ping(s *Server, q Question, routine bool) {

@@ -141,9 +141,9 @@ type Server struct {
 	heard Time
 	// missed means that a request has gone unanswered since.
 	missed bool
-	// messages is Traffic.Messages as of the last step. Of those, credit have
-	// yet to pay for a Live ping, and unchecked came since the last Ready one.
-	messages, credit, unchecked int64
+	// messages is Traffic.Messages as of the last step. It takes owed more
+	// to pay for the Live pings so far, and unchecked came since the last Ready one.
+	messages, owed, unchecked int64
 	// warm is when the next ping keeps the connection open.
 	warm        Time
 	lost, sheds run
@@ -177,8 +177,10 @@ type doubt struct {
 	waited time.Duration
 	// failing is when the wait became too long, or the answer was no.
 	failing Time
-	fault   Fault
-	detail  string
+	// fault and detail are the last answer, and answered when it came.
+	fault    Fault
+	detail   string
+	answered Time
 }
 
 // run counts bad answers in a row.

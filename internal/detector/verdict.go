@@ -22,7 +22,8 @@ func (d *Detector) judge(s *Server) {
 	case s.verdict.State == Suspect:
 		d.release(s)
 	case ready.fault == Unready && s.verdict.State < Down:
-		if _, alone := d.compare(s, Ready); alone {
+		// An old answer may be from a time when all were unready.
+		if _, alone := d.compare(s, Ready); alone && d.now-ready.answered < retry {
 			d.fall(s, Verdict{Down, Unready, ready.detail})
 		}
 	case ready.failing != 0 && (ready.fault == None || ready.fault == NoStorage) && (s.verdict.State < Down || s.verdict.Fault < NoStorage):

@@ -117,6 +117,8 @@ func longLink(f *field) {
 		}
 	}
 	f.start(6, traffic.Steady)
+	// By then each client has a connection to each server.
+	cluster.Sleep(f, time.Minute)
 	f.suffer(cluster.Hang, f.silence)
 	f.count(readsFailed, failedReads, 0)
 	f.score(slowestRead, f.values(slowest), limits{balanced: (150*time.Millisecond + 4*rtt).Seconds()})

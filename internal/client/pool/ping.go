@@ -1,9 +1,7 @@
 package pool
 
 import (
-	"cmp"
 	"context"
-	"slices"
 
 	"github.com/apilb/apilb/internal/detector"
 )
@@ -15,16 +13,16 @@ type Pinger func(ctx context.Context, s *Server, q detector.Question) (fault det
 // send starts one of the detector's pings.
 func (p *Pool) send(s *Server, ping detector.Ping) {
 	e := detector.Event{Server: ping.Server, Kind: detector.Skipped, Question: ping.Question}
-	pinger, ctx := p.pingerFor(s, ping.Routine), s.pinging
-	if pinger == nil {
-		p.events = append(p.events, e)
+	pinger, ctx := s.pinger(), s.pinging
+	if pinger == nil || ping.Routine && p.config.SkipRoutinePings {
+		s.queue(e)
 		return
 	}
 	p.running.Go(func() {
 		e.Kind = detector.Pinged
 		e.Fault, e.Detail = s.ping(ctx, pinger, ping.Question)
 		p.do(func() {
-			if p.events = append(p.events, e); ping.Question == detector.Redial && e.Fault.Answered() {
+			if s.queue(e); ping.Question == detector.Redial && e.Fault.Answered() {
 				// The others wait on the old connection.
 				s.endPings()
 				s.pinging, s.endPings = context.WithCancel(p.ctx)
@@ -33,25 +31,39 @@ func (p *Pool) send(s *Server, ping detector.Ping) {
 	})
 }
 
-// pingerFor prefers a user of the server itself, whose connection is the one that matters, and then the most recent.
-func (p *Pool) pingerFor(s *Server, routine bool) Pinger {
-	_, newest := s.traffic()
-	users := []User{newest}
-	for _, other := range slices.SortedFunc(slices.Values(p.view.Load().ranked), func(a, b *Server) int { return cmp.Compare(b.used.Load(), a.used.Load()) }) {
-		_, newest := other.traffic()
-		other.mu.Lock()
-		users = append(users, newest, other.latest)
-		other.mu.Unlock()
-	}
-	for _, u := range users {
-		if u == nil {
-			continue
-		}
-		if pinger := u.Pinger(routine); pinger != nil {
-			return pinger
+type keptPinger struct {
+	Pinger
+	made detector.Time
+}
+
+// keepPinger takes a user's pinger now and then, since making one has a cost.
+func (p *Pool) keepPinger(u User, now detector.Time) {
+	if kept := p.pinger.Load(); kept == nil || now-kept.made > detector.Quiet {
+		if pinger := u.Pinger(); pinger != nil {
+			p.pinger.Store(&keptPinger{pinger, now})
 		}
 	}
-	return nil
+}
+
+// pinger prefers the server's newest user: its connection is the one that
+// matters, and its credentials are the least likely to have expired.
+func (s *Server) pinger() Pinger {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var newest User
+	for u, use := range s.users {
+		if use.since > s.users[newest].since {
+			newest = u
+		}
+	}
+	var pinger Pinger
+	if newest != nil {
+		pinger = newest.Pinger()
+	}
+	if kept := s.pool.pinger.Load(); pinger == nil && kept != nil {
+		return kept.Pinger
+	}
+	return pinger
 }
 
 func (s *Server) ping(ctx context.Context, pinger Pinger, q detector.Question) (detector.Fault, string) {
@@ -59,7 +71,9 @@ func (s *Server) ping(ctx context.Context, pinger Pinger, q detector.Question) (
 	defer cancel()
 	s.pings.Add(1)
 	fault, detail := pinger(ctx, s, q)
-	s.ready.Store(fault == detector.None)
+	if fault != detector.Silent {
+		s.ready.Store(fault == detector.None)
+	}
 	return fault, detail
 }
 
@@ -75,7 +89,7 @@ func (s *Server) Ask(ctx context.Context, pinger Pinger, q detector.Question) de
 	return fault
 }
 
-// KnownReady reports whether the server passed its last ping, and has had no new connection since.
+// KnownReady reports whether the last ping that the server answered passed, and has had no new connection since.
 func (s *Server) KnownReady() bool { return s.ready.Load() }
 
 // Reconnected records a new connection, behind which the server may have restarted.

@@ -35,6 +35,8 @@ type Config struct {
 	Servers []address.Server
 	// AddressMap rewrites advertised addresses.
 	AddressMap address.Map
+	// SkipRoutinePings is for pings that are costly. They are then sent only when something is in doubt.
+	SkipRoutinePings bool
 	// Log gets one line for each failover.
 	Log logr.Logger
 	// OnFailover, if set, is called for each failover. It must not block.
@@ -49,6 +51,9 @@ type Pool struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 	view    atomic.Pointer[view]
+
+	// pinger is a recent user's, for servers that have none.
+	pinger atomic.Pointer[keptPinger]
 
 	orders chan order
 	// parked means that the pool's goroutine must be woken to see new traffic.

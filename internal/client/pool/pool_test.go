@@ -35,7 +35,7 @@ func (u *user) told() []Action {
 	return slices.Clone(u.actions)
 }
 
-func (u *user) Pinger(bool) Pinger {
+func (u *user) Pinger() Pinger {
 	return func(ctx context.Context, s *Server, _ detector.Question) (detector.Fault, string) {
 		time.Sleep(time.Millisecond)
 		set, _ := u.faults.Load(s.Target().HostPort)
@@ -157,4 +157,16 @@ func TestConfiguredServersStandByOnceOthersAreAdvertised(t *testing.T) {
 	if got := describe(); got != "a:1 healthy false\nb:1 draining true\np:1 standby false\ns:1 standby false\n" {
 		t.Errorf("after a push, and an empty one:\n%s", got)
 	}
+}
+
+func TestAReportOfAForgottenServerIsDropped(t *testing.T) {
+	withUser(t, func(t *testing.T, p *Pool, u *user, _ *[]string) {
+		a := p.Home()
+		a.End(u)
+		p.Update(snapshot.Snapshot{Members: members(0, 0).Members[1:]})
+		time.Sleep(2 * linger)
+		if a.Failed(detector.Unreachable, "late"); a.record.Verdict().State != detector.Up {
+			t.Error("the detector was told of a server that it was not given")
+		}
+	})
 }

@@ -85,7 +85,7 @@ func (p *Pool) step() time.Duration {
 	records := make([]*detector.Server, len(servers))
 	for i, s := range servers {
 		before := s.record.Traffic
-		if s.record.Traffic, _ = s.traffic(); s.record.Traffic != before || detector.Time(s.used.Load()) > p.stepped {
+		if s.record.Traffic = s.traffic(); s.record.Traffic != before || detector.Time(s.used.Load()) > p.stepped {
 			// While there is traffic, looking is cheaper than being woken for each message.
 			p.parked.Store(false)
 			next = now + detector.Quiet

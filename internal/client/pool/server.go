@@ -16,9 +16,9 @@ type User interface {
 	// Reconsider is called when the pool has changed. It runs on the pool's
 	// goroutine, so it must not block, and may only pick and read.
 	Reconsider(Action)
-	// Pinger returns a way to check servers as this user reaches them, or nil. It may be
-	// called after the user has ended. A routine ping is one for which nothing is in doubt.
-	Pinger(routine bool) Pinger
+	// Pinger returns a way to check servers as this user reaches them, or nil.
+	// The result must stay usable after the user has ended.
+	Pinger() Pinger
 }
 
 // Server is one address in the pool. Its counters outlive changes of health.
@@ -35,9 +35,8 @@ type Server struct {
 	rtt                              atomic.Int64
 	ready, forgotten                 atomic.Bool
 
-	mu     sync.Mutex
-	users  map[User]use
-	latest User
+	mu    sync.Mutex
+	users map[User]use
 
 	// These belong to the pool's goroutine.
 	record    detector.Server
@@ -80,8 +79,9 @@ func (s *Server) Begin(u User, limit time.Duration) {
 		next.overdue = next.since + limit
 	}
 	s.mu.Lock()
-	s.users[u], s.latest = next, u
+	s.users[u] = next
 	s.mu.Unlock()
+	s.pool.keepPinger(u, next.since)
 	s.pool.stir()
 }
 
@@ -143,13 +143,19 @@ func (s *Server) Shed() { s.report(detector.Event{Kind: detector.Shed}) }
 
 func (s *Server) report(e detector.Event) {
 	e.Server = &s.record
-	s.pool.do(func() { s.pool.events = append(s.pool.events, e) })
+	s.pool.do(func() { s.queue(e) })
 }
 
-// traffic returns what the request path has noted, and the open user that
-// began last, whose credentials are the least likely to have expired.
-func (s *Server) traffic() (t detector.Traffic, newest User) {
-	t = detector.Traffic{
+// queue keeps an event for the next step.
+func (s *Server) queue(e detector.Event) {
+	if !s.Forgotten() {
+		s.pool.events = append(s.pool.events, e)
+	}
+}
+
+// traffic returns what the request path has noted.
+func (s *Server) traffic() detector.Traffic {
+	t := detector.Traffic{
 		Heard: detector.Time(s.heard.Load()), Messages: s.messages.Load(),
 		Served: detector.Time(s.served.Load()), Stored: detector.Time(s.stored.Load()),
 	}
@@ -161,11 +167,8 @@ func (s *Server) traffic() (t detector.Traffic, newest User) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var last detector.Time
-	for u, use := range s.users {
-		if t.OpenSince, t.Overdue = earlier(t.OpenSince, use.since), earlier(t.Overdue, use.overdue); use.since > last {
-			newest, last = u, use.since
-		}
+	for _, use := range s.users {
+		t.OpenSince, t.Overdue = earlier(t.OpenSince, use.since), earlier(t.Overdue, use.overdue)
 	}
-	return t, newest
+	return t
 }

@@ -12,16 +12,11 @@ import (
 )
 
 // Pinger implements pool.User.
-func (l *link) Pinger(routine bool) pool.Pinger {
-	switch {
-	case l.proxy.TLS != nil:
-		return l.proxy.askReadyz
-	case routine:
-		// A poke leaves a line in the apiserver's log. An idle node relies on the push and on TCP keepalives.
-		return nil
-	default:
+func (l *link) Pinger() pool.Pinger {
+	if l.proxy.TLS == nil {
 		return l.proxy.poke
 	}
+	return l.proxy.askReadyz
 }
 
 // poke needs no CA, because it does no TLS. The kernel accepts connections for

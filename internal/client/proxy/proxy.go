@@ -33,7 +33,8 @@ const (
 // Proxy is configured by its fields.
 type Proxy struct {
 	Pool *pool.Pool
-	// TLS verifies servers for pings. Nil means that only silence on a busy connection is checked.
+	// TLS verifies servers for pings. Without it, each ping leaves a line in the
+	// apiserver's log, so the pool should skip the routine ones.
 	TLS *tls.Config
 	// Dial is nil for TCP. Its connections, and the listener's, must have a CloseWrite.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)

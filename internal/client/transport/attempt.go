@@ -139,6 +139,9 @@ func (a *attempt) unsent(err error) bool {
 func (a *attempt) begin(limit time.Duration, react func(pool.Action)) {
 	if a.limit, a.react = limit, react; a.class == classWatch || a.class == classStream {
 		limit = pool.Stream
+	} else if a.class != classOnce {
+		// A read's hedge will soon tell as much as pings would, and in a stall of all they would add to the backlog.
+		limit += detector.Stalled / 2
 	}
 	a.server.Begin(a, limit)
 }
@@ -258,6 +261,7 @@ func (b *attemptBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	if n > 0 {
 		b.attempt.server.Heard()
+		b.attempt.via.hear(b.attempt.connection())
 	}
 	if err != nil {
 		if !errors.Is(err, io.EOF) {

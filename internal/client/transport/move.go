@@ -137,7 +137,7 @@ func (w *watchBody) checkConnection() {
 	}
 	in := a.via.checkIn(w.leg.conn)
 	if in == 0 && w.balancer.pool.Len() > 1 && a.server.Health() < balancer.Unhealthy {
-		w.checked = a.via.check(w.ctx, w.leg.conn, a.Pinger(false))
+		w.checked = a.via.check(w.ctx, w.leg.conn, a.Pinger())
 	}
 	w.checkDue = time.After(cmp.Or(in, quietConnection))
 }

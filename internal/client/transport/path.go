@@ -61,7 +61,7 @@ type path struct {
 	connected, unshared atomic.Bool
 
 	mu sync.Mutex
-	// heard is when a watch or a ping last got something on each connection.
+	// heard is when a stream or a ping last got something on each connection.
 	heard  map[net.Conn]time.Time
 	checks singleflight.Group
 }
@@ -115,11 +115,16 @@ func (p *path) hear(conn net.Conn) {
 	p.heard[conn] = time.Now()
 }
 
-// checkIn returns how long the connection may yet be silent before it needs a check.
-func (p *path) checkIn(conn net.Conn) time.Duration {
+// lastHeard is the zero time if that was long ago.
+func (p *path) lastHeard(conn net.Conn) time.Time {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return max(time.Until(p.heard[conn].Add(quietConnection)), 0)
+	return p.heard[conn]
+}
+
+// checkIn returns how long the connection may yet be silent before it needs a check.
+func (p *path) checkIn(conn net.Conn) time.Duration {
+	return max(time.Until(p.lastHeard(conn).Add(quietConnection)), 0)
 }
 
 // gate makes others wait, for at most gateTimeout. The zero value is open.

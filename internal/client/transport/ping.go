@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -17,6 +18,7 @@ import (
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // quietConnection is how long a watch's connection may bring nothing. The
@@ -24,7 +26,7 @@ import (
 const quietConnection = 2 * detector.Routine
 
 // Pinger implements pool.User.
-func (a *attempt) Pinger(bool) pool.Pinger {
+func (a *attempt) Pinger() pool.Pinger {
 	if cancel := a.cancel; a.class == classWatch {
 		// A watch outlives its token, but then nothing can be learned of its
 		// server. Ending it makes the caller open it again with a new one.
@@ -65,9 +67,9 @@ func (c *call) pinger(expired func()) pool.Pinger {
 	}
 }
 
-// send sends one ping. If retired is set, the ping is its connection's last
-// request, and an old connection is sent to retired once net/http knows that.
-func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, retired chan<- net.Conn) (detector.Fault, string) {
+// send sends one ping. If retire is set, the ping is its connection's last
+// request, and an old connection is passed to retire once net/http knows that.
+func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, retire func(net.Conn)) (detector.Fault, string) {
 	var got atomic.Pointer[httptrace.GotConnInfo]
 	path := p.route.pathTo(s)
 	trace := path.hooks
@@ -76,18 +78,15 @@ func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, r
 		path.gotConn(info)
 	}
 	trace.WroteHeaders = func() {
-		if info := got.Load(); info != nil && info.Reused {
-			select {
-			case retired <- info.Conn:
-			default:
-			}
+		if info := got.Load(); retire != nil && info != nil && info.Reused {
+			retire(info.Conn)
 		}
 	}
 	ctx = httptrace.WithClientTrace(ctx, &trace)
 	resp, err := path.roundTrip(ctx, func(target trust.Target) (*http.Request, error) {
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+readyz.Path(q), nil)
 		if err == nil {
-			req.Header, req.Close = p.header, retired != nil
+			req.Header, req.Close = p.header, retire != nil
 		}
 		return req, err
 	})
@@ -108,22 +107,30 @@ func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, r
 // watches leave the old one. Writes get until its ping runs out, since TCP may yet bring their answers.
 func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Fault, detail string) {
 	var (
-		retired, ended = make(chan net.Conn, 1), make(chan struct{})
-		old            net.Conn
+		start          = time.Now()
+		retired, ended = make(chan struct{}), make(chan struct{})
+		old            atomic.Pointer[net.Conn]
 		oldFault       detector.Fault
 		oldDetail      string
-		replaced       atomic.Pointer[net.Conn]
+		replaced       atomic.Bool
 	)
+	silent := func() bool { return old.Load() != nil && p.route.pathTo(s).lastHeard(*old.Load()).Before(start) }
 	p.balancer.pool.Go(func(ctx context.Context) {
 		defer close(ended)
 		ctx, cancel := context.WithTimeout(ctx, detector.Routine)
 		defer cancel()
-		if oldFault, oldDetail = p.send(ctx, s, detector.Live, retired); oldFault == detector.Silent && replaced.Load() != nil {
-			closeDead(*replaced.Load())
+		oldFault, oldDetail = p.send(ctx, s, detector.Live, func(conn net.Conn) {
+			if old.CompareAndSwap(nil, &conn) {
+				close(retired)
+			}
+		})
+		// No later ping can take this connection, so nothing else would show that it is dead.
+		if !errors.Is(ctx.Err(), context.Canceled) && silent() && (replaced.Load() || s.Health() == balancer.Dead && s.Action() >= pool.MoveReads) {
+			closeDead(*old.Load())
 		}
 	})
 	select {
-	case old = <-retired:
+	case <-retired:
 	case <-ended:
 		return oldFault, oldDetail
 	case <-ctx.Done():
@@ -134,15 +141,13 @@ func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Faul
 	}
 	select {
 	case <-ended:
-		if oldFault != detector.Silent {
-			return fault, detail
-		}
 	case <-time.After(detector.Quiet):
 	}
-	replaced.Store(&old)
-	for _, u := range s.Users() {
-		if a, ours := u.(*attempt); ours {
-			a.leave(old)
+	if replaced.Store(true); silent() {
+		for _, u := range s.Users() {
+			if a, ours := u.(*attempt); ours {
+				a.leave(*old.Load())
+			}
 		}
 	}
 	return fault, detail

@@ -174,6 +174,7 @@ func (r *race) hedge(behind *attempt, limit balancer.Health, pay bool) {
 		r.backed = append(r.backed, behind)
 		r.lanes++
 		r.balancer.Counters.Hedges.Add(1)
+		r.balancer.usual.hedged()
 		go r.lane(a, false)
 	}
 }

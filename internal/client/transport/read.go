@@ -65,15 +65,20 @@ func (a *attempt) open(query url.Values) outcome {
 	}
 	defer a.end()
 	resp.Body = io.NopCloser(bytes.NewReader(head))
-	unsure := !a.server.KnownReady() && a.balancer.pool.Len() > 1
-	switch {
-	case a.class == classStream && a.resource == "":
+	if a.class == classStream && a.resource == "" {
 		// A failing /readyz is the answer, and no reason to ask elsewhere.
-	case unsure && a.server.Ask(a.ctx, a.Pinger(false), detector.Live) != detector.None:
+		return outcome{grade: answered, resp: resp}
+	}
+	unsure, fault := !a.server.KnownReady() && a.balancer.pool.Len() > 1, detector.None
+	if unsure {
+		fault = a.server.Ask(a.ctx, a.Pinger(), detector.Live)
+	}
+	switch {
+	case fault != detector.None && fault != detector.Silent:
 		// Until it is ready, a server answers 403 and 404 to good requests.
 		return outcome{grade: failed, resp: resp}
-	case unsure && resp.StatusCode == http.StatusForbidden:
-		// It may have become ready between the answer and the ping.
+	case fault == detector.Silent, unsure && resp.StatusCode == http.StatusForbidden:
+		// It may be unready still, or have become ready between the answer and the ping.
 		return outcome{grade: refused, resp: resp}
 	case resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError:
 		return outcome{grade: refused, resp: resp}

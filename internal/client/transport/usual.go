@@ -61,6 +61,13 @@ func (u *usualTimes) overdue(k kind, rtt time.Duration) (after time.Duration, kn
 	return 2*rtt + max(overdueFactor*usual, minOverdue), true
 }
 
+// hedged puts off the next early hedge, since this one compares the servers too.
+func (u *usualTimes) hedged() {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.compared = time.Now()
+}
+
 // observe adds a time. It forgets the past when a hedge has shown that it need not be so.
 func (u *usualTimes) observe(k kind, took, rtt time.Duration, hedgeWon bool) {
 	u.mu.Lock()

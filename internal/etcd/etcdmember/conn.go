@@ -114,14 +114,27 @@ func (c *Conn) Hold(pinned bool) (release func()) {
 	})
 }
 
-// Drop closes the present connection, which has gone silent. The next call
-// dials again. It spares a pinned call: a member answers no ping while it defragments.
-func (c *Conn) Drop() {
+// Redial is Status on a connection of its own, which may take another tunnel. If only that works, it closes the
+// present one, and the next call dials again. It spares a pinned call: a member answers no ping while it defragments.
+func (c *Conn) Redial(ctx context.Context, grace time.Duration) (*pb.StatusResponse, error) {
+	other, err := c.cluster.newConn(c.endpoint)
+	if err != nil {
+		return nil, err
+	}
+	defer other.Close()
+	resp, err := other.Status(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, grace)
+	defer cancel()
+	_, err = c.Status(ctx)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.socket != nil && c.pinned.Load() == 0 {
+	if err != nil && c.socket != nil && c.pinned.Load() == 0 {
 		c.socket.Close()
 	}
+	return resp, nil
 }
 
 // Status asks the member about itself, and checks that it is one of ours.
