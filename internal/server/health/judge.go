@@ -57,9 +57,9 @@ type member struct {
 	health balancer.Health
 	reason string
 	judged bool
-	// better is since when the evidence has been better than health, or zero.
-	better detector.Time
-	flaps  detector.Flaps
+	// better is since when the evidence has been better than health, and slow since when its latency has been high.
+	better, slow detector.Time
+	flaps        detector.Flaps
 	// distance is its quickest answer ever.
 	distance time.Duration
 }
@@ -68,9 +68,11 @@ type checkState struct {
 	// sent is when the last check was, passed the last that passed, and since the first after that.
 	sent, passed, since detector.Time
 	// settled is when its passes count against others, after one that was late.
-	settled  detector.Time
-	usual    detector.Median
+	settled detector.Time
+	usual   detector.Median
+	// last is the latest result, and took the time of the latest pass.
 	last     Result
+	took     time.Duration
 	failures int
 }
 
@@ -122,9 +124,9 @@ func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
 	// The others get time to follow the first out of a stall. Judging them at once would send it the whole fleet.
 	c.settled = max(c.settled, j.clock+min(3*(j.clock-c.since-c.usual.Value()), maxGrace))
 	c.passed, c.since, c.failures = c.sent, 0, 0
-	if took := j.clock - c.sent; !result.Untimed {
-		c.usual.Add(took)
-		m.distance = min(cmp.Or(m.distance, took), took)
+	if c.took = j.clock - c.sent; !result.Untimed {
+		c.usual.Add(c.took)
+		m.distance = min(cmp.Or(m.distance, c.took), c.took)
 	}
 	if j.checks[check].Timed {
 		// A server that is far from here is likely as far from etcd's leader.
@@ -215,10 +217,18 @@ func (j *Judge) evidence(m *member) (health balancer.Health, reason string, know
 		if m.health != balancer.Healthy {
 			slow /= 2
 		}
+		if timed {
+			// Its median may still be high from a stall that the others have just got over.
+			if late || best == 0 || m.Work <= slow || m.health == balancer.Healthy && c.took <= slow || j.strained(m, j.clock) {
+				m.slow = 0
+			} else {
+				m.slow = cmp.Or(m.slow, j.clock)
+			}
+		}
 		switch {
 		case late && alone && (c.down() || !timed):
 			return balancer.Unhealthy, cmp.Or(c.last.Failure, j.checks[i].Name+" is not answered"), true
-		case late && alone && m.health != balancer.Unhealthy, !late && timed && best != 0 && m.Work > slow && !j.strained(m, j.clock):
+		case late && alone && m.health != balancer.Unhealthy, timed && m.slow != 0 && (m.health != balancer.Healthy || j.clock-m.slow >= minSilence):
 			health, reason = balancer.Degraded, "far slower than its peers"
 		case late || c.passed == 0 || c.failures > 0, timed && best == 0 && m.health == balancer.Degraded && j.hasRival(m):
 			known = false
