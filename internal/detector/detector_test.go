@@ -251,7 +251,8 @@ func TestPingsAreFew(t *testing.T) {
 	}{
 		"a busy watch":           {200 * ms, func(*world) {}, 120 + 30},
 		"a quiet watch":          {0, func(*world) {}, 120 + 30},
-		"a watch that is uneven": {time.Second, func(*world) {}, 120 + 20 + 60},
+		"a watch that is uneven": {400 * ms, func(*world) {}, 120 + 20 + 150},
+		"a watch that is sparse": {time.Second, func(*world) {}, 120 + 30},
 		"an idle client":         {0, func(w *world) { w.servers[0].Traffic.OpenSince = 0 }, 0},
 		"etcd is down for all":   {0, answers(NoStorage, 2*time.Second, 0, 1, 2), 6 * 125},
 		"all are silent":         {0, silence(time.Hour, 0, 1, 2), 7 * 125},

@@ -12,7 +12,8 @@ func (d *Detector) observe(s *Server, ran time.Duration) {
 	}
 	if fresh := s.Traffic.Messages - s.messages; fresh > 0 {
 		s.messages, s.owed, s.unchecked = s.Traffic.Messages, max(s.owed-fresh, 0), s.unchecked+fresh
-		s.probes[Live].gap = 0
+		s.gaps.Add(s.Traffic.Heard - cmp.Or(s.spoke, s.Traffic.Heard))
+		s.spoke, s.probes[Live].gap = s.Traffic.Heard, 0
 	}
 	d.hear(s, s.Traffic.Heard)
 	for q := range s.probes {

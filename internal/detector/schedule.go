@@ -6,7 +6,8 @@ import "cmp"
 func (d *Detector) schedule(s *Server, active bool) {
 	live, ready, t := &s.probes[Live], &s.probes[Ready], s.Traffic
 	due := func(p *probe, from Time) bool { return !p.open && d.reached(max(from, p.sent+p.gap)) }
-	inUse := s.unchecked >= perPing || t.OpenSince != 0 && d.reached(t.OpenSince+Quiet)
+	// A hedge that waits out a short stall does not put a server in use.
+	inUse := s.unchecked >= perPing || t.OpenSince != 0 && d.reached(t.OpenSince+Stalled)
 
 	switch {
 	case s.verdict.State == Down && t.Served > ready.sent:
@@ -17,7 +18,7 @@ func (d *Detector) schedule(s *Server, active bool) {
 		if due(ready, ready.sent+retry) {
 			d.ping(s, Ready, false)
 		}
-	case inUse && live.sent != 0 && due(ready, ready.sent+Routine):
+	case inUse && live.sent != 0 && live.since == 0 && due(ready, ready.sent+Routine):
 		d.ping(s, Ready, true)
 	}
 
@@ -44,7 +45,7 @@ func (d *Detector) expectsAnswer(s *Server) bool {
 	ready, t := &s.probes[Ready], s.Traffic
 	return s.missed ||
 		t.Overdue != 0 && d.reached(t.Overdue) ||
-		t.OpenSince != 0 && s.owed <= (strikes-1)*perPing && t.Heard > s.probes[Live].sent ||
+		t.OpenSince != 0 && s.gaps.Value() < 2*Quiet && s.owed <= (strikes-1)*perPing && t.Heard > s.probes[Live].sent ||
 		ready.since != 0 && ready.sent > s.heard && (ready.open || ready.fault == None) && d.reached(ready.sent+Stalled)
 }
 

@@ -144,6 +144,10 @@ type Server struct {
 	// messages is Traffic.Messages as of the last step. It takes owed more
 	// to pay for the Live pings so far, and unchecked came since the last Ready one.
 	messages, owed, unchecked int64
+	// spoke is Traffic.Heard as of the last step.
+	spoke Time
+	// gaps are those between messages, as far as the steps can tell.
+	gaps Median
 	// warm is when the next ping keeps the connection open.
 	warm        Time
 	lost, sheds run
