@@ -191,7 +191,7 @@ func TestVerdicts(t *testing.T) {
 			{silence(time.Second, 0), 4900 * ms, "a suspect, a avoided"}, {nil, 200 * ms, "a up"},
 			{silence(time.Second, 0), 16900 * ms, "a suspect, a avoided"}, {nil, 200 * ms, "a up"},
 		},
-		"unready alone": {{answers(Unready, 0, 0), 5100 * ms, "a down/unready"}},
+		"unready alone": {{answers(Unready, 0, 0), 5600 * ms, "a down/unready"}},
 		"unready together": {
 			{answers(Unready, 0, 0, 1, 2), 62 * time.Second, ""}, {answers(None, 0, 0, 1, 2), 0, ""},
 			{func(w *world) { w.servers[1].probes[Ready].gap, w.due = 0, 0 }, time.Minute, ""},

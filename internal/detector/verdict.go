@@ -23,7 +23,7 @@ func (d *Detector) judge(s *Server) {
 		d.release(s)
 	case ready.fault == Unready && s.verdict.State < Down:
 		// An old answer may be from a time when all were unready.
-		if _, alone := d.compare(s, Ready); alone && d.now-ready.answered < retry {
+		if lasted, _ := d.compare(s, Ready); lasted > 0 && d.now-ready.answered < retry {
 			d.fall(s, Verdict{Down, Unready, ready.detail})
 		}
 	case ready.failing != 0 && (ready.fault == None || ready.fault == NoStorage) && (s.verdict.State < Down || s.verdict.Fault < NoStorage):

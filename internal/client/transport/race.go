@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -39,9 +38,9 @@ type outcome struct {
 // extraRounds is how often a race may start over.
 const extraRounds = 2
 
-// thirdServer is the least that a hedge waits before it is hedged in turn. Two servers
-// that are late together are nearly always a stall of all, which more requests would prolong.
-const thirdServer = 2 * detector.Quiet
+// thirdServer is how long a read waits before a hedge is hedged in turn. Two servers that
+// are late together are nearly always a stall of all, which more requests would prolong.
+const thirdServer = 800 * time.Millisecond
 
 // race gets one answer to a request that is safe to repeat. It tries each
 // server at most once in a round. A lane tries servers one after another: the caller's
@@ -54,6 +53,8 @@ type race struct {
 	try func(a *attempt, first bool) outcome
 	// skip reports servers to leave out. It may be nil.
 	skip func(*pool.Server) bool
+
+	start time.Time
 
 	mu    sync.Mutex
 	idle  sync.Cond // signals that lanes is zero
@@ -70,7 +71,7 @@ type race struct {
 
 func (r *race) run() outcome {
 	r.idle.L, r.tried = &r.mu, r.few[:0]
-	r.best.err = errNoServer
+	r.best.err, r.start = errNoServer, time.Now()
 	r.mu.Lock()
 	a := r.nextLocked(balancer.Dead, false)
 	r.lanes++
@@ -124,7 +125,7 @@ func (r *race) lane(a *attempt, first bool) {
 func (r *race) attempt(a *attempt, first bool) outcome {
 	limit, known := r.balancer.usual.overdue(r.kind, a.server.RTT())
 	if !first && r.accompanied(a) {
-		limit = max(limit, thirdServer)
+		limit = max(limit, thirdServer-a.start.Sub(r.start))
 	}
 	a.begin(limit, func(action pool.Action) {
 		if action >= pool.MoveReads {
