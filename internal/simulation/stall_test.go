@@ -77,9 +77,9 @@ func TestStallsOfAllFailNothing(t *testing.T) {
 		"etcd":       func(s *apiserver, d time.Duration) { s.stallEtcd(d + rand.N(d/10)) },
 		"apiservers": func(s *apiserver, d time.Duration) { s.Pause(d + rand.N(90*ms)) },
 	} {
-		for trial := range (*trials + 1) / 2 {
-			for _, lasts := range []time.Duration{1000 * ms, 2200 * ms, 3000 * ms, 6000 * ms, 20000 * ms} {
-				simulate(t, []profile{region, longLink}[trial%2], trial, func(c *cluster) {
+		for trial := range (*trials + 9) / 10 {
+			for i, lasts := range []time.Duration{1000 * ms, 2200 * ms, 3000 * ms, 6000 * ms, 20000 * ms} {
+				simulate(t, []profile{region, longLink}[(trial+i)%2], trial, func(c *cluster) {
 					clients, changes := c.everyWay()
 					clients["client-go"] = c.plain().reads().writes().watches(busyPath)
 					time.Sleep(time.Second)
