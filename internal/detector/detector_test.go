@@ -164,8 +164,11 @@ func TestVerdicts(t *testing.T) {
 	}
 	for name, stages := range map[string][]stage{
 		"one falls silent, and returns": {
-			{silence(10*time.Second, 0), 290 * ms, ""}, {nil, 270 * ms, "a suspect"}, {nil, 2800 * ms, ""},
-			{nil, 800 * ms, "a down/silent"}, {nil, 13 * time.Second, "a avoided, a up"},
+			{silence(10*time.Second, 0), 290 * ms, ""},
+			{nil, 270 * ms, "a suspect"},
+			{nil, 2800 * ms, ""},
+			{nil, 800 * ms, "a down/silent"},
+			{nil, 13 * time.Second, "a avoided, a up"},
 		},
 		"a short pause":   {{silence(250*ms, 0), 5 * time.Second, ""}},
 		"a longer pause":  {{silence(time.Second, 0), 1100 * ms, "a suspect, a avoided"}, {nil, time.Second, "a up"}},
@@ -188,19 +191,24 @@ func TestVerdicts(t *testing.T) {
 		},
 		"a server that flaps stays out longer": {
 			{silence(time.Second, 0), 5 * time.Second, "a suspect, a avoided, a up"},
-			{silence(time.Second, 0), 4900 * ms, "a suspect, a avoided"}, {nil, 200 * ms, "a up"},
-			{silence(time.Second, 0), 16900 * ms, "a suspect, a avoided"}, {nil, 200 * ms, "a up"},
+			{silence(time.Second, 0), 4900 * ms, "a suspect, a avoided"},
+			{nil, 200 * ms, "a up"},
+			{silence(time.Second, 0), 16900 * ms, "a suspect, a avoided"},
+			{nil, 200 * ms, "a up"},
 		},
 		"unready alone": {{answers(Unready, 0, 0), 5600 * ms, "a down/unready"}},
 		"unready together": {
-			{answers(Unready, 0, 0, 1, 2), 62 * time.Second, ""}, {answers(None, 0, 0, 1, 2), 0, ""},
+			{answers(Unready, 0, 0, 1, 2), 62 * time.Second, ""},
+			{answers(None, 0, 0, 1, 2), 0, ""},
 			{func(w *world) { w.servers[1].probes[Ready].gap, w.due = 0, 0 }, time.Minute, ""},
 		},
 		"lost etcd alone": {{answers(NoStorage, 2*time.Second, 0), 4 * time.Second, ""}, {nil, 7 * time.Second, "a down/no_storage"}},
 		"lost etcd together, and the others say so late": {
-			{answers(NoStorage, 0, 0), 0, ""}, {event(Event{Kind: Checked, Fault: NoStorage}), 2400 * ms, ""},
+			{answers(NoStorage, 0, 0), 0, ""},
+			{event(Event{Kind: Checked, Fault: NoStorage}), 2400 * ms, ""},
 			{answers(NoStorage, 2*time.Second, 1, 2), 20 * time.Second, ""},
-			{answers(None, 0, 1), time.Second, ""}, {answers(None, 0, 0, 2), time.Minute, ""},
+			{answers(None, 0, 1), time.Second, ""},
+			{answers(None, 0, 0, 2), time.Minute, ""},
 		},
 		"a broken stream":             {{event(Event{Kind: Failed, Fault: Silent}), time.Minute, ""}},
 		"three lost hedges":           {{lost, 200 * ms, ""}, {lost, 200 * ms, ""}, {lost, 29 * time.Second, "a avoided/slow"}, {nil, 2 * time.Second, "a up"}},
@@ -209,8 +217,11 @@ func TestVerdicts(t *testing.T) {
 		"a cache excuses no storage":  {{lostStored, 200 * ms, ""}, {lostStored, ms, ""}, {served(false), 200 * ms, ""}, {lostStored, ms, "a avoided/slow"}},
 		"429s with an answer between": {{shed, ms, ""}, {shed, ms, ""}, {served(true), ms, ""}, {shed, ms, ""}},
 		"a suspicion ends within a hold": {
-			{shed, ms, ""}, {shed, ms, ""}, {shed, ms, "a avoided/shedding"},
-			{silence(time.Second, 0), 25 * time.Second, "a suspect, a avoided"}, {nil, 6 * time.Second, "a up"},
+			{shed, ms, ""},
+			{shed, ms, ""},
+			{shed, ms, "a avoided/shedding"},
+			{silence(time.Second, 0), 25 * time.Second, "a suspect, a avoided"},
+			{nil, 6 * time.Second, "a up"},
 		},
 	} {
 		w := newWorld(200*ms, 0)

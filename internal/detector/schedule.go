@@ -55,7 +55,8 @@ func (d *Detector) ping(s *Server, q Question, routine bool) {
 	p.since = cmp.Or(p.since, d.now)
 	if q == Live {
 		s.warm, s.missed = d.now+keepWarm, false
-	} else if q == Ready {
+	}
+	if q == Ready {
 		s.unchecked = 0
 	}
 	d.reached(d.now + Tick)

@@ -161,9 +161,9 @@ func TestAProberThatKeepsPausingStillFindsASilentServer(t *testing.T) {
 }
 
 func TestASlowServerChangesOnce(t *testing.T) {
-	for _, delay := range []time.Duration{120, 300, 700, 900, 1500, 2500} {
+	for _, delay := range []int{120, 300, 700, 900, 1500, 2500} {
 		w := newWorld(true)
-		w.delay["a"] = delay * time.Millisecond
+		w.delay["a"] = time.Duration(delay) * time.Millisecond
 		if _, last := w.run(time.Minute); last != balancer.Degraded || w.changes != 1 {
 			t.Errorf("at %d ms it is %s, after %d changes", delay, last, w.changes)
 		}
