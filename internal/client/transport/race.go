@@ -40,7 +40,7 @@ const extraRounds = 2
 
 // thirdServer is how long a read waits before a hedge is hedged in turn. Two servers that
 // are late together are nearly always a stall of all, which more requests would prolong.
-const thirdServer = 800 * time.Millisecond
+const thirdServer = 600 * time.Millisecond
 
 // race gets one answer to a request that is safe to repeat. It tries each
 // server at most once in a round. A lane tries servers one after another: the caller's
