@@ -35,7 +35,9 @@ func (m *metrics) register(b *Balancer, registerer prometheus.Registerer) error 
 			}
 		}
 	}
-	set := &metric.Set{
+	// A registry is a collector too, so that all are registered or none is.
+	set := prometheus.NewRegistry()
+	set.MustRegister(
 		m.failovers,
 		metric.Counter("apilb_client_requests_total", "Requests sent to a server, with repeats and hedges.",
 			perServer(func(s ServerStatus) float64 { return float64(s.Requests) }), "server"),
@@ -49,7 +51,7 @@ func (m *metrics) register(b *Balancer, registerer prometheus.Registerer) error 
 		metric.Counter("apilb_client_outcomes_unknown_total", "Writes that ended with an unknown outcome.", metric.Int(&counters.OutcomesUnknown)),
 		metric.Gauge("apilb_client_xds_connected", "Whether the client has a stream from the control plane.",
 			func(emit metric.Emit) { emit(metric.Bool(b.feed.Status().Connected)) }),
-	}
+	)
 	if err := registerer.Register(set); err != nil {
 		return fmt.Errorf("option Registerer: %w; give each balancer a label with prometheus.WrapRegistererWith", err)
 	}

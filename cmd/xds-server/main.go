@@ -80,7 +80,7 @@ func run(ctx context.Context, o *options) error {
 	}
 
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(plane.Metrics(), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(append(plane.Metrics(), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
 	page := statuspage.New(plane)
 	ports.Page, ports.Metrics, ports.Ready = page, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), plane.XDS.Ready
 	ports.Register = func(g *grpc.Server) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -40,7 +41,7 @@ func TestReferenceIsCurrent(t *testing.T) {
 		t.Fatal(err)
 	}
 	page.WriteString("\n## xds-server metrics\n")
-	describer{&page}.MustRegister(plane.Metrics())
+	describer{&page}.MustRegister(plane.Metrics()...)
 	page.WriteString("\n## clientlb metrics\n")
 	lb, err := clientlb.New(t.Context(), config, clientlb.Options{Registerer: describer{&page}})
 	if err != nil {
@@ -95,17 +96,24 @@ type describer struct{ page *strings.Builder }
 
 var description = regexp.MustCompile(`fqName: "(\w+)", help: "(.*?)", .*variableLabels: \{(.*)\}\}`)
 
-func (d describer) Register(c prometheus.Collector) error {
-	d.page.WriteString("\n| Metric | Labels | Meaning |\n|---|---|---|\n")
+func (d describer) MustRegister(collectors ...prometheus.Collector) {
 	descs := make(chan *prometheus.Desc, 100)
-	c.Describe(descs)
+	for _, c := range collectors {
+		c.Describe(descs)
+	}
 	close(descs)
+	var rows []string
 	for desc := range descs {
 		m := description.FindStringSubmatch(desc.String())
-		fmt.Fprintf(d.page, "| `%s` | %s | %s |\n", m[1], m[3], m[2])
+		rows = append(rows, fmt.Sprintf("| `%s` | %s | %s |\n", m[1], m[3], m[2]))
 	}
+	slices.Sort(rows)
+	d.page.WriteString("\n| Metric | Labels | Meaning |\n|---|---|---|\n" + strings.Join(rows, ""))
+}
+
+func (d describer) Register(c prometheus.Collector) error {
+	d.MustRegister(c)
 	return nil
 }
 
-func (d describer) MustRegister(cs ...prometheus.Collector) { _ = d.Register(cs[0]) }
-func (describer) Unregister(prometheus.Collector) bool      { return true }
+func (describer) Unregister(prometheus.Collector) bool { return true }

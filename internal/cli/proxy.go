@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
-	"runtime"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -63,10 +61,6 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 		if p.TLS, err = (tlsfiles.Files{CA: o.caFile}).Client(trust.SharedName); err != nil {
 			return fmt.Errorf("--certificate-authority: %w", err)
 		}
-	}
-	if os.Getenv("GOMAXPROCS") == "" {
-		// One thread moves far more than a node sends, and handing work between threads costs latency.
-		runtime.GOMAXPROCS(1)
 	}
 	process.CollectEarly()
 	ctx := process.UntilSignal(cmd.Context())

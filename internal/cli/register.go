@@ -12,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/program/logging"
@@ -78,8 +79,8 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 	o.holder.Ready = func(ctx context.Context) error {
-		if failure := direct.Ready(ctx, addressMap.Apply(member.Address)).Failure; failure != "" {
-			return errors.New(member.Address + ": " + failure)
+		if result, _ := direct.Ask(ctx, addressMap.Apply(member.Address), detector.Ready); result.Failure != "" {
+			return errors.New(member.Address + ": " + result.Failure)
 		}
 		return nil
 	}

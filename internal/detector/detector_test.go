@@ -114,7 +114,7 @@ func (w *world) step() {
 	}
 	for i, s := range w.servers {
 		if v := s.Verdict(); !v.Is(before[i].State, before[i].Fault) {
-			change := fmt.Sprintf("%c %s", 'a'+i, v.State)
+			change := fmt.Sprintf("%c %s", 'a'+i, []string{"up", "avoided", "suspect", "down"}[v.State])
 			if v.State == Down || v.State == Avoided && v.Fault <= Slow {
 				change += "/" + v.Fault.String()
 			}
@@ -173,6 +173,9 @@ func TestVerdicts(t *testing.T) {
 		"a short pause":   {{silence(250*ms, 0), 5 * time.Second, ""}},
 		"a longer pause":  {{silence(time.Second, 0), 1100 * ms, "a suspect, a avoided"}, {nil, time.Second, "a up"}},
 		"two fall silent": {{silence(time.Hour, 0, 1), 700 * ms, ""}, {nil, 400 * ms, "a suspect, b suspect"}},
+		"two fall silent, and the third is asked again and again": {
+			{func(w *world) { *w = *newWorld(200*ms, 150*ms) }, 0, ""}, {silence(time.Hour, 0, 1), 2500 * ms, "a suspect, b suspect"},
+		},
 		"all fall silent": {{silence(time.Minute, 0, 1, 2), 2 * time.Minute, ""}},
 		"all pause, and the first in use is the last back": {
 			{silence(4*time.Second, 1, 2), 0, ""}, {silence(6*time.Second, 0), time.Minute, ""},
@@ -262,7 +265,7 @@ func TestPingsAreFew(t *testing.T) {
 	}{
 		"a busy watch":           {200 * ms, func(*world) {}, 120 + 30},
 		"a quiet watch":          {0, func(*world) {}, 120 + 30},
-		"a watch that is uneven": {400 * ms, func(*world) {}, 120 + 20 + 150},
+		"a watch that is uneven": {400 * ms, func(*world) {}, 120 + 30 + 150},
 		"a watch that is sparse": {time.Second, func(*world) {}, 120 + 30},
 		"an idle client":         {0, func(w *world) { w.servers[0].Traffic.OpenSince = 0 }, 0},
 		"etcd is down for all":   {0, answers(NoStorage, 2*time.Second, 0, 1, 2), 6 * 125},

@@ -29,25 +29,29 @@ func (d *Detector) hear(s *Server, at Time) {
 	if at <= s.heard {
 		return
 	}
+	before := s.heard
 	if s.heard, s.missed = at, false; live.since == 0 || at < live.since {
 		return
 	}
 	if s.verdict.State < Suspect {
-		d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(live.since)-s.RTT(), confirm))
+		d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(live.since, before)-s.RTT(), confirm))
 	}
 	if live.doubt = (doubt{}); live.open {
 		live.since = at
 	}
 }
 
-// stallBegan returns since when two servers have been silent together, or else the given start of one's silence.
+// stallBegan returns since when two servers have been silent together, unless one was heard meanwhile, or else the start of its own silence.
 // The cause may be a pause of this process or of all the servers, so the others get as long again to follow the first out of it.
-func (d *Detector) stallBegan(own Time) Time {
+func (d *Detector) stallBegan(own, heard Time) Time {
 	first, second := own, own
 	for _, s := range d.servers {
 		if since := s.probes[Live].since; since != 0 && s.verdict.State < Suspect {
 			first, second = min(first, since), min(second, max(first, since))
 		}
+	}
+	if heard > second {
+		return own
 	}
 	return second
 }
@@ -101,9 +105,9 @@ func (d *Detector) pinged(s *Server, e Event) {
 		d.hear(s, d.now)
 	}
 	if e.Fault == None || e.Question != Ready && e.Fault.Answered() {
-		if e.Question == Live {
-			// One stall must not make a server seem far away.
-			s.rtt.Add(min(d.now-p.sent, cmp.Or(2*s.RTT(), Quiet)+Tick))
+		// A ping that a silence prompted is likely behind a lost packet, and one stall must not make a server seem far away.
+		if e.Question == Live && p.routine {
+			s.rtt.Add(min(d.now-p.sent, s.timeout()))
 		}
 		if wasFailing || p.sent-p.to > 2*retry+s.RTT() {
 			p.from = d.now

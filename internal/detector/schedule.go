@@ -18,7 +18,7 @@ func (d *Detector) schedule(s *Server, active bool) {
 		if due(ready, ready.sent+retry) {
 			d.ping(s, Ready, false)
 		}
-	case inUse && live.sent != 0 && live.since == 0 && due(ready, ready.sent+Routine):
+	case inUse && s.timed && live.since == 0 && due(ready, ready.sent+Routine):
 		d.ping(s, Ready, true)
 	}
 
@@ -35,7 +35,7 @@ func (d *Detector) schedule(s *Server, active bool) {
 	case d.expectsAnswer(s) && due(live, s.heard+Quiet):
 		s.owed = min(s.owed+perPing, strikes*perPing)
 		d.ping(s, Live, false)
-	case inUse && live.sent == 0, active && s.Spare && s.verdict.State == Up && due(live, s.warm):
+	case inUse && !s.timed && !live.open, active && s.Spare && s.verdict.State == Up && due(live, s.warm):
 		d.ping(s, Live, true)
 	}
 }
@@ -51,13 +51,15 @@ func (d *Detector) expectsAnswer(s *Server) bool {
 
 func (d *Detector) ping(s *Server, q Question, routine bool) {
 	p := &s.probes[q]
-	p.sent, p.open, p.gap = d.now, true, min(max(2*p.gap, retry), Routine)
+	p.sent, p.open, p.routine, p.gap = d.now, true, routine, min(max(2*p.gap, retry), Routine)
 	p.since = cmp.Or(p.since, d.now)
-	if q == Live {
-		s.warm, s.missed = d.now+keepWarm, false
-	}
-	if q == Ready {
+	switch {
+	case q == Ready:
 		s.unchecked = 0
+	case routine:
+		s.warm, s.timed = d.now+keepWarm, true
+	default:
+		s.missed = false
 	}
 	d.reached(d.now + Tick)
 	d.pings = append(d.pings, Ping{s, q, routine})

@@ -16,9 +16,6 @@ const (
 	Down
 )
 
-// String returns the state's name in lower case.
-func (s State) String() string { return [...]string{"up", "avoided", "suspect", "down"}[s] }
-
 // Fault is the cause of a state, or the result of a ping. Later ones are graver.
 type Fault uint8
 
@@ -148,7 +145,8 @@ type Server struct {
 	spoke Time
 	// gaps are those between messages, as far as the steps can tell.
 	gaps Median
-	// warm is when the next ping keeps the connection open.
+	// warm is when the next routine Live ping is due, and timed whether there has been one.
+	timed       bool
 	warm        Time
 	lost, sheds run
 }
@@ -165,8 +163,8 @@ func (s *Server) timeout() time.Duration { return min(Quiet+2*s.RTT(), Stalled) 
 // probe is the state of one question to one server.
 type probe struct {
 	// sent is when the last ping was, and open whether it still runs.
-	sent Time
-	open bool
+	sent          Time
+	open, routine bool
 	// gap is the least time until the next.
 	gap time.Duration
 	// from and to are when the present run of passes began, and when its last ping was sent.

@@ -128,8 +128,12 @@ func TestTwoSilentServers(t *testing.T) {
 			c.servers[0].Pause(time.Minute)
 			c.servers[1].Pause(time.Minute)
 		})
-		// On the edge link, the round trips to three servers alone take most of a second.
-		expect(t, "slowest read", max(time.Second, 12*p.clients.RTT), busy, slowest)
+		// On the edge link, hedges take so long that the budget runs out. Reads then wait for pings of all three.
+		limit := time.Second
+		if p == edgeLink {
+			limit += 14 * p.rtt()
+		}
+		expect(t, "slowest read", limit, busy, slowest)
 	})
 }
 

@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/kube/policy"
@@ -168,14 +169,14 @@ func (c *Checker) server(ctx context.Context, direct *health.Direct, hostPort st
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	name := "apiserver " + hostPort + " is reachable, proves a shared name and is ready"
-	switch answer, err := direct.Readyz(ctx, hostPort); {
+	switch answer, err := direct.Ask(ctx, hostPort, detector.Ready); {
 	case trust.Refused(err):
 		c.expect(name, err, Fail, "reissue its certificate from the cluster's CA with the name "+trust.SharedName+
 			", or set the kubeconfig's tls-server-name to a name that all the apiservers have")
 	case err != nil:
 		c.expect(name, err, Fail, "start it, or open the way to it; behind NAT, rewrite its address with --address-map")
-	case !answer.Ready:
-		c.expect(name, errors.New(answer.Reason), Warn, "read the apiserver's log; clients avoid it until it is ready")
+	case answer.Failure != "":
+		c.expect(name, errors.New(answer.Failure), Warn, "read the apiserver's log; clients avoid it until it is ready")
 	default:
 		c.expect(name, nil, Pass, "")
 	}

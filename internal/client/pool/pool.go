@@ -55,7 +55,8 @@ type Pool struct {
 	// pinger is a recent user's, for servers that have none.
 	pinger atomic.Pointer[keptPinger]
 
-	orders chan order
+	orders chan func()
+	done   chan struct{}
 	// parked means that the pool's goroutine must be woken to see new traffic.
 	parked    atomic.Bool
 	wake      chan struct{}
@@ -84,7 +85,7 @@ type view struct {
 func New(config Config) *Pool {
 	p := &Pool{
 		config: config, epoch: time.Now().Add(-time.Hour), servers: map[string]*Server{},
-		orders: make(chan order), wake: make(chan struct{}, 1), failovers: make(chan *standing, 64),
+		orders: make(chan func()), done: make(chan struct{}), wake: make(chan struct{}, 1), failovers: make(chan *standing, 64),
 		detector: detector.New(rand.Uint64()), //nolint:gosec // Spreads load; guards nothing.
 	}
 	p.ctx, p.stop = context.WithCancel(context.Background())

@@ -10,18 +10,11 @@ import (
 // linger is how long a withdrawn server is remembered, in case it returns.
 const linger = time.Minute
 
-// order is a change for the pool's goroutine to make. done is closed once the result is published.
-type order struct {
-	change func()
-	done   chan struct{}
-}
-
-// do has the pool's goroutine make a change, and waits for it. After Close it does nothing.
+// do has the pool's goroutine make a change, and waits until the result is published. After Close it does nothing.
 func (p *Pool) do(change func()) {
-	o := order{change, make(chan struct{})}
 	select {
-	case p.orders <- o:
-		<-o.done
+	case p.orders <- change:
+		<-p.done
 	case <-p.ctx.Done():
 	}
 }
@@ -45,31 +38,21 @@ func (p *Pool) run() {
 	timer := time.NewTimer(time.Hour)
 	defer timer.Stop()
 	for {
-		var done []chan struct{}
-		take := func(o order) { o.change(); done = append(done, o.done) }
 		select {
-		case o := <-p.orders:
-			take(o)
+		case change := <-p.orders:
+			change()
+			timer.Reset(p.step())
+			p.done <- struct{}{}
 		case <-timer.C:
+			timer.Reset(p.step())
 		case <-p.wake:
+			timer.Reset(p.step())
 		case <-p.ctx.Done():
 			for _, s := range p.servers {
 				s.record = detector.Server{}
 			}
 			p.publish()
 			return
-		}
-		for waiting := true; waiting; {
-			select {
-			case o := <-p.orders:
-				take(o)
-			default:
-				waiting = false
-			}
-		}
-		timer.Reset(p.step())
-		for _, c := range done {
-			close(c)
 		}
 	}
 }

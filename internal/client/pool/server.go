@@ -1,7 +1,10 @@
 package pool
 
 import (
+	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -105,11 +108,7 @@ func (s *Server) End(u User) {
 func (s *Server) Users() []User {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	users := make([]User, 0, len(s.users))
-	for u := range s.users {
-		users = append(users, u)
-	}
-	return users
+	return slices.Collect(maps.Keys(s.users))
 }
 
 // Heard records that the server sent something.
@@ -159,12 +158,7 @@ func (s *Server) traffic() detector.Traffic {
 		Heard: detector.Time(s.heard.Load()), Messages: s.messages.Load(),
 		Served: detector.Time(s.served.Load()), Stored: detector.Time(s.stored.Load()),
 	}
-	earlier := func(a, b detector.Time) detector.Time {
-		if a == 0 || b != 0 && b < a {
-			return b
-		}
-		return a
-	}
+	earlier := func(a, b detector.Time) detector.Time { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, use := range s.users {

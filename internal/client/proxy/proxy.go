@@ -17,10 +17,11 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	"golang.org/x/time/rate"
+	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
 const (
@@ -42,9 +43,9 @@ type Proxy struct {
 	Rebalance time.Duration
 	Log       logr.Logger
 
-	complaints rate.Sometimes
-	pings      *http.Transport
-	readyz     readyz.Reader
+	cannotAccept, refusing func(error)
+	pings                  *http.Transport
+	readyz                 readyz.Reader
 }
 
 // halfCloser is a connection whose directions end one at a time.
@@ -55,7 +56,9 @@ type halfCloser interface {
 
 // Serve accepts connections until ctx ends, then closes them all and returns.
 func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
-	p.complaints.Interval = 10 * time.Second
+	ctx = klog.NewContext(ctx, p.Log)
+	p.cannotAccept = ratelog.New(ctx, "Cannot accept a connection; raise the limit on open files")
+	p.refusing = ratelog.New(ctx, "Refusing connections")
 	if p.Dial == nil {
 		p.Dial = (&net.Dialer{Control: setUserTimeout, KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 3}}).DialContext
 	}
@@ -70,7 +73,7 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			return
 		} else if err != nil {
 			// Out of file descriptors, most likely. Open connections carry on, and some will end.
-			p.complain(err, "Cannot accept a connection; raise the limit on open files")
+			p.cannotAccept(err)
 			time.Sleep(20 * time.Millisecond)
 			continue
 		}
@@ -88,10 +91,6 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			client.Close()
 		})
 	}
-}
-
-func (p *Proxy) complain(err error, message string) {
-	p.complaints.Do(func() { p.Log.Error(err, message) })
 }
 
 // connect offers the client's first bytes to one server after another, until
@@ -122,6 +121,6 @@ func (p *Proxy) connect(ctx context.Context, client halfCloser) *link {
 			paused = cmp.Or(paused, s)
 		}
 	}
-	p.complain(problem, "Refusing connections")
+	p.refusing(problem)
 	return nil
 }

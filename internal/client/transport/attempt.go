@@ -225,15 +225,6 @@ func (a *attempt) report(err error) {
 	}
 }
 
-// fault says what an error shows of the server.
-func (p *path) fault(ctx context.Context, err error, unconnected bool) detector.Fault {
-	if ctx.Err() != nil {
-		return detector.Silent
-	}
-	p.connected.Store(false)
-	return trust.Fault(err, unconnected)
-}
-
 // note tells the pool what a response's status says of the server.
 func (a *attempt) note(status int, stored bool) {
 	switch {

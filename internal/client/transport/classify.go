@@ -32,7 +32,7 @@ type request struct {
 	// object is "namespace/name" if the request is for one object.
 	object      string
 	subresource string
-	// query may be shared, and must not be changed.
+	// query is shared by the attempts, and must not be changed.
 	query url.Values
 }
 
@@ -53,20 +53,11 @@ func (r *request) stored(query url.Values) bool {
 	return r.resource != "" && (r.class == classOnce || r.class != classWatch && query.Get("resourceVersion") == "")
 }
 
-// commonQueries spares the quickest requests the parsing.
-var commonQueries = map[string]url.Values{"": {}, "resourceVersion=0": {"resourceVersion": {"0"}}}
-
 // classify reads the path as the apiserver's RequestInfoFactory does:
 // /api/VERSION or /apis/GROUP/VERSION, then [watch/][namespaces/NS/]RESOURCE[/NAME[/SUBRESOURCE]].
 func classify(req *http.Request, path string, upgrader bool) request {
-	r := request{query: commonQueries[req.URL.RawQuery]}
-	if r.query == nil {
-		r.query = req.URL.Query()
-	}
-	all := make([]string, 0, 12)
-	for segment := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
-		all = append(all, segment)
-	}
+	r := request{query: req.URL.Query()}
+	all := strings.Split(strings.Trim(path, "/"), "/")
 	var parts []string
 	var group string
 	switch {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
@@ -103,6 +104,15 @@ func (p *path) gotConn(info httptrace.GotConnInfo) {
 	if p.shaking.open(); !info.Reused {
 		p.server.Reconnected()
 	}
+}
+
+// fault says what an error shows of the server.
+func (p *path) fault(ctx context.Context, err error, unconnected bool) detector.Fault {
+	if ctx.Err() != nil {
+		return detector.Silent
+	}
+	p.connected.Store(false)
+	return trust.Fault(err, unconnected)
 }
 
 func (p *path) hear(conn net.Conn) {

@@ -55,13 +55,11 @@ type race struct {
 	skip func(*pool.Server) bool
 
 	start time.Time
+	// hedges counts the lanes after the first. One starts only beside an attempt that still runs.
+	hedges sync.WaitGroup
 
-	mu    sync.Mutex
-	idle  sync.Cond // signals that lanes is zero
-	lanes int
-	tried []*attempt
-	// few holds tried while it is short.
-	few     [3]*attempt
+	mu      sync.Mutex
+	tried   []*attempt
 	backed  []*attempt // those for which a hedge was started
 	paid    int
 	rounds  int
@@ -70,26 +68,22 @@ type race struct {
 }
 
 func (r *race) run() outcome {
-	r.idle.L, r.tried = &r.mu, r.few[:0]
 	r.best.err, r.start = errNoServer, time.Now()
 	r.mu.Lock()
 	a := r.nextLocked(balancer.Dead, false)
-	r.lanes++
 	r.mu.Unlock()
 	r.lane(a, true)
+	r.hedges.Wait()
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for r.lanes > 0 {
-		r.idle.Wait()
-	}
 	r.settled = true
 	return r.best
 }
 
 // nextLocked returns an attempt on an untried server no worse than limit, or nil.
 func (r *race) nextLocked(limit balancer.Health, pay bool) *attempt {
-	if r.settled || r.lanes > 0 && (r.ctx.Err() != nil || r.givenUp()) {
+	if r.settled || len(r.tried) > 0 && (r.ctx.Err() != nil || r.givenUp()) {
 		return nil
 	}
 	s := r.pick(func(s *pool.Server) bool {
@@ -116,9 +110,6 @@ func (r *race) lane(a *attempt, first bool) {
 	if !r.settled {
 		// An attempt that this lane was backing may need another.
 		r.backed = nil
-	}
-	if r.lanes--; r.lanes == 0 {
-		r.idle.Signal()
 	}
 }
 
@@ -173,10 +164,9 @@ func (r *race) hedge(behind *attempt, limit balancer.Health, pay bool) {
 	}
 	if a := r.nextLocked(limit, pay); a != nil {
 		r.backed = append(r.backed, behind)
-		r.lanes++
 		r.balancer.Counters.Hedges.Add(1)
 		r.balancer.usual.hedged()
-		go r.lane(a, false)
+		r.hedges.Go(func() { r.lane(a, false) })
 	}
 }
 
@@ -269,6 +259,7 @@ func (r *race) settle(out outcome) {
 		if running && time.Since(a.start)-a.server.RTT() > overdueFactor*took {
 			farSooner = true
 			a.server.HedgeLost(r.kind.stored)
+			r.balancer.options.Log.V(1).Info("Hedged a read", "server", a.server.Target().HostPort, "cause", "slow", "detail", "another server answered first")
 		}
 	}
 	if helped {

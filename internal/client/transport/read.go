@@ -2,7 +2,6 @@ package transport
 
 import (
 	"bytes"
-	"errors"
 	"io"
 	"maps"
 	"net/http"
@@ -126,25 +125,8 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 
 // readHead reads up to maxHead bytes, and reports whether that was all.
 func readHead(resp *http.Response) (head []byte, whole bool, err error) {
-	size := int64(4096)
-	if resp.ContentLength >= 0 {
-		// One more, to meet the end without growing.
-		size = min(resp.ContentLength+1, maxHead)
-	}
-	head = make([]byte, 0, size)
-	for len(head) < maxHead {
-		if len(head) == cap(head) {
-			head = append(make([]byte, 0, min(4*len(head), maxHead)), head...)
-		}
-		n, err := resp.Body.Read(head[len(head):cap(head)])
-		head = head[:len(head)+n]
-		if errors.Is(err, io.EOF) {
-			return head, true, nil
-		} else if err != nil {
-			return nil, false, err
-		}
-	}
-	return head, false, nil
+	head, err = io.ReadAll(io.LimitReader(resp.Body, maxHead))
+	return head, len(head) < maxHead, err
 }
 
 // formatOf returns nil if the body cannot be looked into, as when the caller asked for compression itself.

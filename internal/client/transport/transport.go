@@ -147,11 +147,7 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 // transport cannot verify it. Failover would otherwise be off, and nothing would show it.
 func (rt *roundTripper) reportUnverifiable() {
 	b := rt.balancer
-	for range b.pool.Len() {
-		home := b.pool.Home()
-		if rt.route.Reaches(home.Target()) || home.Health() == balancer.Dead {
-			return
-		}
+	if home := b.pool.Home(); home != nil && !rt.route.Reaches(home.Target()) && home.Health() != balancer.Dead {
 		b.unverifiable.Do(func() {
 			b.options.Log.Error(trust.ErrUnverifiable, "Not using the advertised servers", "transport", fmt.Sprintf("%T", rt.next))
 		})

@@ -54,7 +54,8 @@ func (c *call) watch() (*http.Response, error) {
 		return resp, out.err
 	}
 	if w.format = formatOf(resp); w.format == nil || resp.StatusCode != http.StatusOK {
-		resp.Body = &cancelBody{ReadCloser: out.attempt.streamBody(resp.Body), cancel: w.cancel}
+		resp.Body = out.attempt.streamBody(resp.Body)
+		context.AfterFunc(out.attempt.ctx, func() { w.cancel(nil) })
 		return resp, nil
 	}
 	w.opened = time.Now()
@@ -172,17 +173,6 @@ func (w *watchBody) cancelled() error {
 		return err
 	}
 	return context.Cause(w.ctx)
-}
-
-// cancelBody releases a context with its body.
-type cancelBody struct {
-	io.ReadCloser
-	cancel context.CancelCauseFunc
-}
-
-func (b *cancelBody) Close() error {
-	defer b.cancel(nil)
-	return b.ReadCloser.Close()
 }
 
 func (w *watchBody) signal(pool.Action) {

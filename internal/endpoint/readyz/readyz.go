@@ -30,17 +30,6 @@ func Path(q detector.Question, without ...string) string {
 	return (&url.URL{Path: "/readyz", RawQuery: url.Values{"exclude": without}.Encode()}).String()
 }
 
-// Result is what the answer says.
-type Result struct {
-	// Ready is false only if the server said so. A refusal to answer, such as
-	// 401 for an expired token, is nothing against the server.
-	Ready bool
-	// NoStorage means that the server has lost etcd.
-	NoStorage bool
-	// Reason names the checks that failed.
-	Reason string
-}
-
 var failedCheck = regexp.MustCompile(`(?m)^\[-\]([\w./-]{1,64}) failed`)
 
 // startup is longer than a server takes to load its RBAC rules.
@@ -53,45 +42,33 @@ type Reader struct {
 	forbidden atomic.Int64
 }
 
-// Parse reads the status and the body. Every user may read /readyz, but a
-// server that is starting forbids everything. If 403 is all that the cluster
-// ever says, that is its policy instead.
-func (r *Reader) Parse(status int, body []byte) Result {
-	switch status {
+// Fault reads and closes an answer. A refusal to answer, such as 401 for an expired token,
+// is nothing against the server. But every user may read /readyz, and a server that is
+// starting forbids everything. If 403 is all that the cluster ever says, that is its policy instead.
+func (r *Reader) Fault(resp *http.Response) (fault detector.Fault, detail string) {
+	defer resp.Body.Close()
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxBody)) // The status alone will do.
+	switch resp.StatusCode {
 	case http.StatusOK:
 		r.forbidden.Store(0)
 	case http.StatusForbidden:
 		r.forbidden.CompareAndSwap(0, time.Now().UnixNano())
 		if time.Since(time.Unix(0, r.forbidden.Load())) < startup {
-			return Result{Reason: "/readyz is forbidden, as on a server that is starting"}
+			return detector.Unready, "/readyz is forbidden, as on a server that is starting"
 		}
 	}
-	if status < http.StatusInternalServerError {
-		return Result{Ready: true}
+	if resp.StatusCode < http.StatusInternalServerError {
+		return detector.None, ""
 	}
+	fault = detector.Unready
 	var failed []string
-	for _, match := range failedCheck.FindAllSubmatch(body, 3) {
-		failed = append(failed, string(match[1]))
+	for _, match := range failedCheck.FindAllStringSubmatch(string(body), 3) {
+		if failed = append(failed, match[1]); strings.HasPrefix(match[1], "etcd") {
+			fault = detector.NoStorage
+		}
 	}
 	if len(failed) == 0 {
-		return Result{Reason: fmt.Sprintf("/readyz answered %d", status)}
+		return fault, fmt.Sprintf("/readyz answered %d", resp.StatusCode)
 	}
-	return Result{
-		NoStorage: slices.ContainsFunc(failed, func(name string) bool { return strings.HasPrefix(name, "etcd") }),
-		Reason:    "/readyz failed: " + strings.Join(failed, ", "),
-	}
-}
-
-// Fault reads and closes a response, and returns it as a ping's result.
-func (r *Reader) Fault(resp *http.Response) (detector.Fault, string) {
-	defer resp.Body.Close()
-	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxBody)) // The status alone will do.
-	switch result := r.Parse(resp.StatusCode, body); {
-	case result.Ready:
-		return detector.None, ""
-	case result.NoStorage:
-		return detector.NoStorage, result.Reason
-	default:
-		return detector.Unready, result.Reason
-	}
+	return fault, "/readyz failed: " + strings.Join(failed, ", ")
 }

@@ -37,12 +37,15 @@ func TestWhatAnAnswerSays(t *testing.T) {
 func TestAClusterThatAlwaysForbidsIsNotStarting(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var r Reader
-		r.Parse(http.StatusForbidden, nil)
-		time.Sleep(startup)
-		if !r.Parse(http.StatusForbidden, nil).Ready {
+		answer := func(status int) detector.Fault {
+			fault, _ := r.Fault(&http.Response{StatusCode: status, Body: http.NoBody})
+			return fault
+		}
+		answer(http.StatusForbidden)
+		if time.Sleep(startup); answer(http.StatusForbidden) != detector.None {
 			t.Error("403 still counts")
 		}
-		if r.Parse(http.StatusOK, nil); r.Parse(http.StatusForbidden, nil).Ready {
+		if answer(http.StatusOK); answer(http.StatusForbidden) != detector.Unready {
 			t.Error("403 does not count after a 200")
 		}
 	})

@@ -49,20 +49,3 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		}
 	})
 }
-
-// Set registers several collectors as one, so that all succeed or none does.
-type Set []prometheus.Collector
-
-// Describe implements prometheus.Collector.
-func (s *Set) Describe(out chan<- *prometheus.Desc) {
-	for _, c := range *s {
-		c.Describe(out)
-	}
-}
-
-// Collect implements prometheus.Collector.
-func (s *Set) Collect(out chan<- prometheus.Metric) {
-	for _, c := range *s {
-		c.Collect(out)
-	}
-}

@@ -25,23 +25,13 @@ func scrape(t *testing.T, registry *prometheus.Registry) (series []string) {
 func TestValuesAreReadWhenScrapedAndABadLabelLosesOnlyItsSeries(t *testing.T) {
 	var n atomic.Int64
 	registry := prometheus.NewPedanticRegistry()
-	registry.MustRegister(&Set{Counter("calls_total", "Calls.", Int(&n)), Gauge("up", "Up.", func(emit Emit) {
+	registry.MustRegister(Counter("calls_total", "Calls.", Int(&n)), Gauge("up", "Up.", func(emit Emit) {
 		emit(Bool(true), "\xff")
 		emit(Bool(false), "a")
 		emit(Bool(true), "b")
-	}, "server")})
+	}, "server"))
 	n.Store(7)
 	if got, want := scrape(t, registry), []string{"COUNTER calls_total 7", "GAUGE up 0", "GAUGE up 1"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
-	}
-}
-
-func TestASetRegistersWholeOrNotAtAll(t *testing.T) {
-	var n atomic.Int64
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(Gauge("taken", "Taken.", Int(&n)))
-	err := registry.Register(&Set{Gauge("free", "Free.", Int(&n)), Gauge("taken", "Taken.", Int(&n))})
-	if got := scrape(t, registry); err == nil || len(got) != 1 {
-		t.Errorf("got %q, %v", got, err)
 	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 // Metrics returns the replica's metrics.
-func (c *ControlPlane) Metrics() prometheus.Collector {
+func (c *ControlPlane) Metrics() []prometheus.Collector {
 	perServer := func(name, help string, value func(*apilbv1.ServerStatus) float64) prometheus.Collector {
 		return metric.Gauge(name, help, func(emit metric.Emit) {
 			for _, p := range []*pipeline{c.apiservers, c.etcd} {
@@ -21,7 +21,7 @@ func (c *ControlPlane) Metrics() prometheus.Collector {
 		}, "xds_cluster", "server")
 	}
 	counters := &c.XDS.Counters
-	return &metric.Set{
+	return []prometheus.Collector{
 		metric.Gauge("apilb_build_info", "Always 1, labelled with the version.", func(emit metric.Emit) { emit(1, version.String()) }, "version"),
 		perServer("apilb_server_healthy", "Whether a server passes its probes, and is not far slower than its peers.",
 			func(s *apilbv1.ServerStatus) float64 {

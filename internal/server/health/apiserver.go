@@ -57,45 +57,24 @@ func (a advertised) RoundTrip(req *http.Request) (*http.Response, error) {
 	return a.route.RoundTrip(target, func() (*http.Request, error) { return req, nil })
 }
 
-// get returns the status and the start of the body. It follows no redirect.
-func (d *Direct) get(ctx context.Context, hostPort, path string) (int, []byte, error) {
+// get follows no redirect.
+func (d *Direct) get(ctx context.Context, hostPort, path string) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+hostPort+path, nil)
 	if err != nil {
-		return 0, nil, err
+		return nil, err
 	}
-	resp, err := d.transport.RoundTrip(req)
+	return d.transport.RoundTrip(req)
+}
+
+// Ask puts a question to /readyz. The error is set too if there was no answer.
+func (d *Direct) Ask(ctx context.Context, hostPort string, q detector.Question) (Result, error) {
+	resp, err := d.get(ctx, hostPort, readyz.Path(q)) //nolint:bodyclose // Fault closes it.
 	if err != nil {
-		return 0, nil, err
-	}
-	defer resp.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(resp.Body, readyz.MaxBody))
-	return resp.StatusCode, body, err
-}
-
-// Readyz asks /readyz. An error means that there was no answer.
-func (d *Direct) Readyz(ctx context.Context, hostPort string) (readyz.Result, error) {
-	return d.ask(ctx, hostPort, detector.Ready)
-}
-
-func (d *Direct) ask(ctx context.Context, hostPort string, q detector.Question) (readyz.Result, error) {
-	status, body, err := d.get(ctx, hostPort, readyz.Path(q))
-	if err != nil {
-		return readyz.Result{}, err
-	}
-	return d.readyz.Parse(status, body), nil
-}
-
-// Ready is Readyz as a check.
-func (d *Direct) Ready(ctx context.Context, hostPort string) Result {
-	return resultOf(d.Readyz(ctx, hostPort))
-}
-
-func resultOf(answer readyz.Result, err error) Result {
-	if err != nil {
-		return FailureOf(err)
+		return FailureOf(err), err
 	}
 	// A server that is only busy may be late with its check of etcd, and the others with it.
-	return Result{Failure: answer.Reason, Certain: !answer.Ready && !answer.NoStorage}
+	fault, detail := d.readyz.Fault(resp)
+	return Result{Failure: detail, Certain: fault == detector.Unready}, nil
 }
 
 // Checks returns the checks for apiservers. /readyz repeats its last word on etcd and
@@ -103,13 +82,18 @@ func resultOf(answer readyz.Result, err error) Result {
 func (d *Direct) Checks(log logr.Logger) []Check {
 	var warn sync.Once
 	live := func(ctx context.Context, hostPort string) Result {
-		return resultOf(d.ask(ctx, hostPort, detector.Live))
+		result, _ := d.Ask(ctx, hostPort, detector.Live)
+		return result
 	}
 	read := func(ctx context.Context, hostPort string) Result {
-		status, _, err := d.get(ctx, hostPort, readPath)
-		switch {
-		case err != nil:
+		resp, err := d.get(ctx, hostPort, readPath)
+		if err != nil {
 			return FailureOf(err)
+		}
+		// Reading it all keeps the connection.
+		_, _ = io.CopyN(io.Discard, resp.Body, readyz.MaxBody)
+		resp.Body.Close()
+		switch status := resp.StatusCode; {
 		case status >= http.StatusInternalServerError:
 			return Result{Failure: fmt.Sprintf("a consistent read got status %d", status)}
 		case status == http.StatusOK || status == http.StatusNotFound:
@@ -120,7 +104,7 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 					"server", hostPort, "status", status)
 			})
 		}
-		result := d.Ready(ctx, hostPort)
+		result, _ := d.Ask(ctx, hostPort, detector.Ready)
 		result.Untimed = true
 		return result
 	}
