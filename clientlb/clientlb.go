@@ -119,7 +119,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 			Identity: xdsnode.Identity{Client: poolConfig.Client, Kind: "clientlb", Affinity: poolConfig.Affinity},
 			State:    statefile.New(options.StateFile, origin.String(), poolConfig.Log),
 		})
-		b.feed.Await(ctx, feed.StartPatience)
+		b.feed.Await(ctx, feed.StartTimeout)
 	}
 	b.close = sync.OnceFunc(func() {
 		b.metrics.unregister()

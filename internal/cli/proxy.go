@@ -84,7 +84,7 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 		Bootstrap: xds, Identity: o.identity, Cluster: snapshot.APIServers, Log: log, State: statefile.New(o.stateFile, owner, log),
 	})
 	defer f.Stop()
-	f.Await(ctx, feed.StartPatience)
+	f.Await(ctx, feed.StartTimeout)
 	log.Info("Serving", "address", listener.Addr().String(), "stateFile", o.stateFile)
 	p.Serve(ctx, listener)
 	return nil

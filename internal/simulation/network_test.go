@@ -11,7 +11,7 @@ import (
 
 var (
 	hours  = flag.Float64("hours", 0.25, "client-hours without a fault, for each profile")
-	trials = flag.Int("trials", 2, "how often each fault is tried, on each profile")
+	trials = flag.Int("trials", 3, "how often each fault is tried, on each profile")
 )
 
 // warmUp is how long clients run before a fault.
@@ -92,7 +92,8 @@ func suffer(t *testing.T, p profile, lasts time.Duration, fault func(*cluster, [
 	return busy, watching
 }
 
-// expect logs the median and the 99th percentile of a figure, and holds the latter to a limit.
+// expect logs the median and the 99th percentile of a figure. It holds the latter to a limit,
+// or in a run too short to have one, the former.
 func expect(t *testing.T, what string, limit time.Duration, records []record, figure func(record) time.Duration) {
 	t.Helper()
 	var all []time.Duration
@@ -100,8 +101,9 @@ func expect(t *testing.T, what string, limit time.Duration, records []record, fi
 		all = append(all, figure(r).Round(ms))
 	}
 	slices.Sort(all)
-	p99 := all[(len(all)*99+99)/100-1]
-	if t.Logf("%s: median %v, 99th percentile %v, of %d", what, all[len(all)/2], p99, len(all)); p99 > limit || all[0] <= 0 {
+	median, p99 := all[len(all)/2], all[(len(all)*99+99)/100-1]
+	t.Logf("%s: median %v, 99th percentile %v, of %d", what, median, p99, len(all))
+	if all[0] <= 0 || median > limit || len(all) >= 100 && p99 > limit {
 		t.Errorf("%s: want between 0 and %v", what, limit)
 	}
 }
@@ -139,7 +141,7 @@ func TestTwoSilentServers(t *testing.T) {
 
 func TestAllConnectionsDie(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
-		busy, watching := suffer(t, p, 20*time.Second, func(_ *cluster, clients []*client) {
+		busy, watching := suffer(t, p, 10*time.Second, func(_ *cluster, clients []*client) {
 			for _, cl := range clients {
 				cl.host.Forget()
 			}

@@ -22,8 +22,8 @@ import (
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
-// StartPatience is the longest that a client waits for the control plane as it starts.
-const StartPatience = 500 * time.Millisecond
+// StartTimeout is the longest that a client waits for the control plane as it starts.
+const StartTimeout = 500 * time.Millisecond
 
 // healthExpiry is how long bad health from the control plane outlasts its stream.
 // After that nobody would clear it, and the client goes by its own checks.

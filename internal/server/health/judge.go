@@ -251,17 +251,17 @@ func (j *Judge) compare(m *member, check int) (late, alone bool, best time.Durat
 		}
 	}
 	// In a busy cluster, delays vary as widely as they are long.
-	patience := minSilence + min(4*max(best, c.usual.Value()), maxGrace)
+	limit := minSilence + min(4*max(best, c.usual.Value()), maxGrace)
 	switch {
 	case c.failures > 0 && c.last.Certain:
-		patience = 0
+		limit = 0
 	case c.last.Untimed:
 		// The peers' passes may be old ones, repeated.
-		patience = detector.Routine
+		limit = detector.Routine
 	case j.strained(m, c.since):
-		patience = minSilence + maxGrace
+		limit = minSilence + maxGrace
 	}
-	return c.since != 0 && j.clock-c.since >= patience, passed > c.since+patience/2, best
+	return c.since != 0 && j.clock-c.since >= limit, passed > c.since+limit/2, best
 }
 
 // strained reports whether, at a moment, a member was taking in the clients of another. Sending those on would start a cascade.
