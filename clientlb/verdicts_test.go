@@ -108,3 +108,25 @@ func TestATransportThatCannotVerifyAdvertisedServersSaysSo(t *testing.T) {
 		t.Errorf("it logged %q", r.logs)
 	}
 }
+
+func TestAWatchDoesNotWaitLongForAServerThatHungBeforeItsReturn(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.refuse.Store(new(r.a.address()))
+		asked := make(chan time.Time, 100)
+		r.a.set(func(w http.ResponseWriter, req *http.Request) {
+			r.a.setReady(hang)
+			asked <- time.Now()
+			hang(w, req)
+		})
+		var since time.Time
+		r.b.set(then(event("ADDED", "6"), func(w http.ResponseWriter, req *http.Request) {
+			r.refuse.Store(nil)
+			since = <-asked
+			reply(200, event("ADDED", "7"))(w, req)
+		}))
+		if r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7")); time.Since(since) > 700*time.Millisecond {
+			t.Errorf("an event was held up for %v", time.Since(since))
+		}
+	})
+}

@@ -34,7 +34,8 @@ func (d *Detector) hear(s *Server, at Time) {
 		return
 	}
 	if s.verdict.State < Suspect {
-		d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(live.since, before)-s.RTT(), confirm))
+		// A backlog is worked off in no fair order, so this one's own delay counts twice.
+		d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(live.since, before)+d.now-live.since-2*s.RTT(), confirm))
 	}
 	if live.doubt = (doubt{}); live.open {
 		live.since = at

@@ -141,7 +141,7 @@ func (a *attempt) begin(limit time.Duration, react func(pool.Action)) {
 		limit = pool.Stream
 	} else if a.class != classOnce {
 		// A read's hedge will soon tell as much as pings would, and in a stall of all they would add to the backlog.
-		limit += detector.Stalled / 2
+		limit += time.Second
 	}
 	a.server.Begin(a, limit)
 }

@@ -225,6 +225,8 @@ func (w *watchBody) legOf(out outcome) *leg {
 // openWithin is open with a limit on the wait for headers.
 func (w *watchBody) openWithin(query url.Values, skip func(*pool.Server) bool) outcome {
 	r := w.newRace(query, skip)
+	// A leg that still brings events must not be held up for long.
+	r.optional = w.leg.attempt.ctx.Err() == nil && w.leg.attempt.server.Action() < pool.MoveReads
 	timer := time.AfterFunc(openTimeout, r.abandon)
 	defer timer.Stop()
 	return r.run()

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -53,6 +54,8 @@ type race struct {
 	try func(a *attempt, first bool) outcome
 	// skip reports servers to leave out. It may be nil.
 	skip func(*pool.Server) bool
+	// optional means that no answer is better than a wait on a bad server.
+	optional bool
 
 	start time.Time
 	// hedges counts the lanes after the first. One starts only beside an attempt that still runs.
@@ -119,7 +122,9 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 		limit = max(limit, thirdServer-a.start.Sub(r.start))
 	}
 	a.begin(limit, func(action pool.Action) {
-		if action >= pool.MoveReads {
+		if action >= pool.MoveReads && r.optional {
+			r.abandon()
+		} else if action >= pool.MoveReads {
 			r.hedge(a, balancer.Dead, false)
 		}
 		if action >= pool.FailWrites {
@@ -144,6 +149,9 @@ func (r *race) accompanied(a *attempt) bool {
 
 // hedgeOverdue hedges an attempt that is late. known is whether its kind has been timed before.
 func (r *race) hedgeOverdue(a *attempt, known bool) {
+	if r.optional {
+		a.server.Failed(detector.Silent, "")
+	}
 	switch health := a.server.Health(); {
 	case health >= balancer.Unhealthy:
 		// Only a better server is free. If all look bad, the cause may be their load.
