@@ -16,8 +16,8 @@ import (
 var errClient = errors.New("the client went away, or does not speak TLS")
 
 // open dials the link's server, sends it the hello and passes on the start of
-// its answer. It reads the hello from the client if that has not been done.
-func (l *link) open(ctx context.Context, hello *[]byte, timeout time.Duration) (err error) {
+// its answer.
+func (l *link) open(ctx context.Context, hello []byte, timeout time.Duration) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	l.abort = cancel
@@ -45,14 +45,9 @@ func (l *link) open(ctx context.Context, hello *[]byte, timeout time.Duration) (
 	l.upstream = conn.(halfCloser)
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
 	defer stop()
-	if *hello == nil {
-		if *hello, err = readHello(l.client); err != nil {
-			return errClient
-		}
-	}
 	_ = conn.SetDeadline(time.Now().Add(timeout))
 	first := make([]byte, 1)
-	if _, err = conn.Write(*hello); err == nil {
+	if _, err = conn.Write(hello); err == nil {
 		_, err = io.ReadFull(conn, first)
 	}
 	if err != nil {

@@ -97,8 +97,12 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 // one answers. They are only a ClientHello, so sending them again is harmless.
 func (p *Proxy) connect(ctx context.Context, client halfCloser) *link {
 	defer context.AfterFunc(ctx, func() { client.Close() })()
+	// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
+	hello, err := readHello(client)
+	if err != nil {
+		return nil
+	}
 	stream := rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
-	var hello []byte
 	var tried []*pool.Server
 	problem := errors.New("no apiserver is known: start xds-server, or give --apiserver-endpoints")
 	// paused accepted a connection and did not answer. All may be as slow, so it gets a last, patient try.
@@ -112,7 +116,7 @@ func (p *Proxy) connect(ctx context.Context, client halfCloser) *link {
 		}
 		tried = append(tried, s)
 		l := &link{proxy: p, server: s, client: client, stream: stream}
-		switch problem = l.open(ctx, &hello, timeout); {
+		switch problem = l.open(ctx, hello, timeout); {
 		case problem == nil:
 			return l
 		case errors.Is(problem, errClient):

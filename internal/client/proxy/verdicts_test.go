@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"io"
 	"net"
 	"testing"
@@ -77,4 +78,24 @@ func TestAConnectionWaitsAsLongAsClientGoWouldAndNoLonger(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAClientThatSaysNothingReachesNoServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		node := simnet.New(1).Host("127.0.0.1", nil)
+		p, listener := &Proxy{Pool: pool.New(pool.Config{})}, node.Listen()
+		defer p.Pool.Close()
+		p.Dial = func(_ context.Context, _, address string) (net.Conn, error) {
+			t.Errorf("%s was dialled", address)
+			return nil, net.ErrClosed
+		}
+		p.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{testxds.Member("192.0.2.1:6443")}})
+		go p.Serve(t.Context(), listener)
+		conn, err := node.Dial(t.Context(), "tcp", listener.Addr().String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		conn.Close()
+		time.Sleep(time.Minute)
+	})
 }
