@@ -78,7 +78,7 @@ func (p *Process) Start(t T) {
 	cmd, exited := exec.CommandContext(context.Background(), p.Args[0], p.Args[1:]...), make(chan struct{})
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = append(os.Environ(), "XDG_CACHE_HOME="+filepath.Dir(p.logPath))
-	if p.Args[0] == programs.Path(programs.APIServer) || p.Args[0] == programs.Path(programs.Etcd) {
+	if filepath.Base(p.Args[0]) == string(programs.APIServer) || p.Args[0] == programs.Path(programs.Etcd) {
 		// They would each have a machine. Here, one's garbage collection holds up all the others.
 		cmd.Env = append(cmd.Env, "GOGC=400")
 	}

@@ -26,6 +26,8 @@ const (
 	Etcd              Name = "etcd"
 	Envoy             Name = "envoy"
 	Helm              Name = "helm"
+	// OldestAPIServer is of the oldest minor version that the README supports. APIServer is of the newest.
+	OldestAPIServer Name = "oldest-kube-apiserver"
 	// Python has the official Kubernetes client.
 	Python   Name = "python"
 	Chromium Name = "chromium"
@@ -92,6 +94,8 @@ func provide(name Name) (string, error) {
 	switch name {
 	case APIServer, ControllerManager, Scheduler, Kubectl:
 		return kubernetes(cache, name)
+	case OldestAPIServer:
+		return kubernetesOf(cache, APIServer, oldestKubernetes)
 	case Etcd:
 		return etcd(cache)
 	case Envoy:

@@ -14,6 +14,7 @@ import (
 
 const (
 	kubernetesVersion = "1.34.3"
+	oldestKubernetes  = "1.33.4"
 	etcdVersion       = "v3.6.17"
 	pythonClient      = "kubernetes==34.1.0"
 	// The wheel is a third party's copy of Envoy, so its hash is pinned, and it is for tests only.
@@ -31,7 +32,10 @@ func kubernetes(cache string, name Name) (string, error) {
 			}
 		}
 	}
-	version := cmp.Or(chosen, kubernetesVersion)
+	return kubernetesOf(cache, name, cmp.Or(chosen, kubernetesVersion))
+}
+
+func kubernetesOf(cache string, name Name, version string) (string, error) {
 	dir := filepath.Join(cache, "kubernetes-"+version)
 	err := conda(dir, "Kubernetes "+version, "kubernetes-server="+version, "kubernetes-client="+version)
 	if err == nil {
