@@ -18,6 +18,7 @@ import (
 	"strings"
 	"sync"
 
+	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
@@ -101,6 +102,12 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	if err != nil {
 		return nil, err
 	}
+	var minVersion *version.Version
+	if options.MinServerVersion != "" {
+		if minVersion, err = version.ParseMajorMinor(options.MinServerVersion); err != nil {
+			return nil, fmt.Errorf("option MinServerVersion: %w; give one such as 1.34", err)
+		}
+	}
 	poolConfig.Client = xdsnode.Locate(poolConfig.Client, xds.Zone)
 	if poolConfig.Log.IsZero() {
 		poolConfig.Log = klog.FromContext(ctx).WithName("apilb")
@@ -109,7 +116,9 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	b := &Balancer{metrics: newMetrics()}
 	poolConfig.OnFailover = b.metrics.failover
 	b.pool = pool.New(poolConfig)
-	b.transport = transport.New(b.pool, origin, transport.Options{AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown, Log: poolConfig.Log})
+	b.transport = transport.New(b.pool, origin, transport.Options{
+		AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown, Log: poolConfig.Log, MinVersion: minVersion,
+	})
 	b.config = b.transport.Config(config)
 	if options.Bootstrap != "" && !origin.Verified() {
 		poolConfig.Log.Error(trust.ErrUnverifiable, "Not using the control plane")

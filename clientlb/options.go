@@ -64,6 +64,12 @@ type Options struct {
 	// they may go back in time.
 	AllowStaleReads bool
 
+	// MinServerVersion, such as "1.34", keeps the client from every apiserver
+	// of an older minor version, as Kubernetes' skew policy asks of a controller
+	// manager or a scheduler. A patch version is ignored. While no other server
+	// works, requests fail.
+	MinServerVersion string
+
 	// Logger gets one line for each failover. The default is the logger of the
 	// context given to New, or else klog's.
 	Logger logr.Logger

@@ -40,7 +40,7 @@ type call struct {
 
 // pick returns the best server that the route can verify and skip does not report.
 func (c *call) pick(skip func(*pool.Server) bool) *pool.Server {
-	return c.balancer.pool.Pick(pool.Choice{Resource: c.resource, Stream: c.stream, Skip: func(s *pool.Server) bool {
+	return c.balancer.aversions.pick(c.balancer.pool, pool.Choice{Resource: c.resource, Stream: c.stream, Skip: func(s *pool.Server) bool {
 		return !c.route.Reaches(s.Target()) || skip != nil && skip(s)
 	}})
 }
@@ -110,7 +110,9 @@ func replayable(req *http.Request) bool {
 }
 
 func (a *attempt) gotConn(info httptrace.GotConnInfo) {
-	a.via.gotConn(info)
+	if a.via.gotConn(info); !a.admit(info.Conn) {
+		return
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.conn, a.sent = info.Conn, true
@@ -133,7 +135,7 @@ func (a *attempt) unsent(err error) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	// A custom transport may not call the hooks, and then only the error is proof.
-	return !a.sent && (a.route.Traced() || a.upgrader || trust.IsDialError(err) || trust.Refused(err))
+	return !a.sent && (a.route.Traced() || a.upgrader || trust.IsDialError(err) || trust.Refused(err) || errors.Is(err, errSkew))
 }
 
 func (a *attempt) begin(limit time.Duration, react func(pool.Action)) {
@@ -192,7 +194,7 @@ func closeDead(conn net.Conn) {
 
 // send sends the request with the given query, or its own if that is nil.
 func (a *attempt) send(query url.Values, body func() (io.ReadCloser, error)) (*http.Response, error) {
-	return a.via.roundTrip(a.ctx, func(target trust.Target) (*http.Request, error) {
+	return a.vettedRoundTrip(func(target trust.Target) (*http.Request, error) {
 		req := a.req.WithContext(a.ctx)
 		u := *req.URL
 		req.URL = &u
@@ -227,11 +229,12 @@ func (a *attempt) report(err error) {
 
 // note tells the pool what a response's status says of the server.
 func (a *attempt) note(status int, stored bool) {
+	a.balancer.aversions.answered(a.server, status)
 	switch {
 	case status == http.StatusTooManyRequests && a.subresource != "eviction" && !a.proxied():
 		// An eviction's 429 comes from a disruption budget, on any server.
 		a.server.Heard()
-		a.server.Shed()
+		a.shed()
 	case status >= http.StatusInternalServerError:
 		a.server.Heard()
 		a.server.Failed(detector.None, "")

@@ -15,6 +15,7 @@ import (
 
 	"github.com/go-logr/logr"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
 	"k8s.io/utils/lru"
@@ -40,6 +41,10 @@ type Options struct {
 	// effect, when its server failed after it may have been sent.
 	OutcomeUnknown func(method, server string, cause error) error
 	Log            logr.Logger
+	// MinVersion, if set, rules out older servers.
+	MinVersion *version.Version
+	// SharedPool means that the pool has other clients, whom this one's 429s must not move.
+	SharedPool bool
 }
 
 // Balancer holds what all of one client's transports share.
@@ -55,6 +60,8 @@ type Balancer struct {
 	readyz  readyz.Reader
 	// unverifiable logs once.
 	unverifiable sync.Once
+	aversions    aversions
+	vetted       *lru.Cache // of *version.Version, by net.Conn
 
 	mu     sync.Mutex
 	routes map[http.RoundTripper]weak.Pointer[route]
@@ -64,6 +71,7 @@ type Balancer struct {
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
 	b.usual.times = lru.New(maxKinds)
+	b.vetted = lru.New(maxVetted)
 	if !options.AllowStaleReads {
 		b.floors = &floors{byResource: lru.New(maxResources)}
 	}
