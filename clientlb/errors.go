@@ -3,7 +3,13 @@ package clientlb
 import (
 	"errors"
 	"fmt"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
+
+// ReasonOutcomeUnknown is the reason of the Status with which apilb proxy and apilb run report an OutcomeUnknownError.
+const ReasonOutcomeUnknown metav1.StatusReason = "OutcomeUnknown"
 
 // OutcomeUnknownError ends a write whose server failed after the write may have
 // been sent. It may or may not have been applied, and was not sent again.
@@ -29,12 +35,12 @@ func (e *OutcomeUnknownError) Error() string {
 // Unwrap returns Err.
 func (e *OutcomeUnknownError) Unwrap() error { return e.Err }
 
-// IsOutcomeUnknown reports whether err is or wraps an *OutcomeUnknownError.
+// IsOutcomeUnknown reports whether err is or wraps an *OutcomeUnknownError, or a Status with ReasonOutcomeUnknown.
 // Read the object to learn what happened, or repeat the write if that is harmless.
 //
 // False does not prove that a write was not applied: the caller's own timeout
 // or cancellation comes back as it does in plain client-go.
 func IsOutcomeUnknown(err error) bool {
 	_, is := errors.AsType[*OutcomeUnknownError](err)
-	return is
+	return is || apierrors.ReasonForError(err) == ReasonOutcomeUnknown
 }
