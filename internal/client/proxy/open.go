@@ -2,11 +2,9 @@ package proxy
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
@@ -64,33 +62,4 @@ func (l *link) open(ctx context.Context, hello []byte, timeout time.Duration) (e
 		return errClient
 	}
 	return conn.SetDeadline(time.Time{})
-}
-
-const (
-	handshakeRecord = 22
-	maxHello        = 64 << 10
-)
-
-// readHello reads the TLS records that hold a ClientHello.
-func readHello(client net.Conn) ([]byte, error) {
-	if err := client.SetReadDeadline(time.Now().Add(handshakeTimeout)); err != nil {
-		return nil, err
-	}
-	var records, message []byte
-	// A handshake message starts with its type, and its length in three bytes.
-	for len(message) < 4 || len(message) < 4+int(binary.BigEndian.Uint32(message)&0xffffff) {
-		header := make([]byte, 5)
-		if _, err := io.ReadFull(client, header); err != nil {
-			return nil, err
-		}
-		if header[0] != handshakeRecord || len(records) > maxHello {
-			return nil, errClient
-		}
-		body := make([]byte, binary.BigEndian.Uint16(header[3:]))
-		if _, err := io.ReadFull(client, body); err != nil {
-			return nil, err
-		}
-		records, message = append(append(records, header...), body...), append(message, body...)
-	}
-	return records, client.SetReadDeadline(time.Time{})
 }

@@ -1,6 +1,6 @@
 // Package proxy passes TLS connections through to the servers of a pool. It
 // sees only bytes, so it can choose a server and close a connection, but cannot
-// repeat a request.
+// repeat a request. Connections that ask for one name can be handed to another server instead.
 package proxy
 
 import (
@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -42,6 +43,9 @@ type Proxy struct {
 	// Rebalance is the time over which connections return to the preferred server. Zero means never.
 	Rebalance time.Duration
 	Log       logr.Logger
+	// Own, if set, takes the connections that ask for OwnName, with their hello still to be read, and must close them.
+	Own     func(net.Conn)
+	OwnName string
 
 	cannotAccept, refusing func(error)
 	pings                  *http.Transport
@@ -78,11 +82,20 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			continue
 		}
 		open.Go(func() {
-			if l := p.connect(ctx, client.(halfCloser)); l != nil {
-				// On new goroutines, which leave behind the stack that dialling grew.
-				open.Add(1)
-				l.start(ctx, open.Done)
-				return
+			stop := context.AfterFunc(ctx, func() { client.Close() })
+			defer stop()
+			// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
+			if hello, err := readHello(client); err == nil {
+				if p.Own != nil && strings.EqualFold(serverName(ctx, hello), p.OwnName) {
+					p.Own(&replayConn{Conn: client, unread: hello})
+					return
+				}
+				if l := p.connect(ctx, client.(halfCloser), hello); l != nil {
+					// On new goroutines, which leave behind the stack that dialling grew.
+					open.Add(1)
+					l.start(ctx, open.Done)
+					return
+				}
 			}
 			// A reset, because a kubelet waits for a connection that hangs before it starts static pods.
 			if tcp, is := client.(*net.TCPConn); is {
@@ -95,13 +108,7 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 
 // connect offers the client's first bytes to one server after another, until
 // one answers. They are only a ClientHello, so sending them again is harmless.
-func (p *Proxy) connect(ctx context.Context, client halfCloser) *link {
-	defer context.AfterFunc(ctx, func() { client.Close() })()
-	// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
-	hello, err := readHello(client)
-	if err != nil {
-		return nil
-	}
+func (p *Proxy) connect(ctx context.Context, client halfCloser, hello []byte) *link {
 	stream := rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
 	var tried []*pool.Server
 	problem := errors.New("no apiserver is known: start xds-server, or give --apiserver-endpoints")
