@@ -3,11 +3,13 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/files/textfile"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
@@ -15,10 +17,11 @@ import (
 )
 
 type kubeconfigOptions struct {
-	cluster clusterFlags
-	xds     xdsFlags
-	sidecar string
-	dryRun  bool
+	cluster   clusterFlags
+	xds       xdsFlags
+	sidecar   string
+	sidecarCA string
+	dryRun    bool
 }
 
 func kubeconfigCommand() *cobra.Command {
@@ -36,11 +39,15 @@ func kubeconfigCommand() *cobra.Command {
 	o.cluster.add(cmd.Flags())
 	o.xds.add(cmd.Flags())
 	cmd.Flags().StringVar(&o.sidecar, "sidecar", "", "Host and port of a sidecar to point at.")
+	cmd.Flags().StringVar(&o.sidecarCA, "sidecar-ca", "", "The ca.crt in apilb proxy's --serving-dir. With it, the proxy reads the requests, and keeps the promises of clientlb.")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers that would be listed, and change nothing.")
 	return cmd
 }
 
 func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
+	if o.sidecarCA != "" && o.sidecar == "" {
+		return errors.New("--sidecar-ca needs the proxy's address: add --sidecar")
+	}
 	resolved, err := o.cluster.resolve()
 	if err != nil {
 		return err
@@ -49,15 +56,7 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 		return errors.New("there is no kubeconfig entry to work from: name a file with --kubeconfig, and leave out --server")
 	}
 	if o.sidecar != "" {
-		hostPort, err := address.HostPort(o.sidecar)
-		if err != nil {
-			return fmt.Errorf("--sidecar: %w", err)
-		}
-		text, err := kubeconfig.ForSidecar(o.cluster.clientConfig(), hostPort)
-		if err == nil {
-			_, err = cmd.OutOrStdout().Write(text)
-		}
-		return err
+		return o.printForSidecar(cmd)
 	}
 
 	addressMap, err := parseAddressMap(o.cluster.addressMap)
@@ -89,6 +88,26 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 		fmt.Fprintln(cmd.OutOrStdout(), server)
 	}
 	return nil
+}
+
+func (o *kubeconfigOptions) printForSidecar(cmd *cobra.Command) (err error) {
+	var sidecar kubeconfig.Sidecar
+	if sidecar.HostPort, err = address.HostPort(o.sidecar); err != nil {
+		return fmt.Errorf("--sidecar: %w", err)
+	}
+	if o.sidecarCA != "" {
+		sidecar.Name = servingca.Name
+		if sidecar.CA, err = servingca.ReadCA(o.sidecarCA); errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("--sidecar-ca: %w; apilb proxy makes it as it first starts with --serving-dir", err)
+		} else if err != nil {
+			return fmt.Errorf("--sidecar-ca: %w", err)
+		}
+	}
+	text, err := kubeconfig.ForSidecar(o.cluster.clientConfig(), sidecar)
+	if err == nil {
+		_, err = cmd.OutOrStdout().Write(text)
+	}
+	return err
 }
 
 func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {

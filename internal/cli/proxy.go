@@ -8,6 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/apilb/apilb/internal/cli/identity"
+	"github.com/apilb/apilb/internal/cli/reader"
+	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/proxy"
@@ -26,13 +29,19 @@ type proxyOptions struct {
 	stateFile  string
 	rebalance  time.Duration
 	logging    logging.Options
+
+	servingDir                string
+	identities, neverOlderFor []string
 }
 
 func proxyCommand() *cobra.Command {
 	var o proxyOptions
 	cmd := &cobra.Command{
-		Use:     "proxy",
-		Short:   "Pass a node's TLS connections through to healthy apiservers",
+		Use:   "proxy",
+		Short: "Lead a node's programs to healthy apiservers",
+		Long: "Pass TLS connections through to healthy apiservers.\n\n" +
+			"With --serving-dir, also read the requests of callers that ask for the TLS name " + servingca.Name + ", and give them the promises of clientlb. " +
+			"apilb kubeconfig --sidecar-ca writes their kubeconfigs.",
 		Example: "  apilb proxy --xds-server 127.0.0.1:18000 --listen 127.0.0.1:7445 --id node-7 --state-file /var/lib/apilb/proxy.json",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
@@ -41,6 +50,10 @@ func proxyCommand() *cobra.Command {
 	addAddressMap(cmd.Flags(), &o.addressMap)
 	cmd.Flags().StringVar(&o.stateFile, "state-file", "", "File in which to keep the endpoints, to start from after a reboot. Defaults to one in the user's cache folder.")
 	cmd.Flags().DurationVar(&o.rebalance, "rebalance-period", 2*time.Minute, "Time over which connections return to the preferred server. 0 leaves them where they are.")
+	cmd.Flags().StringVar(&o.servingDir, "serving-dir", "", "Folder in which the proxy keeps its own CA, as ca.crt. Turns on reading requests, and needs --certificate-authority.")
+	cmd.Flags().StringArrayVar(&o.identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")
+	cmd.Flags().StringSliceVar(&o.neverOlderFor, "never-older-for", []string{"kube-controller-manager", "kube-scheduler"},
+		"Programs whose requests, when read, never go to an apiserver of an older minor version than their User-Agent gives.")
 	o.logging.AddFlags(cmd.Flags())
 	return cmd
 }
@@ -62,6 +75,10 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 			return fmt.Errorf("--certificate-authority: %w", err)
 		}
 	}
+	authority, err := o.authority(cmd)
+	if err != nil {
+		return err
+	}
 	process.CollectEarly()
 	ctx := process.UntilSignal(cmd.Context())
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", o.listen)
@@ -73,6 +90,13 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	o.identity.Kind, o.identity.Client = xdsnode.KindProxy, xdsnode.Locate(o.identity.Client, xds.Zone)
 	p.Pool = pool.New(pool.Config{Client: o.identity.Client, Affinity: o.identity.Affinity, Servers: seeds, AddressMap: addressMap, SkipRoutinePings: p.TLS == nil, Log: log})
 	defer p.Pool.Close()
+	if authority != nil {
+		r := reader.Start(reader.Config{
+			Pool: p.Pool, TLS: p.TLS.Clone(), Authority: authority, Identities: identity.Follow(o.identities, log), NeverOlderFor: o.neverOlderFor, Log: log,
+		})
+		defer r.Close()
+		p.Own, p.OwnName = r.Take, servingca.Name
+	}
 	// The proxy knows its cluster only by its first xds-server.
 	owner := xds.Servers[0].Address
 	if o.stateFile == "" {
@@ -88,4 +112,21 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	log.Info("Serving", "address", listener.Addr().String(), "stateFile", o.stateFile)
 	p.Serve(ctx, listener)
 	return nil
+}
+
+// authority returns nil if requests are not to be read.
+func (o *proxyOptions) authority(cmd *cobra.Command) (*servingca.Authority, error) {
+	switch {
+	case o.servingDir == "" && (len(o.identities) > 0 || cmd.Flags().Changed("never-older-for")):
+		return nil, errors.New("--identity and --never-older-for apply only to requests that the proxy reads: add --serving-dir")
+	case o.servingDir == "":
+		return nil, nil
+	case o.caFile == "":
+		return nil, errors.New("with --serving-dir the proxy must verify the apiservers for its callers: give it the cluster's CA, with --certificate-authority")
+	}
+	authority, err := servingca.Open(o.servingDir)
+	if err != nil {
+		return nil, fmt.Errorf("--serving-dir: %w", err)
+	}
+	return authority, nil
 }

@@ -21,9 +21,16 @@ func Merged(clientConfig clientcmd.ClientConfig) (clientcmdapi.Config, error) {
 	return clientConfig.RawConfig()
 }
 
-// ForSidecar returns a kubeconfig with only the current context, whose server
-// is a sidecar at "host:port". Its paths are absolute.
-func ForSidecar(clientConfig clientcmd.ClientConfig, hostPort string) ([]byte, error) {
+// Sidecar says how to reach one.
+type Sidecar struct {
+	HostPort string
+	// Name and CA, which is PEM, verify a sidecar that ends TLS itself. They are empty for one that passes it through.
+	Name string
+	CA   []byte
+}
+
+// ForSidecar returns a kubeconfig with only the current context, whose server is a sidecar. Its paths are absolute.
+func ForSidecar(clientConfig clientcmd.ClientConfig, sidecar Sidecar) ([]byte, error) {
 	merged, err := Merged(clientConfig)
 	if err != nil {
 		return nil, err
@@ -37,11 +44,15 @@ func ForSidecar(clientConfig clientcmd.ClientConfig, hostPort string) ([]byte, e
 		if err != nil {
 			return nil, err
 		}
+		if sidecar.CA != nil {
+			// In the file itself, so that a static pod needs no further mount.
+			cluster.CertificateAuthority, cluster.CertificateAuthorityData, cluster.TLSServerName = "", sidecar.CA, sidecar.Name
+		}
 		if cluster.InsecureSkipTLSVerify || server.Scheme != "https" {
 			return nil, errors.New("a sidecar's clients must verify TLS, or their credentials would go to any address that it is given: " +
 				"give the cluster a certificate-authority")
 		}
-		cluster.Server, cluster.ProxyURL = "https://"+hostPort, ""
+		cluster.Server, cluster.ProxyURL = "https://"+sidecar.HostPort, ""
 		// The sidecar's own address is in no apiserver's certificate.
 		cluster.TLSServerName = cmp.Or(cluster.TLSServerName, trust.SharedName)
 		maps.DeleteFunc(cluster.Extensions, func(name string, _ runtime.Object) bool { return isOurs(name) })

@@ -1,0 +1,89 @@
+// Package gateway serves the Kubernetes API over a balanced transport, to
+// programs that cannot link one. apilb run and the reading proxy share it.
+package gateway
+
+import (
+	"errors"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
+)
+
+// Quiet is for net/http's own log, which would repeat what callers have been told, at a rate that they choose.
+var Quiet = log.New(io.Discard, "", 0)
+
+// forwarder has one proxy for each size of buffer.
+type forwarder struct{ watches, others httputil.ReverseProxy }
+
+// NewForwarder returns a handler that sends each request to the target, with its own
+// credentials and no others. Upgrades need a transport that speaks HTTP/1.1.
+func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper) http.Handler {
+	f := &forwarder{others: httputil.ReverseProxy{
+		Transport: transports{plain, upgrades}, BufferPool: largeBuffers, ErrorLog: Quiet, ErrorHandler: fail,
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.SetURL(target)
+			// The apiserver reads no trailers.
+			r.Out.URL.RawQuery, r.Out.Trailer = r.In.URL.RawQuery, nil
+			chooseEncoding(r.Out.Header, isProxied(r.In))
+		},
+	}}
+	f.watches = f.others
+	f.watches.BufferPool = smallBuffers
+	return f
+}
+
+func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	switch {
+	case r.Method == http.MethodConnect || !httpguts.ValidHeaderFieldName(r.Method):
+		// HTTP/2 lets any method in. net/http would refuse to send it, and that would count against the server.
+		Refuse(w, http.StatusMethodNotAllowed, errors.New("apilb: the Kubernetes API has no such method"))
+	case isWatch(r):
+		f.watches.ServeHTTP(w, r)
+	default:
+		f.others.ServeHTTP(w, r)
+	}
+}
+
+// chooseEncoding leaves gzip to the transport, which then decompresses, so that the balancer can see into the body.
+func chooseEncoding(header http.Header, proxied bool) {
+	switch accepted := header.Get("Accept-Encoding"); {
+	case proxied && accepted != "":
+	case strings.Contains(accepted, "gzip"):
+		header.Del("Accept-Encoding")
+	default:
+		header.Set("Accept-Encoding", "identity")
+	}
+}
+
+var proxyPath = regexp.MustCompile(`^/(api|apis/[^/]+)/[^/]+/(namespaces/[^/]+/)?[^/]+/[^/]+/proxy(/|$)`)
+
+// isProxied reports a request for a proxy subresource, such as a pod's, whose bodies may be anything, and may stream both ways.
+func isProxied(r *http.Request) bool { return proxyPath.MatchString(r.URL.Path) }
+
+func isWatch(r *http.Request) bool {
+	if r.Method != http.MethodGet || !strings.Contains(r.URL.RawQuery, "watch") || isProxied(r) {
+		return false
+	}
+	query := r.URL.Query()
+	return query.Has("watch") && query.Get("watch") != "0" && !strings.EqualFold(query.Get("watch"), "false")
+}
+
+// transports chooses how a request is sent.
+type transports struct{ plain, upgrades http.RoundTripper }
+
+func (t transports) RoundTrip(req *http.Request) (*http.Response, error) {
+	switch {
+	case req.Header.Get("Upgrade") != "":
+		return t.upgrades.RoundTrip(req)
+	case req.Method == http.MethodGet || req.Method == http.MethodHead || isProxied(req):
+		return t.plain.RoundTrip(req)
+	default:
+		return write(t.plain, req)
+	}
+}

@@ -1,0 +1,70 @@
+package reader
+
+import (
+	"crypto/sha256"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/version"
+)
+
+// caller is what a request brought. Requests share connections, and all else, only if they brought the same.
+type caller struct {
+	// certificate is the proxy's copy of the one that the caller has proved, or nil if it showed none.
+	certificate *tls.Certificate
+	// authorization is a hash of that header, or zero if there is none.
+	authorization [sha256.Size]byte
+	// major and minor are the oldest apiserver that it may reach, or zero for any.
+	major, minor uint
+}
+
+func (c caller) anonymous() bool {
+	return c.certificate == nil && c.authorization == [sha256.Size]byte{}
+}
+
+func (c caller) minVersion() *version.Version {
+	if c.major == 0 {
+		return nil
+	}
+	return version.MajorMinor(c.major, c.minor)
+}
+
+// certificateOf returns the proxy's copy of the certificate that the caller has proved, or nil if it showed none.
+func (r *Reader) certificateOf(req *http.Request) (*tls.Certificate, error) {
+	if req.TLS == nil {
+		// net/http hides the connection's state from an HTTP/2 request whose scheme is http.
+		return nil, errors.New("apilb proxy: the request's scheme must be https")
+	}
+	proved := req.TLS.PeerCertificates
+	if len(proved) == 0 {
+		return nil, nil
+	}
+	if held := r.config.Identities.Match(proved); held != nil {
+		return held, nil
+	}
+	return nil, fmt.Errorf("apilb proxy was not given the client certificate of %.200q: start it with --identity and this caller's kubeconfig, "+
+		"or have it pass the caller through, with a kubeconfig from apilb kubeconfig --sidecar and no --sidecar-ca", proved[0].Subject)
+}
+
+// callerOf describes a request that came with that certificate.
+func (r *Reader) callerOf(req *http.Request, certificate *tls.Certificate) (caller, error) {
+	c := caller{certificate: certificate}
+	if header := req.Header.Get("Authorization"); header != "" {
+		c.authorization = sha256.Sum256([]byte(header))
+	}
+	// client-go's is "kube-scheduler/v1.34.3 (linux/amd64) kubernetes/df11db1/leader-election".
+	if program, rest, _ := strings.Cut(req.UserAgent(), "/"); slices.Contains(r.config.NeverOlderFor, program) {
+		own, _, _ := strings.Cut(rest, " ")
+		v, err := version.ParseGeneric(own)
+		if err != nil || v.Major() == 0 {
+			return c, fmt.Errorf("apilb proxy cannot keep %s from older apiservers, since its User-Agent gives the version %.40q: "+
+				"build it with its version, or leave it out of --never-older-for", program, own)
+		}
+		c.major, c.minor = v.Major(), v.Minor()
+	}
+	return c, nil
+}

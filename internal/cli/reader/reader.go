@@ -1,0 +1,110 @@
+// Package reader is the part of apilb proxy that ends TLS and reads requests, so
+// that they get the promises of clientlb. A caller never has more rights than it
+// brought: its headers go on as they came, over connections that have its own
+// client certificate or none.
+package reader
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+
+	"github.com/apilb/apilb/internal/cli/gateway"
+	"github.com/apilb/apilb/internal/cli/identity"
+	"github.com/apilb/apilb/internal/cli/servingca"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/program/ratelog"
+)
+
+const (
+	// These two are the apiserver's.
+	headerTimeout, idleTimeout = 32 * time.Second, 90 * time.Second
+	// maxHeaders is well within the apiserver's limit, so that no caller's headers can make a ping fail.
+	maxHeaders = 256 << 10
+)
+
+// Config describes a reader.
+type Config struct {
+	Pool *pool.Pool
+	// TLS verifies apiservers. It must have a ServerName, and no certificate.
+	TLS        *tls.Config
+	Authority  *servingca.Authority
+	Identities *identity.Set
+	// NeverOlderFor names programs, as their User-Agent does, that are kept from apiservers older than themselves.
+	NeverOlderFor []string
+	// Dial is nil for TCP.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	Log  logr.Logger
+}
+
+// Reader serves the connections that it is given, until Close.
+type Reader struct {
+	config   Config
+	server   *http.Server
+	listener *handover
+	sessions *sessions
+	refused  func(error)
+	stop     context.CancelFunc
+	serving  sync.WaitGroup
+}
+
+// Start returns a reader that is running.
+func Start(config Config) *Reader {
+	ctx, stop := context.WithCancel(klog.NewContext(context.Background(), config.Log))
+	r := &Reader{
+		config: config, stop: stop, listener: newHandover(), sessions: newSessions(config),
+		refused: ratelog.New(ctx, "Refusing a caller"),
+	}
+	r.server = &http.Server{
+		Handler: http.HandlerFunc(r.serve), ErrorLog: gateway.Quiet, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaders,
+		// Its end closes the connections that have been upgraded.
+		BaseContext: func(net.Listener) context.Context { return ctx },
+		TLSConfig: &tls.Config{
+			MinVersion: tls.VersionTLS12, GetCertificate: config.Authority.Certificate,
+			// crypto/tls checks that a caller has its certificate's key, on each connection since
+			// none is resumed. Who signed the certificate is for the apiserver to judge.
+			ClientAuth: tls.RequestClientCert, SessionTicketsDisabled: true,
+		},
+	}
+	r.serving.Go(func() { _ = r.server.ServeTLS(r.listener, "", "") })
+	return r
+}
+
+// Take serves a connection whose TLS hello is still to be read.
+func (r *Reader) Take(conn net.Conn) { r.listener.give(conn) }
+
+// Close ends every connection.
+func (r *Reader) Close() {
+	// First, so that no caller takes a request that is cut off for one that was answered.
+	_ = r.server.Close()
+	r.stop()
+	r.listener.Close()
+	r.serving.Wait()
+	r.sessions.close()
+}
+
+func (r *Reader) serve(w http.ResponseWriter, req *http.Request) {
+	certificate, err := r.certificateOf(req)
+	if err != nil {
+		r.refused(err)
+		// The caller may have a newer certificate by its next connection.
+		w.Header().Set("Connection", "close")
+		gateway.Refuse(w, http.StatusUnauthorized, err)
+		return
+	}
+	who, err := r.callerOf(req, certificate)
+	if err != nil {
+		r.refused(err)
+		gateway.Refuse(w, http.StatusBadRequest, err)
+		return
+	}
+	s := r.sessions.acquire(who)
+	defer r.sessions.release(s)
+	s.forwarder.ServeHTTP(w, req)
+}

@@ -1,0 +1,146 @@
+package reader
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+func TestEachCallerGoesOnWithWhatItBroughtAndSharesNoConnection(t *testing.T) {
+	simulate(t, trust.SharedName, describe, func(r *rig) {
+		callers := map[string]*client{
+			"certificate=alice token= ":  r.client(alice),
+			"certificate=bob token= ":    r.client(bob, "X-Remote-User", "alice"),
+			"certificate=alice token=a ": r.client(alice, "Authorization", "a"),
+			"certificate=none token=a ":  r.client(nil, "Authorization", "a"),
+			"certificate=none token=b ":  r.client(nil, "Authorization", "b"),
+			"certificate=none token= ":   r.client(nil, "X-Remote-User", "alice"),
+		}
+		users := map[string]string{}
+		for _, method := range []string{"GET", "POST", "GET"} {
+			for want, c := range callers {
+				_, connection, _ := strings.Cut(c.expect(method, want), "from")
+				users[connection] = want
+			}
+		}
+		if len(users) != len(callers) {
+			t.Errorf("want one connection for each caller, got %q", users)
+		}
+	})
+}
+
+func TestACertificateThatIsNotProvedAndHeldReachesNoServer(t *testing.T) {
+	simulate(t, trust.SharedName, describe, func(r *rig) {
+		r.client(ca.Issue("alice")).expect("GET", "--identity")
+		r.client(ca.Issue("carol"), "Authorization", "a").expect("GET", `CN=carol`)
+		keyless := r.client(bob)
+		keyless.TLSClientConfig.Certificates[0].Certificate = ca.Config(alice).Certificates[0].Certificate
+		if resp, err := keyless.open("GET", podPath); err == nil {
+			resp.Body.Close()
+			t.Errorf("a certificate without its key got %s", resp.Status)
+		}
+		if n := r.requests.Load(); n != 0 {
+			t.Errorf("the servers got %d requests", n)
+		}
+	})
+}
+
+func TestCredentialsGoOnlyToAnApiserver(t *testing.T) {
+	simulate(t, "a-kubelet", describe, func(r *rig) {
+		r.client(nil, "Authorization", "a").expect("POST", "failed to verify certificate")
+		if n := r.requests.Load(); n != 0 {
+			t.Errorf("the servers got %d requests", n)
+		}
+	})
+}
+
+func TestOneCallers429sMoveItAndNoOther(t *testing.T) {
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+		if server == "home" && r.Header.Get("Authorization") == "greedy" {
+			w.WriteHeader(http.StatusTooManyRequests)
+		}
+		describe(server, w, r)
+	}, func(r *rig) {
+		greedy, home := r.client(nil, "Authorization", "greedy"), r.config.Pool.Home()
+		for range 3 {
+			greedy.expect("POST", "429 home")
+		}
+		greedy.expect("POST", "200 other")
+		r.client(nil, "Authorization", "modest").expect("POST", "200 home")
+		if home.Health() != balancer.Healthy {
+			t.Errorf("the pool holds the server to be %s", home.Health())
+		}
+		time.Sleep(time.Minute)
+		greedy.expect("POST", "429 home")
+	})
+}
+
+func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {
+	const size = 32 << 20
+	var written atomic.Int64
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == podPath {
+			describe(server, w, r)
+			return
+		}
+		// Without a length, ReverseProxy would wait on a mutex to flush, which stops the simulated clock.
+		w.Header().Set("Content-Length", fmt.Sprint(size))
+		for chunk := make([]byte, 32<<10); written.Load() < size; written.Add(int64(len(chunk))) {
+			_, _ = w.Write(chunk)
+		}
+	}, func(r *rig) {
+		deaf := r.client(nil, "Authorization", "a")
+		deaf.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
+		resp := must(deaf.open("GET", "/api/v1/pods"))
+		defer resp.Body.Close()
+		time.Sleep(time.Minute)
+		r.client(nil, "Authorization", "a").expect("GET", "200 home")
+		r.client(alice).expect("GET", "200 home")
+		if n := written.Load(); n > 2*maxUnread {
+			t.Errorf("the proxy took %d bytes that its caller had not", n)
+		}
+		if n := must(io.Copy(io.Discard, resp.Body)); n < size {
+			t.Errorf("only %d bytes came in the end", n)
+		}
+	})
+}
+
+func TestANamedProgramIsKeptFromOlderServers(t *testing.T) {
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/version" {
+			fmt.Fprintf(w, `{"gitVersion":%q}`, map[string]string{"home": "v1.33.4", "other": "v1.34.0"}[server])
+		} else {
+			describe(server, w, r)
+		}
+	}, func(r *rig) {
+		for agent, want := range map[string]string{
+			"kube-scheduler/v1.34.3 (linux/amd64) kubernetes/df11db1/leader-election": "200 other",
+			"kube-scheduler/v1.33.9": "200 home",
+			"kube-scheduler/v1.35.0": "older than 1.35",
+			"kube-scheduler/v0.0.0":  "--never-older-for",
+			"kubectl/v1.35.0":        "200 home",
+		} {
+			r.client(alice, "User-Agent", agent).expect("POST", want)
+			r.client(nil, "User-Agent", agent, "Authorization", "a").expect("GET", want)
+		}
+	})
+}
+
+func TestIdleCallersAreForgottenAndBusyOnesAreNot(t *testing.T) {
+	simulate(t, trust.SharedName, describe, func(r *rig) {
+		busy := r.sessions.acquire(caller{major: 1})
+		for i := range 2 * maxIdle {
+			r.sessions.release(r.sessions.acquire(caller{major: 2, minor: uint(i)}))
+		}
+		if n := len(r.sessions.byCaller); n != maxIdle+1 || r.sessions.acquire(caller{major: 1}) != busy {
+			t.Errorf("%d are remembered, or the busy one is not", n)
+		}
+	})
+}

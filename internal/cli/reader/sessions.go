@@ -1,0 +1,124 @@
+package reader
+
+import (
+	"crypto/tls"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/cli/gateway"
+	"github.com/apilb/apilb/internal/cli/servingca"
+	"github.com/apilb/apilb/internal/client/transport"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/trust"
+)
+
+const (
+	// maxIdle is how many callers with no open request are remembered. Forgetting one costs it a connection and a consistent read.
+	maxIdle = 256
+	// maxUnread is how much of a response the proxy takes while its caller reads none. Go's default is four times that.
+	maxUnread = 1 << 20
+)
+
+// origin is what requests are addressed to, until the balancer has picked a server. It is never dialled.
+var origin = trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name}
+
+// session is one caller's balancer and connections. Its 429s spend its own
+// budget, and its 401s and unread responses touch only its own connections.
+type session struct {
+	caller          caller
+	forwarder       http.Handler
+	plain, upgrades *http.Transport
+	// open counts its requests.
+	open int
+}
+
+func newSession(config Config, c caller) *session {
+	// An apiserver closes an anonymous HTTP/2 connection after each request.
+	s := &session{caller: c, plain: newTransport(config, c, !c.anonymous()), upgrades: newTransport(config, c, false)}
+	balance := transport.New(config.Pool, origin, transport.Options{
+		SharedPool: true, MinVersion: c.minVersion(), Log: config.Log,
+		OutcomeUnknown: func(method, server string, cause error) error {
+			return &clientlb.OutcomeUnknownError{Method: method, Server: server, Err: cause}
+		},
+	}).Config(&rest.Config{}).WrapTransport
+	s.forwarder = gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(s.upgrades))
+	return s
+}
+
+// newTransport has client-go's timeouts.
+func newTransport(config Config, c caller, http2 bool) *http.Transport {
+	t := &http.Transport{
+		TLSClientConfig: config.TLS.Clone(), DialContext: config.Dial, ForceAttemptHTTP2: http2,
+		TLSHandshakeTimeout: 10 * time.Second, IdleConnTimeout: idleTimeout, MaxIdleConnsPerHost: 25,
+		HTTP2: &http.HTTP2Config{SendPingTimeout: 30 * time.Second, PingTimeout: 15 * time.Second, MaxReceiveBufferPerStream: maxUnread},
+	}
+	if t.DialContext == nil {
+		t.DialContext = (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext
+	}
+	if c.certificate != nil {
+		t.TLSClientConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.certificate, nil }
+	}
+	return t
+}
+
+func (s *session) closeIdle() {
+	s.plain.CloseIdleConnections()
+	s.upgrades.CloseIdleConnections()
+}
+
+// sessions is safe for concurrent use.
+type sessions struct {
+	config Config
+
+	mu       sync.Mutex
+	byCaller map[caller]*session
+	// idle has the longest idle first.
+	idle []*session
+}
+
+func newSessions(config Config) *sessions {
+	return &sessions{config: config, byCaller: map[caller]*session{}}
+}
+
+func (all *sessions) acquire(c caller) *session {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	s := all.byCaller[c]
+	if s == nil {
+		s = newSession(all.config, c)
+		all.byCaller[c] = s
+	} else if s.open == 0 {
+		all.idle = slices.DeleteFunc(all.idle, func(other *session) bool { return other == s })
+	}
+	s.open++
+	return s
+}
+
+func (all *sessions) release(s *session) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if s.open--; s.open == 0 {
+		all.idle = append(all.idle, s)
+	}
+	if len(all.idle) > maxIdle {
+		// A TLS goodbye could block.
+		go all.idle[0].closeIdle()
+		delete(all.byCaller, all.idle[0].caller)
+		all.idle = slices.Delete(all.idle, 0, 1)
+	}
+}
+
+func (all *sessions) close() {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for _, s := range all.byCaller {
+		s.closeIdle()
+	}
+}
