@@ -217,7 +217,7 @@ func TestVerdicts(t *testing.T) {
 		"three lost hedges":           {{lost, 200 * ms, ""}, {lost, 200 * ms, ""}, {lost, 29 * time.Second, "a avoided/slow"}, {nil, 2 * time.Second, "a up"}},
 		"three in one instant":        {{lost, ms, ""}, {lost, ms, ""}, {lost, time.Second, ""}},
 		"an answer between":           {{lost, 200 * ms, ""}, {lost, ms, ""}, {served(false), 200 * ms, ""}, {lost, time.Second, ""}},
-		"a cached answer between":  {{lostStored, 200 * ms, ""}, {lostStored, ms, ""}, {served(false), 200 * ms, ""}, {lostStored, ms, "a avoided/slow"}},
+		"a cached answer between":     {{lostStored, 200 * ms, ""}, {lostStored, ms, ""}, {served(false), 200 * ms, ""}, {lostStored, ms, "a avoided/slow"}},
 		"429s with an answer between": {{shed, ms, ""}, {shed, ms, ""}, {served(true), ms, ""}, {shed, ms, ""}},
 		"a suspicion ends within a hold": {
 			{shed, ms, ""},

@@ -88,6 +88,11 @@ func (d *Detector) apply(e Event) {
 			// A server that has lost etcd still answers from its cache.
 			good = s.Traffic.Stored
 		}
+		if !s.timed {
+			// It may be only far away. Being in use, it is timed now.
+			s.unchecked = perPing
+			return
+		}
 		// Reads that one pause held up together are one piece of evidence, and a silent server is not slow.
 		if s.lost.add(d.now, good) && d.now-s.lost.first >= s.timeout() && s.probes[Live].since == 0 {
 			d.avoid(s, Slow, "other servers keep answering far sooner")

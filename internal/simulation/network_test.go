@@ -150,3 +150,18 @@ func TestAllConnectionsDie(t *testing.T) {
 		expect(t, "latest event", 4*time.Second, slices.Concat(busy, watching), stalest)
 	})
 }
+
+// Until its round trip is known, a far server loses every hedge.
+func TestClientsThatStartFarFromTheirServerStay(t *testing.T) {
+	for seed := range 10 * *trials {
+		simulate(t, stretched, seed, func(c *cluster) {
+			clients := c.kinds()
+			time.Sleep(10 * time.Second)
+			for i, cl := range clients {
+				if r := cl.take(); len(r.failovers) > 0 {
+					t.Errorf("seed %d, client %d: %v", seed, i, r.failovers)
+				}
+			}
+		})
+	}
+}
