@@ -16,7 +16,7 @@ type metrics struct {
 
 func newMetrics() *metrics {
 	return &metrics{unregister: func() {}, failovers: prometheus.NewCounterVec(prometheus.CounterOpts{
-		Name: "apilb_client_failovers_total", Help: "Times that the client left a server that it was using. The cause is shedding, slow, suspect, " +
+		Name: "apilb_client_failovers_total", Help: "Times that the client left a server that it was using. The cause is rejecting, shedding, slow, suspect, " +
 			"unready, unreachable, untrusted, no_storage or silent if it found out itself, and else withdrawn, draining, degraded or unhealthy.",
 	}, []string{"cause"})}
 }

@@ -97,6 +97,8 @@ func (d *Detector) apply(e Event) {
 		if s.lost.add(d.now, good) && d.now-s.lost.first >= s.timeout() && s.probes[Live].since == 0 {
 			d.avoid(s, Slow, "other servers keep answering far sooner")
 		}
+	case Rejected:
+		d.avoid(s, Rejecting, "it rejects credentials that another server accepts")
 	case Shed:
 		if s.sheds.add(d.now, s.Traffic.Served) {
 			d.avoid(s, Shedding, "it keeps answering 429")

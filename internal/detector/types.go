@@ -8,7 +8,7 @@ type State uint8
 const (
 	// Up servers have nothing against them.
 	Up State = iota
-	// Avoided servers work, but are slow, shed load, or have only just returned.
+	// Avoided servers work, but are slow, shed load, reject the client, or have only just returned.
 	Avoided
 	// Suspect servers are silent while another answers.
 	Suspect
@@ -22,6 +22,8 @@ type Fault uint8
 const (
 	// None means nothing.
 	None Fault = iota
+	// Rejecting servers answer 401 to credentials that another accepts.
+	Rejecting
 	// Shedding servers keep answering 429.
 	Shedding
 	// Slow servers keep losing to hedges.
@@ -42,7 +44,7 @@ const (
 
 // String returns the word used in logs and metrics.
 func (f Fault) String() string {
-	return [...]string{"none", "shedding", "slow", "suspect", "unready", "unreachable", "untrusted", "no_storage", "silent"}[f]
+	return [...]string{"none", "rejecting", "shedding", "slow", "suspect", "unready", "unreachable", "untrusted", "no_storage", "silent"}[f]
 }
 
 // Answered reports whether a ping with this result heard from the server.
@@ -95,6 +97,8 @@ const (
 	HedgeLost
 	// Shed means that the server answered 429.
 	Shed
+	// Rejected means that the server answered 401, and another then did not.
+	Rejected
 )
 
 // Event is something that happened to one server.

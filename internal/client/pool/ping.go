@@ -93,4 +93,10 @@ func (s *Server) Ask(ctx context.Context, pinger Pinger, q detector.Question) de
 func (s *Server) KnownReady() bool { return s.ready.Load() }
 
 // Reconnected records a new connection, behind which the server may have restarted.
-func (s *Server) Reconnected() { s.ready.Store(false) }
+func (s *Server) Reconnected() {
+	s.ready.Store(false)
+	s.epoch.Add(1)
+}
+
+// Epoch changes whenever the server may have restarted.
+func (s *Server) Epoch() uint64 { return s.epoch.Load() }

@@ -195,7 +195,9 @@ func (p *Pool) publish() {
 	for _, s := range next.ranked {
 		now := &standing{listing: s.listing, withdrawn: s.withdrawn != 0, verdict: s.record.Verdict()}
 		now.health = rank(now.member.Health, now.verdict)
-		now.action = now.choose(best)
+		if now.action = now.choose(best); now.health >= balancer.Unhealthy && s.Health() < balancer.Unhealthy {
+			s.epoch.Add(1)
+		}
 		before = append(before, s.standing.Swap(now))
 	}
 	p.view.Store(next)
@@ -231,6 +233,9 @@ func (p *Pool) Pick(c Choice) *Server {
 
 // Len returns the number of servers that a pick may return.
 func (p *Pool) Len() int { return len(p.view.Load().servers) }
+
+// Servers returns them in the client's order of preference, and then those that have been withdrawn.
+func (p *Pool) Servers() []*Server { return slices.Clone(p.view.Load().ranked) }
 
 // Home returns the client's preferred server, or nil if the pool is empty.
 func (p *Pool) Home() *Server {

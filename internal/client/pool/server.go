@@ -36,6 +36,7 @@ type Server struct {
 	used, heard, served, stored      atomic.Int64
 	messages, issued, streams, pings atomic.Int64
 	rtt                              atomic.Int64
+	epoch                            atomic.Uint64
 	ready, forgotten                 atomic.Bool
 
 	mu    sync.Mutex
@@ -139,6 +140,9 @@ func (s *Server) HedgeLost(stored bool) {
 
 // Shed reports a 429.
 func (s *Server) Shed() { s.report(detector.Event{Kind: detector.Shed}) }
+
+// Rejected reports a 401 for credentials that another server accepts.
+func (s *Server) Rejected() { s.report(detector.Event{Kind: detector.Rejected}) }
 
 func (s *Server) report(e detector.Event) {
 	e.Server = &s.record

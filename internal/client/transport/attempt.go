@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // Why the balancer ended an attempt.
@@ -34,15 +36,31 @@ type call struct {
 	req *http.Request
 	// path is the request's, without the origin's prefix.
 	path string
-	// stream identifies a watch to the picker.
+	// body is a write's.
+	body *replayBody
+	// stream identifies a watch, or this client's discovery, to the picker.
 	stream uint64
+	// prefer wins over affinity, but not over health. only, if set, is the one server to use, and except lists those not to.
+	prefer, only *pool.Server
+	except       []*pool.Server
 }
 
 // pick returns the best server that the route can verify and skip does not report.
 func (c *call) pick(skip func(*pool.Server) bool) *pool.Server {
-	return c.balancer.pool.Pick(pool.Choice{Resource: c.resource, Stream: c.stream, Skip: func(s *pool.Server) bool {
-		return !c.route.Reaches(s.Target()) || skip != nil && skip(s)
-	}})
+	passed := func(s *pool.Server) bool {
+		return !c.route.Reaches(s.Target()) || slices.Contains(c.except, s) || skip != nil && skip(s)
+	}
+	if c.only != nil {
+		if passed(c.only) || c.only.Health() >= balancer.Unhealthy {
+			return nil
+		}
+		return c.only
+	}
+	s := c.balancer.pool.Pick(pool.Choice{Resource: c.resource, Stream: c.stream, Skip: passed})
+	if p := c.prefer; p != nil && s != nil && p.Health() <= s.Health() && p.Action() == pool.Keep && !p.Forgotten() && !passed(p) {
+		return p
+	}
+	return s
 }
 
 // givenUp reports whether the caller no longer wants an answer.
@@ -225,20 +243,23 @@ func (a *attempt) report(err error) {
 	}
 }
 
-// note tells the pool what a response's status says of the server.
-func (a *attempt) note(status int, stored bool) {
+// note tells the pool what an answer says of the server. The query is the one that was sent.
+func (a *attempt) note(from source, query url.Values) {
+	stored := from == ownStorage && a.stored(query)
+	if stored {
+		a.balancer.outage.end()
+	}
 	switch {
-	case status == http.StatusTooManyRequests && a.subresource != "eviction" && !a.proxied():
-		// An eviction's 429 comes from a disruption budget, on any server.
+	case from == ownLoad:
 		a.server.Heard()
 		a.server.Shed()
-	case status >= http.StatusInternalServerError:
+	case from == unclear:
 		a.server.Heard()
 		a.server.Failed(detector.None, "")
 	case time.Since(a.start) > a.limit:
 		a.server.Heard()
 	default:
-		a.server.Served(stored && status != http.StatusUnauthorized && status != http.StatusForbidden)
+		a.server.Served(stored)
 	}
 }
 
@@ -284,4 +305,14 @@ func (a *attempt) streamBody(body io.ReadCloser) io.ReadCloser {
 		}
 	})
 	return &attemptBody{ReadCloser: body, attempt: a}
+}
+
+// sleep reports whether the time passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }

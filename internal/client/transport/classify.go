@@ -3,6 +3,7 @@ package transport
 import (
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 )
 
@@ -44,7 +45,30 @@ func (r *request) cached() bool {
 // proxied reports whether the answer comes from a pod, a service or a node.
 func (r *request) proxied() bool { return r.subresource == "proxy" }
 
-// stored reports whether an answer shows that the server's etcd works.
+// discovery reports whether the request asks which resources there are.
+func (c *call) discovery() bool {
+	return c.resource == "" && c.class == classGet && c.path != "/version"
+}
+
+// listable reports whether the path is a collection's.
+func (c *call) listable() bool {
+	return c.resource != "" && c.object == "" && !strings.Contains(c.path, "/"+c.version+"/watch/")
+}
+
+// builtIn lists the groups with a dot in their name that kube-apiserver serves itself. One that is missing only costs a few requests.
+var builtIn = []string{
+	"admissionregistration", "apiextensions", "apiregistration", "authentication", "authorization", "certificates", "coordination", "discovery",
+	"events", "flowcontrol.apiserver", "internal.apiserver", "networking", "node", "rbac.authorization", "resource", "scheduling", "storage", "storagemigration",
+}
+
+// custom reports whether the resource is a custom one, or an aggregated API's.
+func (r *request) custom() bool {
+	group, _, _ := strings.Cut(r.resource, "/")
+	name, ours := strings.CutSuffix(group, ".k8s.io")
+	return strings.Contains(group, ".") && (!ours || !slices.Contains(builtIn, name))
+}
+
+// stored reports whether an answer from the server's own storage shows that its etcd works.
 func (r *request) stored(query url.Values) bool {
 	if r.proxied() || strings.HasSuffix(r.resource, "reviews") {
 		// These are answered without storing anything.
@@ -81,6 +105,9 @@ func classify(req *http.Request, path string, upgrader bool) request {
 	}
 	if len(parts) > 2 {
 		r.subresource = parts[2]
+	}
+	if verb == "proxy" {
+		r.subresource = verb
 	}
 
 	safe := (req.Method == http.MethodGet || req.Method == http.MethodHead || req.Method == "") &&

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"sync"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/lru"
 
 	"github.com/apilb/apilb/internal/client/wire"
@@ -18,11 +19,11 @@ const (
 	maxObjects   = 4096
 )
 
-// floors keeps cached reads (resourceVersion=0) from going back in time.
+// floors keeps cached reads (resourceVersion=0) from going back in time, or missing the client's own writes.
 //
 // The first cached read of a resource or object is sent as a consistent one,
 // which is newer than all that went before. Later ones ask for "not older than"
-// the newest version that the client has seen of that resource, which any
+// the newest version that the client has seen or written of that resource, which any
 // server's cache serves once it has caught up. This needs no extra request and
 // no extra permission, and does not depend on noticing that the client moved.
 //
@@ -50,6 +51,8 @@ type guard struct {
 	// empty, to a consistent read.
 	cached bool
 	floor  string
+	// paged keeps the caller's limit.
+	paged bool
 	// entry and doubts are as the read found them.
 	entry  *floor
 	doubts uint64
@@ -85,6 +88,28 @@ func (f *floors) of(resource string) *floor {
 
 func (g guard) consistent() bool { return g.cached && g.floor == "" }
 
+// guard returns the call's own. Without etcd, a cached read is sent as it is.
+func (c *call) guard() guard {
+	g := c.balancer.floors.guard(c)
+	if g.cached && c.balancer.outage.known() {
+		return g.unguarded()
+	}
+	return g
+}
+
+// unguarded returns a guard that only learns.
+func (g guard) unguarded() guard {
+	g.cached, g.floor = false, ""
+	return g
+}
+
+// forget drops a resource's floor, which no cache may be able to reach.
+func (f *floors) forget(resource string) {
+	if f != nil {
+		f.byResource.Remove(resource)
+	}
+}
+
 // query returns the query to send, or nil for the caller's own. Only a first
 // attempt uses the floor: it may be waiting on a cache that will never get
 // there, as after etcd is restored from a backup.
@@ -98,7 +123,7 @@ func (g guard) query(first bool) url.Values {
 		return query
 	}
 	query.Del("resourceVersionMatch")
-	if g.call.class == classList && !pagesCachedLists(g.call.resource) {
+	if g.call.class == classList && !g.paged && !pagesCachedLists(g.call.resource) {
 		// A cache ignores the limit of a read at version 0. Keeping it would
 		// turn each informer's one list into many pages from etcd.
 		query.Del("limit")
@@ -136,15 +161,17 @@ func (g guard) sawStatus(status int, query url.Values) {
 		// The object was deleted at some version that the answer does not name.
 		g.update(func(f *floor) { f.doubt(g.call.object) })
 	case status == http.StatusGatewayTimeout && g.floor != "" && query.Has("resourceVersion"):
-		g.update(func(*floor) { g.floors.byResource.Remove(g.call.resource) })
+		g.floors.forget(g.call.resource)
 	}
 }
 
 // sawData learns from the start of a good answer to the given query.
 func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
-	tracked := false
-	g.update(func(*floor) { tracked = true })
-	if !tracked {
+	if g.floor != "" && !query.Has("resourceVersion") {
+		// A consistent hedge has outrun the cache, which may never get that far.
+		g.floors.forget(g.call.resource)
+	}
+	if !g.tracked() {
 		return
 	}
 	if query == nil {
@@ -171,6 +198,34 @@ func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
 	})
 }
 
+func (g guard) tracked() (tracked bool) {
+	g.update(func(*floor) { tracked = true })
+	return tracked
+}
+
+// sawWrite learns from a write that may have been applied, and returns its outcome.
+func (f *floors) sawWrite(c *call, out outcome) outcome {
+	g := guard{floors: f, call: c}
+	if c.upgrader || c.proxied() || c.req.Method == http.MethodGet || !g.tracked() {
+		return out
+	}
+	var object metav1.PartialObjectMetadata
+	if out.succeeded() && c.req.Method != http.MethodDelete && formatOf(out.resp) != nil {
+		if body, err := readWhole(out.resp); err != nil {
+			out.resp, out.err = nil, err
+		} else if formatOf(out.resp).Decode(body, &object) != nil || object.DeletionTimestamp != nil {
+			// A write that removes the last finalizer deletes the object, and answers with the version before.
+			object.ResourceVersion = ""
+		}
+	}
+	g.update(func(f *floor) {
+		if !f.raise(object.ResourceVersion) {
+			f.doubt(c.object)
+		}
+	})
+	return out
+}
+
 // sawEvent learns from a watch event.
 func (g guard) sawEvent(version string) {
 	g.update(func(f *floor) {
@@ -180,14 +235,11 @@ func (g guard) sawEvent(version string) {
 	})
 }
 
-// raise reports whether the version is a number. An aggregated API's may not be.
+// raise reports whether the version is a number.
 func (f *floor) raise(text string) bool {
-	version, err := strconv.ParseUint(text, 10, 64)
-	if err != nil || version == 0 {
-		return false
-	}
+	version := number(text)
 	f.version = max(f.version, version)
-	return true
+	return version != 0
 }
 
 // doubt makes the next cached read of the object, or of any if it is empty, a consistent one.

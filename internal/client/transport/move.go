@@ -3,12 +3,10 @@ package transport
 import (
 	"cmp"
 	"context"
-	"io"
 	"math/rand/v2"
 	"net/http"
 	"net/url"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -66,6 +64,7 @@ func (w *watchBody) adopt(l *leg) {
 		w.balancer.Counters.WatchMoves.Add(1)
 	}
 	w.leg, w.due, w.checked, w.checkDue = l, nil, nil, time.After(quietConnection)
+	w.suspectRestore()
 	w.plan()
 }
 
@@ -165,7 +164,7 @@ func (w *watchBody) replace() bool {
 // ping now. A verdict outlasts its fault, and must not be the cause of a relist.
 func (w *watchBody) moveToRecovered() bool {
 	var asked []*pool.Server
-	pinger := w.pinger(func() {})
+	pinger := w.pinger(nil)
 	for {
 		s := w.pick(func(s *pool.Server) bool { return slices.Contains(asked, s) || slices.Contains(w.refusedBy, s) })
 		if s == nil {
@@ -184,15 +183,18 @@ func (w *watchBody) moveToRecovered() bool {
 // move opens a new leg on a server that skip does not report and that can
 // resume the watch. No event is delivered meanwhile, so the cursor stands still.
 func (w *watchBody) move(skip func(*pool.Server) bool) (moved, unauthorized bool) {
+	// opined lists the servers that lack the resource, or do not know the caller or its rights.
+	var opined []*pool.Server
 	for {
-		refused := slices.Clone(w.refusedBy)
+		refused := slices.Concat(w.refusedBy, opined)
 		out := w.openWithin(w.cursor.query(), func(s *pool.Server) bool { return skip(s) || slices.Contains(refused, s) })
-		if out.resp == nil {
-			return false, false
+		if out.source == ownCaches {
+			opined, unauthorized = append(opined, out.attempt.server), unauthorized || stoppedAt(out) == authentication
+			continue
 		}
 		l := w.legOf(out)
 		if l == nil {
-			return false, out.resp.StatusCode == http.StatusUnauthorized
+			return false, unauthorized
 		}
 		select {
 		case f := <-l.frames:
@@ -243,7 +245,9 @@ func (w *watchBody) fetchBookmark(server *pool.Server) {
 	go func() {
 		b := bookmark{from: from}
 		defer func() { result <- b }()
-		w.catchUp(server)
+		if w.listable() {
+			_, _ = w.revision(w.ctx, server) // If it fails, the bookmark is only older.
+		}
 		ctx, cancel := context.WithTimeout(w.ctx, 2*openTimeout)
 		defer cancel()
 		// Not by a pick, which would never give a server that has been withdrawn.
@@ -259,26 +263,6 @@ func (w *watchBody) fetchBookmark(server *pool.Server) {
 			}
 		}
 	}()
-}
-
-// catchUp makes the server's cache of a quiet resource learn etcd's present
-// revision, with a consistent list of one item. It is harmless if it fails.
-func (w *watchBody) catchUp(server *pool.Server) {
-	if strings.Contains(w.path, "/watch/") {
-		return
-	}
-	query := url.Values{"limit": {"1"}}
-	if selector := w.query.Get("fieldSelector"); selector != "" {
-		// The caller's permission may depend on it.
-		query.Set("fieldSelector", selector)
-	}
-	ctx, cancel := context.WithTimeout(w.ctx, openTimeout)
-	defer cancel()
-	a := w.newAttempt(ctx, server)
-	if resp, err := a.send(query, nil); err == nil {
-		_, _ = io.CopyN(io.Discard, resp.Body, maxHead)
-		resp.Body.Close()
-	}
 }
 
 // advance takes a fetched bookmark, if the watch is still where it was fetched from.

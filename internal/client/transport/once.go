@@ -9,18 +9,34 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // connectTimeout is how long a write waits for a connection while there is another server to try.
 // It may be only a SYN that was lost, so nothing is held against the server.
 const connectTimeout = time.Second
 
-// once sends a request to a second server only if it provably never reached the first.
-func (c *call) once() (*http.Response, error) {
-	body := &replayBody{req: c.req}
-	defer body.finish()
+// write answers a request that may have an effect.
+func (c *call) write() (*http.Response, error) {
+	c.body = &replayBody{req: c.req}
+	defer c.body.finish()
+	out := c.answer()
+	if out.mayHaveApplied {
+		out = c.balancer.floors.sawWrite(c, out)
+	}
+	if out.err != nil && out.mayHaveApplied && !c.givenUp() {
+		return nil, out.attempt.unknown(out.err)
+	}
+	if out.resp != nil && out.mayHaveApplied && !c.upgrader && out.resp.StatusCode != http.StatusSwitchingProtocols {
+		out.resp.Body = &onceBody{ReadCloser: out.resp.Body, attempt: out.attempt}
+	}
+	return out.resp, out.err
+}
+
+// once sends a request to a second server only if it provably never reached the first, or is conditional.
+func (c *call) once() outcome {
 	var tried []*pool.Server
-	var firstErr error
+	first := outcome{err: errNoServer}
 	// dropped is a server that was only slow to connect. It gets a last, patient try.
 	var dropped *pool.Server
 	for s := c.pick(nil); s != nil; {
@@ -29,45 +45,51 @@ func (c *call) once() (*http.Response, error) {
 		untried := func() *pool.Server { return c.pick(func(s *pool.Server) bool { return slices.Contains(known, s) }) }
 
 		a := c.newAttempt(c.req.Context(), s)
-		resp, err := a.sendOnce(body, untried)
-		if err == nil || c.givenUp() {
-			return resp, err
+		twin := newTwin(a)
+		out := twin.finish(a.sendOnce(twin, untried))
+		if out.err == nil || out.mayHaveApplied || c.givenUp() {
+			return out
 		}
-		if !a.unsent(err) {
-			return nil, a.unknown(err)
+		if first.attempt == nil || errors.Is(first.err, errServerDown) {
+			first = out
 		}
-		if firstErr == nil || errors.Is(firstErr, errServerDown) {
-			firstErr = err
-		}
-		if errors.Is(err, errServerDown) && len(tried) == 1 {
+		if errors.Is(out.err, errServerDown) && len(tried) == 1 {
 			dropped = s
 		}
 		if s = untried(); s == nil {
 			s, dropped = dropped, nil
 		}
-		if s == nil || !body.replayable() {
-			return nil, firstErr
+		if s == nil || !c.body.replayable() {
+			break
 		}
 		c.balancer.Counters.Retries.Add(1)
 	}
-	return nil, errNoServer
+	return first
 }
 
-func (a *attempt) sendOnce(body *replayBody, untried func() *pool.Server) (*http.Response, error) {
+func (a *attempt) sendOnce(twin *twin, untried func() *pool.Server) outcome {
 	kind := a.kind(true)
 	limit, _ := a.balancer.usual.overdue(kind, a.server.RTT())
 	a.begin(limit, func(action pool.Action) {
-		if action >= pool.FailWrites || action == pool.MoveReads && a.unsent(nil) {
+		if twin.reconsider(action); action >= pool.FailWrites || action == pool.MoveReads && a.unsent(nil) && untried() != nil {
 			a.cancel(errServerDown)
 		}
 	})
-	stalled := time.AfterFunc(connectTimeout, func() {
+	defer time.AfterFunc(connectTimeout, func() {
 		if a.unsent(nil) && untried() != nil {
 			a.cancel(errServerDown)
 		}
-	})
-	resp, err := a.send(nil, body.next)
-	stalled.Stop()
+	}).Stop()
+	if twin != nil {
+		defer time.AfterFunc(max(limit, twinAfter), func() { twin.send(max(a.server.Health(), balancer.Draining), true) }).Stop()
+	}
+	resp, err := a.send(nil, a.body.next)
+	// A refusal is read here, to be sorted. What comes from a pod or opens a session is the caller's alone.
+	handOver := err == nil && (a.upgrader || resp.StatusCode == http.StatusSwitchingProtocols)
+	var head []byte
+	if err == nil && !handOver && !a.proxied() && resp.StatusCode >= http.StatusBadRequest {
+		head, err = readWhole(resp)
+	}
 	if err != nil {
 		if errors.Is(context.Cause(a.ctx), errServerDown) {
 			err = errServerDown
@@ -76,17 +98,18 @@ func (a *attempt) sendOnce(body *replayBody, untried func() *pool.Server) (*http
 			a.report(err)
 		}
 		a.end()
-		return nil, err
+		return outcome{attempt: a, err: err, mayHaveApplied: !a.unsent(err)}
 	}
+	out := outcome{attempt: a, resp: resp, source: a.sourceOf(resp, head)}
+	out.mayHaveApplied = resp.StatusCode < http.StatusBadRequest || resp.StatusCode >= http.StatusInternalServerError
 	a.balancer.usual.observe(kind, time.Since(a.start), a.server.RTT(), false)
-	a.note(resp.StatusCode, a.stored(a.query))
-	if a.upgrader || resp.StatusCode == http.StatusSwitchingProtocols {
-		// The connection now belongs to the caller.
+	a.note(out.source, a.query)
+	if handOver || head != nil {
 		a.end()
 	} else {
-		resp.Body = &onceBody{ReadCloser: a.streamBody(resp.Body), attempt: a}
+		resp.Body = a.streamBody(resp.Body)
 	}
-	return resp, nil
+	return out
 }
 
 // unknown describes a failure after the request may have been sent.

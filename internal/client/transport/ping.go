@@ -7,8 +7,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -30,9 +28,13 @@ func (a *attempt) Pinger() pool.Pinger {
 	if cancel := a.cancel; a.class == classWatch {
 		// A watch outlives its token, but then nothing can be learned of its
 		// server. Ending it makes the caller open it again with a new one.
-		return a.pinger(func() { cancel(errExpired) })
+		return a.pinger(func(s *pool.Server) {
+			if s == a.server {
+				cancel(errExpired)
+			}
+		})
 	}
-	return a.pinger(func() {})
+	return a.pinger(nil)
 }
 
 // pinger sends a GET of /readyz, which every user may read, with a call's
@@ -42,23 +44,15 @@ type pinger struct {
 	balancer *Balancer
 	route    *route
 	header   http.Header
-	// expired is called after a 401.
-	expired func()
+	// expired, if set, is called after a 401.
+	expired func(*pool.Server)
 }
 
-// notCredentials are the starts of a call's own headers. Any other may be a credential for the server, or for a gateway before it.
-var notCredentials = []string{"Accept", "Content-", "If-", "Impersonate-", "Upgrade", "Connection", "Sec-", "Audit-", "Range"}
-
-func (c *call) pinger(expired func()) pool.Pinger {
+func (c *call) pinger(expired func(*pool.Server)) pool.Pinger {
 	if c.upgrader {
 		return nil
 	}
-	p := pinger{c.balancer, c.route, http.Header{}, expired}
-	for key, values := range c.req.Header {
-		if !slices.ContainsFunc(notCredentials, func(start string) bool { return strings.HasPrefix(key, start) }) {
-			p.header[key] = values
-		}
-	}
+	p := pinger{c.balancer, c.route, credentials(c.req.Header, "Impersonate-"), expired}
 	return func(ctx context.Context, s *pool.Server, q detector.Question) (detector.Fault, string) {
 		if q == detector.Redial {
 			return p.redial(ctx, s)
@@ -96,8 +90,8 @@ func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, r
 	if info := got.Load(); info != nil {
 		path.hear(info.Conn)
 	}
-	if resp.StatusCode == http.StatusUnauthorized {
-		p.expired()
+	if resp.StatusCode == http.StatusUnauthorized && p.expired != nil {
+		p.expired(s)
 	}
 	return p.balancer.readyz.Fault(resp)
 }

@@ -24,6 +24,8 @@ const (
 	// refused means 429 or 5xx, which all servers might answer. Trying another
 	// costs budget.
 	refused
+	// opined means a refusal from the server's own caches. It waits for the attempts that began before it.
+	opined
 	// answered is final.
 	answered
 )
@@ -34,6 +36,13 @@ type outcome struct {
 	attempt *attempt
 	resp    *http.Response
 	err     error
+	source  source
+	// mayHaveApplied is for a write.
+	mayHaveApplied bool
+}
+
+func (o outcome) succeeded() bool {
+	return o.resp != nil && o.resp.StatusCode < http.StatusMultipleChoices
 }
 
 // extraRounds is how often a race may start over.
@@ -127,7 +136,7 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 		} else if action >= pool.MoveReads {
 			r.hedge(a, balancer.Dead, false)
 		}
-		if action >= pool.FailWrites {
+		if action >= pool.FailWrites || a.server.Health() >= balancer.Unhealthy && r.dispensable() {
 			a.cancel(errServerDown)
 		}
 	})
@@ -140,6 +149,20 @@ func (r *race) attempt(a *attempt, first bool) outcome {
 	return out
 }
 
+// dispensable reports whether there is an answer to fall back on, which a bad server must not hold up.
+func (r *race) dispensable() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !r.settled && (r.only != nil || r.best.grade == opined)
+}
+
+// over reports whether the race has its result.
+func (r *race) over() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.settled
+}
+
 // accompanied reports whether another attempt is running.
 func (r *race) accompanied(a *attempt) bool {
 	r.mu.Lock()
@@ -149,7 +172,7 @@ func (r *race) accompanied(a *attempt) bool {
 
 // hedgeOverdue hedges an attempt that is late. known is whether its kind has been timed before.
 func (r *race) hedgeOverdue(a *attempt, known bool) {
-	if r.optional {
+	if r.optional || r.only != nil {
 		a.server.Failed(detector.Silent, "")
 	}
 	switch health := a.server.Health(); {
@@ -184,6 +207,24 @@ func (r *race) finish(out outcome) *attempt {
 		r.settle(out)
 		return nil
 	}
+	next := r.carryOn(out)
+	if out.grade == opined {
+		// Only a ping can now end the wait for a server that is silent.
+		for _, a := range r.running() {
+			a.server.Failed(detector.Silent, "")
+		}
+	}
+	return next
+}
+
+func (r *race) running() []*attempt {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(r.tried), func(a *attempt) bool { return a.ctx.Err() != nil })
+}
+
+// carryOn records an outcome that is not final, and returns the lane's next attempt, or nil.
+func (r *race) carryOn(out outcome) *attempt {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.settled {
@@ -193,6 +234,17 @@ func (r *race) finish(out outcome) *attempt {
 		r.best = out
 	}
 	out.attempt.finished, out.attempt.cutOff = true, errors.Is(out.err, errServerDown) || errors.Is(out.err, net.ErrClosed)
+	if r.best.grade == opined {
+		r.settled = !slices.ContainsFunc(r.tried, func(a *attempt) bool {
+			return !a.finished && a.start.Before(r.best.attempt.start) && a.server.Health() < balancer.Unhealthy
+		})
+		for _, a := range r.tried {
+			if r.settled {
+				a.cancel(errHedgeLost)
+			}
+		}
+		return nil
+	}
 	if errors.Is(out.err, errConnDead) {
 		// The server has shown that it works, on another connection.
 		r.tried = slices.DeleteFunc(r.tried, func(a *attempt) bool { return a == out.attempt })
@@ -232,7 +284,7 @@ func (r *race) prefers(out outcome) bool {
 	case r.best.attempt == nil:
 		return true
 	case r.best.resp != nil:
-		return out.grade > r.best.grade
+		return out.grade > r.best.grade || out.grade == opined && out.attempt.start.Before(r.best.attempt.start)
 	default:
 		// A reflector relists after any other error in starting a watch.
 		return out.resp != nil || errors.Is(r.best.err, errServerDown) || errors.Is(r.best.err, errConnDead) || r.givenUp() ||

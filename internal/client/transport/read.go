@@ -16,15 +16,20 @@ import (
 const maxHead = 256 << 10
 
 // read answers a GET that is not a watch.
-func (c *call) read() (*http.Response, error) {
-	guard := c.balancer.floors.guard(c)
+func (c *call) read() outcome {
+	guard := c.guard()
 	out := c.raceRead(guard)
-	if out.resp != nil && out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "" {
+	switch {
+	case out.resp == nil || !guard.cached:
+	case out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "":
 		// The cache did not reach the floor, and no other server was asked.
-		guard = c.balancer.floors.guard(c)
+		out = c.raceRead(c.guard())
+	case out.resp.StatusCode == http.StatusTooManyRequests && out.source != ownLoad && c.query.Has("limit"):
+		// A cache that is starting passes a list on to etcd only if it has a limit.
+		guard.floor, guard.paged = "", true
 		out = c.raceRead(guard)
 	}
-	return out.resp, out.err
+	return out
 }
 
 func (c *call) raceRead(guard guard) outcome {
@@ -35,7 +40,14 @@ func (c *call) raceRead(guard guard) outcome {
 		}
 		return a.fetch(guard.query(first), guard)
 	}
-	return r.run()
+	if !guard.cached {
+		return r.run()
+	}
+	out, done := r.runGuarded()
+	if !done {
+		return c.raceRead(guard.unguarded())
+	}
+	return out
 }
 
 // open sends the request and grades the response by its headers. A good
@@ -48,41 +60,39 @@ func (a *attempt) open(query url.Values) outcome {
 	if query == nil {
 		query = a.query
 	}
-	a.note(resp.StatusCode, a.stored(query))
 	if resp.StatusCode < http.StatusBadRequest {
-		if a.class == classStream {
+		out := outcome{grade: answered, resp: resp, source: a.sourceOf(resp, nil)}
+		if a.note(out.source, query); a.class == classStream {
 			resp.Body = a.streamBody(resp.Body)
 		}
-		return outcome{grade: answered, resp: resp}
+		return out
 	}
 
-	// client-go itself reads only the start of an error.
-	head, _, err := readHead(resp)
-	resp.Body.Close()
+	body, err := readWhole(resp)
 	if err != nil {
 		return a.fail(err)
 	}
 	defer a.end()
-	resp.Body = io.NopCloser(bytes.NewReader(head))
-	if a.class == classStream && a.resource == "" {
-		// A failing /readyz is the answer, and no reason to ask elsewhere.
-		return outcome{grade: answered, resp: resp}
-	}
-	unsure, fault := !a.server.KnownReady() && a.balancer.pool.Len() > 1, detector.None
-	if unsure {
-		fault = a.server.Ask(a.ctx, a.Pinger(), detector.Live)
-	}
+	out := outcome{grade: answered, resp: resp, source: a.sourceOf(resp, body)}
+	a.note(out.source, query)
 	switch {
-	case fault != detector.None && fault != detector.Silent:
-		// Until it is ready, a server answers 403 and 404 to good requests.
-		return outcome{grade: failed, resp: resp}
-	case fault == detector.Silent, unsure && resp.StatusCode == http.StatusForbidden:
-		// It may be unready still, or have become ready between the answer and the ping.
-		return outcome{grade: refused, resp: resp}
+	case out.source == ownCaches:
+		out.grade = opined
+	case a.class == classStream && a.resource == "":
+		// A failing /readyz is the answer, and no reason to ask elsewhere.
+		return out
 	case resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError:
-		return outcome{grade: refused, resp: resp}
+		out.grade = refused
+	default:
+		return out
 	}
-	return outcome{grade: answered, resp: resp}
+	if !a.server.KnownReady() && a.balancer.pool.Len() > 1 {
+		if fault := a.server.Ask(a.ctx, a.Pinger(), detector.Live); fault != detector.None && fault != detector.Silent {
+			// Until it is ready, a server answers 403 and 404 to good requests.
+			out.grade, out.source = failed, unclear
+		}
+	}
+	return out
 }
 
 func (a *attempt) fail(err error) outcome {
@@ -109,7 +119,9 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		return a.fail(err)
 	}
 	format := formatOf(resp)
-	guard.sawData(format, head, query)
+	if guard.sawData(format, head, query); a.class == classList && format != nil {
+		a.noteReached(a.server, number(format.Version(head)))
+	}
 	if whole {
 		resp.Body.Close()
 		a.end()
@@ -127,6 +139,14 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 func readHead(resp *http.Response) (head []byte, whole bool, err error) {
 	head, err = io.ReadAll(io.LimitReader(resp.Body, maxHead))
 	return head, len(head) < maxHead, err
+}
+
+// readWhole puts a small response in memory, and returns its body.
+func readWhole(resp *http.Response) ([]byte, error) {
+	defer resp.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(resp.Body, 2*maxObject))
+	resp.Body = io.NopCloser(bytes.NewReader(body))
+	return body, err
 }
 
 // formatOf returns nil if the body cannot be looked into, as when the caller asked for compression itself.

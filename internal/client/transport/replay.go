@@ -33,7 +33,11 @@ func (b *replayBody) next() (io.ReadCloser, error) {
 	}
 }
 
+// replayable is true for a nil body, which is a read's.
 func (b *replayBody) replayable() bool {
+	if b == nil {
+		return true
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return !b.read

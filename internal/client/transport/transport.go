@@ -1,11 +1,12 @@
 // Package transport balances HTTP requests to apiservers over a pool. It sits
 // below client-go's authentication and retries, and keeps the promises of
-// docs/guarantees.md: reads are repeated or hedged, writes are sent at most
-// once, watches move, and cached reads never go back in time.
+// docs/guarantees.md: reads are repeated or hedged, writes are applied at most
+// once, watches move, and no move takes back what the caller has been told.
 package transport
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"net/http"
 	"runtime"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"weak"
 
 	"github.com/go-logr/logr"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
@@ -46,13 +48,19 @@ type Options struct {
 type Balancer struct {
 	Counters Counters
 
-	pool    *pool.Pool
-	origin  trust.Origin
-	options Options
-	floors  *floors // nil if stale reads are allowed
-	budget  budget.Budget
-	usual   usualTimes
-	readyz  readyz.Reader
+	pool     *pool.Pool
+	origin   trust.Origin
+	options  Options
+	floors   *floors // nil if stale reads are allowed
+	budget   budget.Budget
+	usual    usualTimes
+	outage   outage
+	opinions *opinions
+	// reached holds versions by reach, voids times by void, and caches *cacheStarts by resource and version.
+	reached, voids, caches *lru.Cache
+	// discovery is the picker's key for it.
+	discovery uint64
+	readyz    readyz.Reader
 	// unverifiable logs once.
 	unverifiable sync.Once
 
@@ -63,6 +71,8 @@ type Balancer struct {
 // New returns a balancer for requests that are addressed to origin.
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
+	b.opinions, b.discovery = newOpinions(), rand.Uint64()|1 //nolint:gosec // Spreads load; guards nothing.
+	b.reached, b.voids, b.caches = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
 	b.usual.times = lru.New(maxKinds)
 	if !options.AllowStaleReads {
 		b.floors = &floors{byResource: lru.New(maxResources)}
@@ -133,6 +143,25 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 	rt.reportUnverifiable()
 	c := &call{roundTripper: rt, req: req, path: path, request: classify(req, path, rt.upgrader)}
 	rt.balancer.budget.Earn()
+	if c.class == classOnce {
+		return c.write()
+	}
+	if c.discovery() {
+		// One server answers, so that a resource that was listed stays so.
+		c.stream = rt.balancer.discovery
+	}
+	var out outcome
+	if c.fromVoid() {
+		out = c.ownAnswer(http.StatusGone, metav1.StatusReasonExpired, "etcd has been restored to before this resource version; list again")
+	} else {
+		c.warmFirst()
+		out = c.answer()
+	}
+	return out.resp, out.err
+}
+
+// dispatch gets one server's answer, in the way that the call's class allows.
+func (c *call) dispatch() outcome {
 	switch c.class {
 	case classOnce:
 		return c.once()

@@ -40,28 +40,55 @@ type watchBody struct {
 	// wake signals that the pool has changed.
 	wake chan struct{}
 	mover
+
+	// aheadDue fires when the watch may be ahead of etcd, and compared tells.
+	aheadDue <-chan time.Time
+	compared <-chan comparison
+	// sparesDue fires when the other servers' caches need a look, and spared gives the version that they need. aimed is the last such.
+	sparesDue <-chan time.Time
+	spared    <-chan uint64
+	aimed     uint64
 }
 
-func (c *call) watch() (*http.Response, error) {
-	c.stream = rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
-	w := &watchBody{call: c, guard: c.balancer.floors.guard(c), wake: make(chan struct{}, 1)}
-	w.cursor = newCursor(c.query, w.guard.query(true), c.req.Header.Get("Accept"))
+func (c *call) watch() outcome { return c.watchWith(c.guard()) }
+
+func (c *call) watchWith(guard guard) outcome {
+	// What steers the opening must not steer the moves.
+	opening, later := *c, *c
+	opening.stream = rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
+	later.stream, later.prefer, later.only = opening.stream, nil, nil
+	w := &watchBody{call: &later, guard: guard, wake: make(chan struct{}, 1)}
+	w.cursor = newCursor(c.query, guard.query(true), c.req.Header.Get("Accept"))
 	w.ctx, w.cancel = context.WithCancelCause(c.req.Context())
-	out := w.newRace(w.cursor.query(), nil).run()
+	r := w.newRace(w.cursor.query(), nil)
+	r.call = &opening
+	var out outcome
+	if !guard.cached {
+		out = r.run()
+	} else if guarded, done := r.runGuarded(); done {
+		out = guarded
+	} else {
+		w.cancel(nil)
+		return c.watchWith(guard.unguarded())
+	}
 	resp := out.resp
 	if resp == nil || resp.StatusCode >= http.StatusBadRequest {
-		w.cancel(nil)
-		return resp, out.err
+		if w.cancel(nil); resp != nil && resp.StatusCode == http.StatusTooManyRequests && out.source != ownLoad {
+			w.forgetCaches()
+		}
+		return out
 	}
 	if w.format = formatOf(resp); w.format == nil || resp.StatusCode != http.StatusOK {
 		resp.Body = out.attempt.streamBody(resp.Body)
 		context.AfterFunc(out.attempt.ctx, func() { w.cancel(nil) })
-		return resp, nil
+		return out
 	}
 	w.opened = time.Now()
-	w.adopt(w.startLeg(out))
+	if w.adopt(w.startLeg(out)); w.custom() && w.listable() {
+		w.checkSpares()
+	}
 	resp.Body, resp.ContentLength = w, -1
-	return resp, nil
+	return out
 }
 
 func (w *watchBody) Read(p []byte) (int, error) {
@@ -104,6 +131,16 @@ func (w *watchBody) step() error {
 		w.leaveUnchecked(result.Val.(detector.Fault))
 	case b := <-w.bookmarks:
 		w.advance(b)
+	case <-w.aheadDue:
+		w.compareWithEtcd()
+	case c := <-w.compared:
+		if w.ahead(c) {
+			return w.end()
+		}
+	case <-w.sparesDue:
+		w.checkSpares()
+	case version := <-w.spared:
+		w.passSpares(version)
 	case <-w.ctx.Done():
 		return w.cancelled()
 	}
@@ -131,6 +168,7 @@ func (w *watchBody) receive(f frame) error {
 		if w.replace() {
 			return nil
 		}
+		w.forgetCaches()
 		// The leg has been stopped, so nothing more will come from it.
 		w.deliver(f)
 		return io.EOF
@@ -145,6 +183,7 @@ func (w *watchBody) deliver(f frame) {
 			w.guard.sawEvent(f.Version)
 		}
 		if w.cursor.advance(f.Event) {
+			w.noteReached(w.leg.attempt.server, number(f.Version))
 			w.refusedBy, w.breaks = nil, 0
 		}
 	}
@@ -157,10 +196,7 @@ func (w *watchBody) deliver(f frame) {
 func (w *watchBody) end() error {
 	w.leg.stop()
 	if w.delivered.IsZero() {
-		select {
-		case <-time.After(shortWatch - time.Since(w.opened)):
-		case <-w.ctx.Done():
-		}
+		sleep(w.ctx, shortWatch-time.Since(w.opened))
 	}
 	if w.ctx.Err() != nil {
 		return w.cancelled()

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/fxamacker/cbor/v2"
+	"k8s.io/apimachinery/pkg/runtime/serializer/cbor/direct"
 )
 
 // cborFormat needs the whole document, since the apiserver writes the fields
@@ -43,6 +44,8 @@ func (cborFormat) Version(data []byte) string {
 	_ = cborMode().Unmarshal(data, &object)
 	return object.Metadata.ResourceVersion
 }
+
+func (cborFormat) Decode(data []byte, into Object) error { return direct.Unmarshal(data, into) }
 
 func (cborFormat) Event(frame []byte) Event {
 	var event struct {

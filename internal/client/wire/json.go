@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io"
 	"strconv"
+
+	"k8s.io/apimachinery/pkg/util/json"
 )
 
 // jsonFormat walks only as far as the field it wants, which in built-in types
@@ -15,6 +17,8 @@ type jsonFormat struct{}
 func (jsonFormat) Version(data []byte) string {
 	return jsonString(jsonField(jsonField(data, "metadata"), "resourceVersion"))
 }
+
+func (jsonFormat) Decode(data []byte, into Object) error { return json.Unmarshal(data, into) }
 
 func (f jsonFormat) Event(frame []byte) Event {
 	object := jsonField(frame, "object")

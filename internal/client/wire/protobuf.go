@@ -30,6 +30,15 @@ func (protobufFormat) Version(data []byte) string {
 	return ""
 }
 
+func (protobufFormat) Decode(data []byte, into Object) error {
+	envelope, found := bytes.CutPrefix(data, []byte("k8s\x00"))
+	object, whole := protoField(envelope, 2)
+	if !found || !whole {
+		return io.ErrUnexpectedEOF
+	}
+	return into.Unmarshal(object)
+}
+
 func (f protobufFormat) Event(frame []byte) Event {
 	if len(frame) < 4 {
 		return Event{}

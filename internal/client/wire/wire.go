@@ -1,5 +1,5 @@
 // Package wire finds resource versions and watch events in apiserver responses
-// without decoding the objects, in JSON, protobuf and CBOR.
+// without decoding the objects, in JSON, protobuf and CBOR. It decodes the few that must be.
 package wire
 
 import (
@@ -34,17 +34,23 @@ type Format interface {
 	Frames(r *bufio.Reader) func() ([]byte, error)
 	// Event describes a frame.
 	Event(frame []byte) Event
+	// Decode reads a whole object. Fields that the type lacks are ignored.
+	Decode(data []byte, into Object) error
 }
 
+// Object is a built-in API type. All of them can read their own protobuf.
+type Object interface{ Unmarshal(protobuf []byte) error }
+
 // For returns the format of a Content-Type, or nil if it is none of the three.
+// Of the patches, it knows those that look like the object and cannot create one.
 func For(contentType string) Format {
 	mediaType, _, _ := strings.Cut(contentType, ";")
 	switch strings.TrimSpace(mediaType) {
-	case "application/json":
+	case "application/json", "application/merge-patch+json", "application/strategic-merge-patch+json":
 		return jsonFormat{}
 	case "application/vnd.kubernetes.protobuf":
 		return protobufFormat{}
-	case "application/cbor", "application/cbor-seq":
+	case "application/cbor", "application/cbor-seq", "application/strategic-merge-patch+cbor":
 		return cborFormat{}
 	}
 	return nil
