@@ -235,7 +235,12 @@ func TestListsSurviveTheirServer(t *testing.T) {
 func TestRandomFaults(t *testing.T) {
 	c := shared(t)
 	x, run := c.XDS(t), traffic.Start(t, c)
-	groups := everyKind(t, c, x, run, traffic.Mixed)
+	mix := traffic.Mixed
+	mix.UpdateEvery = time.Second
+	groups := everyKind(t, c, x, run, mix)
+	for _, lb := range inEveryMode(t, c, nil) {
+		run.Add(groups[0], lb.Config(), traffic.Mix{FreshEvery: 8 * time.Second, NoInformer: true})
+	}
 	chaos := traffic.NewChaos(t, c, x, traffic.Seed(t, 1), "make test TESTFLAGS='-run TestRandomFaults'")
 	for range 3 {
 		chaos.Round(t)

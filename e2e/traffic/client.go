@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
@@ -22,6 +23,8 @@ import (
 // Mix says what a client does. A period of zero means none of that.
 type Mix struct {
 	ReadEvery, WriteEvery time.Duration
+	// UpdateEvery is for a lease renewal and a status update, and FreshEvery for a new RoleBinding and a new CRD. Each waits for the last.
+	UpdateEvery, FreshEvery time.Duration
 	// CachedOf10 is how many of ten reads have resourceVersion=0.
 	CachedOf10 int
 	NoInformer bool
@@ -43,7 +46,9 @@ var (
 // Op is one read or write.
 type Op struct {
 	// Token marks a write in the cluster. It is empty for a read.
-	Token      string `json:",omitempty"`
+	Token string `json:",omitempty"`
+	// Kind is empty for a plain read, a create or a patch.
+	Kind       string `json:",omitempty"`
 	Start, End time.Time
 	Server     string
 	Err        string `json:",omitempty"`
@@ -74,11 +79,12 @@ type Record struct {
 
 // Client is one running client.
 type Client struct {
-	Group      string
-	mix        Mix
-	name       string
-	configMaps coreclient.ConfigMapInterface
-	count      atomic.Int64
+	Group           string
+	mix             Mix
+	name, namespace string
+	all             kubernetes.Interface
+	configMaps      coreclient.ConfigMapInterface
+	count           atomic.Int64
 
 	mu     sync.Mutex
 	record Record
@@ -100,31 +106,41 @@ func (n noteServer) RoundTrip(req *http.Request) (*http.Response, error) {
 func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	config = rest.CopyConfig(config)
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return noteServer{next} })
+	all := kubernetes.NewForConfigOrDie(config)
 	c := &Client{
 		Group: group, mix: mix, name: fmt.Sprintf("c%d", len(r.clients)),
-		configMaps: coreclient.NewForConfigOrDie(config).ConfigMaps(r.Namespace),
-		record:     Record{Group: group, Floor: r.stamped.Load()},
+		namespace: r.Namespace, all: all, configMaps: all.CoreV1().ConfigMaps(r.Namespace),
+		record: Record{Group: group, Floor: r.stamped.Load()},
 	}
 	// Clients are spread evenly over a period, by the golden ratio.
 	phase := func(period time.Duration) time.Duration {
 		return period * time.Duration(len(r.clients)*618%1000) / 1000
 	}
-	loop := func(period time.Duration, do func(context.Context, *Op) error) {
+	loop := func(period time.Duration, closed bool, do func(context.Context, *Op) error) {
 		delay := phase(period)
 		perform := func() { c.perform(r.ctx, do) }
 		start := func() { r.running.Go(perform) }
-		if mix.ClosedLoop {
+		if closed {
 			start = perform
 		}
 		r.running.Go(func() { every(r.ctx, delay, period, start) })
 	}
 	if mix.ReadEvery > 0 {
-		loop(mix.ReadEvery, c.read)
+		loop(mix.ReadEvery, mix.ClosedLoop, c.read)
 	}
 	if mix.WriteEvery > 0 {
 		_, err := r.admin().Create(r.ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: c.name, Finalizers: []string{tokenPrefix + "start"}}}, metav1.CreateOptions{})
 		cluster.Must(r.t, err)
-		loop(mix.WriteEvery, c.write)
+		loop(mix.WriteEvery, mix.ClosedLoop, c.write)
+	}
+	if mix.UpdateEvery > 0 {
+		renew, updateStatus := r.updaters(c)
+		loop(mix.UpdateEvery, true, renew)
+		loop(mix.UpdateEvery, true, updateStatus)
+	}
+	if mix.FreshEvery > 0 {
+		loop(mix.FreshEvery, true, c.freshBinding)
+		loop(mix.FreshEvery, true, c.freshCRD)
 	}
 	if !mix.NoInformer {
 		r.running.Go(func() { c.inform(r.ctx) })
@@ -133,10 +149,14 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	return c
 }
 
-// admin goes to the last server that runs, since scenarios put their faults on the first.
-func (r *Run) admin() coreclient.ConfigMapInterface {
+// lastServer is the last that runs, since scenarios put their faults on the first.
+func (r *Run) lastServer() *cluster.APIServer {
 	running := slices.DeleteFunc(slices.Clone(r.cluster.Servers), func(s *cluster.APIServer) bool { return !s.Running() })
-	return running[len(running)-1].Admin.CoreV1().ConfigMaps(r.Namespace)
+	return running[len(running)-1]
+}
+
+func (r *Run) admin() coreclient.ConfigMapInterface {
+	return r.lastServer().Admin.CoreV1().ConfigMaps(r.Namespace)
 }
 
 // perform lets a request finish even if the run stops, so that none is left unjudged.
@@ -209,7 +229,7 @@ func (c *Client) AwaitServer(t cluster.T, s *cluster.APIServer) {
 
 func (c *Client) worksSince(since time.Time, stamp int64) error {
 	record := c.Record()
-	if c.mix.ReadEvery > 0 && !slices.ContainsFunc(record.Ops, func(op Op) bool { return op.Token == "" && op.Err == "" && op.Start.After(since) }) {
+	if c.mix.ReadEvery > 0 && !slices.ContainsFunc(record.Ops, func(op Op) bool { return op.Token+op.Kind+op.Err == "" && op.Start.After(since) }) {
 		return fmt.Errorf("no good read; the last requests were %+v", record.Ops[max(len(record.Ops)-2, 0):])
 	}
 	return cluster.Expect(c.mix.NoInformer || len(record.Events) > 0 && record.Events[len(record.Events)-1].Stamp > stamp, "its informer is behind")

@@ -38,7 +38,7 @@ func (r *Run) Finish() History {
 	end := time.Now()
 	r.halt()
 	h := r.Peek()
-	h.End, h.Applied = end, map[string]int{}
+	h.End, h.Applied = end, r.readLedger()
 	list, err := r.admin().List(r.t.Context(), metav1.ListOptions{})
 	cluster.Must(r.t, err)
 	for _, cm := range list.Items {
@@ -60,6 +60,8 @@ func (r *Run) Finish() History {
 // Summary is what a group of clients suffered.
 type Summary struct {
 	Reads, FailedReads, Writes, FailedWrites int
+	// Kinds has the other requests, by Op.Kind.
+	Kinds map[string]Tally
 	// UnexplainedWrites failed without saying that their outcome is unknown, though they were applied.
 	UnexplainedWrites int
 	// Twice counts writes applied more than once, and Lost those acknowledged and not applied.
@@ -79,12 +81,29 @@ type Summary struct {
 	FirstError string
 }
 
+// Tally counts the requests of one kind. Unknown are among the failed.
+type Tally struct {
+	Count, Failed, Unknown int
+	Slowest                time.Duration
+}
+
+func (t Tally) add(op Op) Tally {
+	t.Count, t.Slowest = t.Count+1, max(t.Slowest, op.End.Sub(op.Start))
+	if op.Err != "" {
+		t.Failed++
+	}
+	if op.Unknown {
+		t.Unknown++
+	}
+	return t
+}
+
 // Judge summarises a group over the whole run.
 func (h History) Judge(group string) Summary { return h.Between(group, time.Time{}, h.End) }
 
 // Between summarises a group's requests that started in a window, and its informers during it.
 func (h History) Between(group string, from, to time.Time) Summary {
-	s := Summary{Served: map[string]int{}, Written: map[string]int{}}
+	s := Summary{Served: map[string]int{}, Written: map[string]int{}, Kinds: map[string]Tally{}}
 	var latencies []time.Duration
 	for _, record := range h.Records {
 		if record.Group != group {
@@ -102,11 +121,13 @@ func (h History) Between(group string, from, to time.Time) Summary {
 			} else if op.End.Sub(op.Start) < Timeout {
 				s.CutShort++
 			}
+			if op.Kind != "" {
+				s.Kinds[op.Kind] = s.Kinds[op.Kind].add(op)
+			}
 			if op.Token != "" {
-				if op.Err == "" {
-					s.Written[op.Server]++
-				}
 				s.judgeWrite(op, h.Applied)
+			}
+			if op.Token+op.Kind != "" {
 				continue
 			}
 			s.Reads++
@@ -135,8 +156,12 @@ func (h History) Between(group string, from, to time.Time) Summary {
 }
 
 func (s *Summary) judgeWrite(op Op, applied map[string]int) {
-	if s.Writes++; op.Err != "" {
-		s.FailedWrites++
+	if op.Kind == "" {
+		if s.Writes++; op.Err != "" {
+			s.FailedWrites++
+		} else {
+			s.Written[op.Server]++
+		}
 	}
 	switch times := applied[op.Token]; {
 	case times > 1:
@@ -188,13 +213,14 @@ func (s Summary) Broken() error {
 	for what, count := range map[string]int{
 		"reads failed": s.FailedReads, "writes were applied twice": s.Twice, "acknowledged writes were lost": s.Lost,
 		"writes were applied, and failed without saying that their outcome is unknown": s.UnexplainedWrites,
-		"reads went back in time": s.Backwards, "relists": s.Relists, "events were missed": s.Missed, "events were repeated": s.Repeated,
+		"uses of a fresh RoleBinding or CRD failed":                                    s.Kinds[FreshBinding].Failed + s.Kinds[FreshCRD].Failed,
+		"reads went back in time":                                                      s.Backwards, "relists": s.Relists, "events were missed": s.Missed, "events were repeated": s.Repeated,
 	} {
 		if count > 0 {
 			broken = append(broken, fmt.Errorf("%d %s", count, what))
 		}
 	}
-	if s.Reads == 0 && s.Age == 0 {
+	if s.Reads+len(s.Kinds) == 0 && s.Age == 0 {
 		broken = append(broken, errors.New("there was no traffic to judge"))
 	}
 	if len(broken) > 0 && s.FirstError != "" {

@@ -36,6 +36,7 @@ type Run struct {
 	// stamped is the number of the last stamp that etcd has acknowledged.
 	stamped atomic.Int64
 	clients []*Client
+	ledger  ledger
 }
 
 // Start stamps an object five times a second. It writes straight to etcd, so
@@ -48,6 +49,7 @@ func StartEvery(t cluster.T, c *cluster.Cluster, stampEvery time.Duration) *Run 
 	r.ctx, r.stop = context.WithTimeout(t.Context(), maxRun)
 	t.Cleanup(r.halt)
 	cluster.Must(t, r.stamp())
+	r.startLedger()
 	r.running.Go(func() {
 		every(r.ctx, 0, stampEvery, func() {
 			if err := r.stamp(); err != nil && r.ctx.Err() == nil {

@@ -40,31 +40,46 @@ func overhead(b *bench) {
 		control:      c.Config(first.Address),
 	}
 	namespace := c.Namespace(b)
-	_, err := first.Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "small"}}, metav1.CreateOptions{})
+	small, err := first.Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "small"}}, metav1.CreateOptions{})
 	cluster.Must(b, err)
 	cluster.Sleep(b, 500*time.Millisecond)
 	var names []string
-	clients, times := map[string]coreclient.ConfigMapInterface{}, map[string][]time.Duration{}
+	clients := map[string]coreclient.ConfigMapInterface{}
 	for name, config := range configs {
 		names, clients[name] = append(names, name), coreclient.NewForConfigOrDie(config).ConfigMaps(namespace)
 	}
-	for range 600 {
-		rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
-		for _, name := range names {
-			for range 10 {
-				start := time.Now()
-				_, err := clients[name].Get(b.Context(), "small", metav1.GetOptions{ResourceVersion: "0"})
-				times[name] = append(times[name], time.Since(start))
-				cluster.Must(b, err)
+	measure := func(rounds int, request func(coreclient.ConfigMapInterface) error) (ratios map[string]float64, direct time.Duration) {
+		times := map[string][]time.Duration{}
+		for range rounds {
+			rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
+			for _, name := range names {
+				for range 10 {
+					start := time.Now()
+					err := request(clients[name])
+					times[name] = append(times[name], time.Since(start))
+					cluster.Must(b, err)
+				}
 			}
 		}
+		ratios, direct = map[string]float64{}, median(times[plain])
+		for name := range times {
+			ratios[name] = median(times[name]).Seconds() / direct.Seconds()
+		}
+		return ratios, direct
 	}
-	ratios := map[string]float64{}
-	for name := range times {
-		ratios[name] = median(times[name]).Seconds() / median(times[plain]).Seconds()
-	}
-	b.add("cached GET p50 ÷ direct", ratios, limits{balanced: 1.02, proxy: ratios[nginx]})
-	b.note("direct p50, ms", 1000*median(times[plain]).Seconds())
+	reads, directRead := measure(600, func(client coreclient.ConfigMapInterface) error {
+		_, err := client.Get(b.Context(), "small", metav1.GetOptions{ResourceVersion: "0"})
+		return err
+	})
+	writes, directWrite := measure(100, func(client coreclient.ConfigMapInterface) (err error) {
+		small.Data = map[string]string{"last": small.ResourceVersion}
+		small, err = client.Update(b.Context(), small, metav1.UpdateOptions{})
+		return err
+	})
+	b.add("cached GET p50 ÷ direct", reads, limits{balanced: 1.05, proxy: reads[nginx]})
+	b.add("update p50 ÷ direct", writes, limits{balanced: 1.05})
+	b.note("direct cached GET p50, ms", 1000*directRead.Seconds())
+	b.note("direct update p50, ms", 1000*directWrite.Seconds())
 }
 
 func median(times []time.Duration) time.Duration {

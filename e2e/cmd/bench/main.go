@@ -46,13 +46,13 @@ func (b *bench) cluster() *cluster.Cluster {
 }
 
 func scenarios() []scenario {
-	return slices.Concat(peerScenarios(), soloScenarios(), costScenarios(), affinityScenarios(), []scenario{
+	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), affinityScenarios(), []scenario{
 		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"soak", "soak", soak},
 	})
 }
 
 func main() {
-	only := flag.String("only", "", `comma-separated scenarios or groups to run; "list" names them. The default is the groups peers, sidecars, solo and cost.`)
+	only := flag.String("only", "", `comma-separated scenarios or groups to run; "list" names them. The default is the groups peers, sidecars, updates, solo and cost.`)
 	runs := flag.Int("runs", 1, "how often to run each; the worst figure is shown")
 	save := flag.String("save", "", "file to add the figures to")
 	report := flag.String("report", "", "run nothing: print the worst figures in this file")
@@ -81,7 +81,7 @@ func main() {
 
 func choose(t cluster.T, only string) []scenario {
 	if only == "" {
-		only = "peers,sidecars,solo,cost"
+		only = "peers,sidecars,updates,solo,cost"
 	}
 	var chosen []scenario
 	for name := range strings.SplitSeq(only, ",") {

@@ -2,8 +2,10 @@ package main
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/apilb/apilb/clientlb"
@@ -11,7 +13,7 @@ import (
 	"github.com/apilb/apilb/e2e/traffic"
 )
 
-// soak is twenty minutes of random faults, in four parts. The balancers last
+// soak is thirty minutes of random faults, in six parts. The balancers last
 // throughout. Each part's record is judged and dropped, so that what is left is theirs.
 func soak(b *bench) {
 	c := b.cluster()
@@ -24,14 +26,15 @@ func soak(b *bench) {
 			balancers = append(balancers, cluster.Balance(b, c.Config(c.Servers[0].Address), options))
 		}
 	}
-	var rounds, requests, unknown, broken int
+	var rounds, requests, unknown, twice, broken int
+	counts, failures := map[string]int{}, map[string]int{}
 	var first, last resources
-	for part := range 4 {
+	for part := range 6 {
 		passed := cluster.Run(b.Context(), func(t cluster.T) {
 			run := traffic.Start(t, c)
 			for n, lb := range balancers {
 				mix := traffic.Mixed
-				mix.ClassicList = n%3 == 0
+				mix.ClassicList, mix.UpdateEvery, mix.FreshEvery = n%3 == 0, time.Second, 20*time.Second
 				run.Add(balanced, lb.Config(), mix)
 			}
 			run.Await()
@@ -40,7 +43,10 @@ func soak(b *bench) {
 			}
 			h := run.Finish()
 			s := h.Judge(balanced)
-			requests, unknown = requests+s.Reads+s.Writes, unknown+s.FailedWrites
+			requests, unknown, twice = requests+s.Reads+s.Writes, unknown+s.FailedWrites, twice+s.Twice
+			for kind, tally := range s.Kinds {
+				counts[kind], failures[kind] = counts[kind]+tally.Count, failures[kind]+tally.Failed
+			}
 			h.Keeps(t, balanced)
 		})
 		if !passed {
@@ -52,8 +58,13 @@ func soak(b *bench) {
 		}
 	}
 	b.note("rounds of faults", float64(rounds))
-	b.note("requests", float64(requests))
-	b.note("writes that failed", float64(unknown))
+	b.note("reads, creates and patches", float64(requests))
+	b.note("creates and patches that failed", float64(unknown))
+	for _, kind := range slices.Sorted(maps.Keys(counts)) {
+		b.note(kind+"s", float64(counts[kind]))
+		b.note(kind+"s that failed", float64(failures[kind]))
+	}
+	b.solo("writes applied twice", float64(twice), 0)
 	b.solo("parts with a broken promise", float64(broken), 0)
 	// Which idle connections are open at the end of a part is a matter of chance.
 	b.solo("goroutines gained since the first part", max(last.goroutines-first.goroutines, 0), 24)
