@@ -61,25 +61,28 @@ func TestCredentialsGoOnlyToAnApiserver(t *testing.T) {
 	})
 }
 
-func TestOneCallers429sMoveItAndNoOther(t *testing.T) {
-	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
-		if server == "home" && r.Header.Get("Authorization") == "greedy" {
-			w.WriteHeader(http.StatusTooManyRequests)
-		}
-		describe(server, w, r)
-	}, func(r *rig) {
-		greedy, home := r.client(nil, "Authorization", "greedy"), r.config.Pool.Home()
-		for range 3 {
-			greedy.expect("POST", "429 home")
-		}
-		greedy.expect("POST", "200 other")
-		r.client(nil, "Authorization", "modest").expect("POST", "200 home")
-		if home.Health() != balancer.Healthy {
-			t.Errorf("the pool holds the server to be %s", home.Health())
-		}
-		time.Sleep(time.Minute)
-		greedy.expect("POST", "429 home")
-	})
+func TestOneCallers429sOr401sMoveItAndNoOther(t *testing.T) {
+	// A 401 is put to the other server at once, and a write's 429 is not.
+	for status, atFirst := range map[int]string{http.StatusTooManyRequests: "429 home", http.StatusUnauthorized: "200 other"} {
+		simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+			if server == "home" && r.Header.Get("Authorization") == "unlucky" {
+				w.WriteHeader(status)
+			}
+			describe(server, w, r)
+		}, func(r *rig) {
+			unlucky, home := r.client(nil, "Authorization", "unlucky"), r.config.Pool.Home()
+			for range 3 {
+				unlucky.expect("POST", atFirst)
+			}
+			unlucky.expect("POST", "200 other")
+			r.client(nil, "Authorization", "a").expect("POST", "200 home")
+			if home.Health() != balancer.Healthy {
+				t.Errorf("after %d the pool holds the server to be %s", status, home.Health())
+			}
+			time.Sleep(time.Minute)
+			unlucky.expect("POST", atFirst)
+		})
+	}
 }
 
 func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"maps"
-	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,8 +11,8 @@ import (
 )
 
 const (
-	// As in the detector, this many 429s in a row keep a client away for this long.
-	shedStrikes, shedHold = 3, 30 * time.Second
+	// As in the detector, this many 429s in a row, or a 401 that another server overrules, keep a client away for this long.
+	shedStrikes, avoidFor = 3, 30 * time.Second
 	// ruledOut ranks below every server that may be used.
 	ruledOut = balancer.Dead + 1
 )
@@ -54,14 +53,14 @@ func (v *aversions) hold(s *pool.Server, rank balancer.Health, lasts time.Durati
 func (v *aversions) shed(s *pool.Server) {
 	v.change(s, func(a *aversion) {
 		if a.sheds++; a.sheds >= shedStrikes {
-			*a = aversion{rank: balancer.Degraded, until: time.Now().Add(shedHold)}
+			*a = aversion{rank: balancer.Degraded, until: time.Now().Add(avoidFor)}
 		}
 	})
 }
 
-// answered ends a run of 429s, unless the status is one.
-func (v *aversions) answered(s *pool.Server, status int) {
-	if v.some.Load() && status != http.StatusTooManyRequests {
+// answered ends a run of 429s, unless the answer is one.
+func (v *aversions) answered(s *pool.Server, from source) {
+	if v.some.Load() && from != ownLoad {
 		v.change(s, func(a *aversion) { a.sheds = 0 })
 	}
 }
@@ -99,5 +98,14 @@ func (a *attempt) shed() {
 		a.balancer.aversions.shed(a.server)
 	} else {
 		a.server.Shed()
+	}
+}
+
+// rejected takes a 401 that another server has overruled. That too is about one user.
+func (a *attempt) rejected() {
+	if a.balancer.options.SharedPool {
+		a.balancer.aversions.hold(a.server, balancer.Degraded, avoidFor)
+	} else {
+		a.server.Rejected()
 	}
 }

@@ -7,11 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"net"
 	"net/http"
-	"slices"
-	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/version"
@@ -107,10 +104,7 @@ func (a *attempt) askVersion() (*version.Version, error) {
 	resp, err := a.route.RoundTrip(target, func() (*http.Request, error) {
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+"/version", nil)
 		if err == nil {
-			maps.Copy(req.Header, a.req.Header)
-			maps.DeleteFunc(req.Header, func(key string, _ []string) bool {
-				return slices.ContainsFunc(notCredentials, func(start string) bool { return strings.HasPrefix(key, start) })
-			})
+			req.Header = credentials(a.req.Header, "Impersonate-")
 		}
 		return req, err
 	})
