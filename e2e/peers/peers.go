@@ -18,14 +18,15 @@ func each(c *cluster.Cluster, line func(s *cluster.APIServer) string) string {
 	return text.String()
 }
 
-func haproxy(t cluster.T, c *cluster.Cluster, settings, serverOptions string) string {
+func haproxy(t cluster.T, c *cluster.Cluster, settings, serverOptions string) *cluster.Sidecar {
 	listen := cluster.Address(cluster.IP(4))
 	config := fmt.Sprintf("global\n nbthread 1\n maxconn 4000\nlisten apiservers\n mode tcp\n bind %s\n%s\n", listen, settings) +
 		each(c, func(s *cluster.APIServer) string {
 			return fmt.Sprintf(" server %s %s check check-ssl verify required ca-file %s %s", s.Name, s.Address, c.CAFile, serverOptions)
 		})
-	cluster.Spawn(t, "haproxy", cluster.Program(t, programs.HAProxy), "-db", "-f", cluster.File(t, "haproxy.cfg", []byte(config))).AwaitPort(t, listen)
-	return listen
+	p := cluster.Spawn(t, "haproxy", cluster.Program(t, programs.HAProxy), "-db", "-f", cluster.File(t, "haproxy.cfg", []byte(config)))
+	p.AwaitPort(t, listen)
+	return &cluster.Sidecar{Process: p, Address: listen}
 }
 
 // HAProxyGuide follows kubeadm's guide to high availability, and returns its address.
@@ -37,11 +38,14 @@ func HAProxyGuide(t cluster.T, c *cluster.Cluster) string {
  timeout connect 5s
  timeout client 20s
  timeout server 20s
- timeout check 10s`, "")
+ timeout check 10s`, "").Address
 }
 
 // HAProxyTuned is set for the fastest failover, and returns its address.
-func HAProxyTuned(t cluster.T, c *cluster.Cluster) string {
+func HAProxyTuned(t cluster.T, c *cluster.Cluster) string { return StartHAProxyTuned(t, c).Address }
+
+// StartHAProxyTuned is HAProxyTuned for a caller that needs the process too.
+func StartHAProxyTuned(t cluster.T, c *cluster.Cluster) *cluster.Sidecar {
 	return haproxy(t, c, ` balance leastconn
  retries 3
  option redispatch 1
@@ -53,7 +57,10 @@ func HAProxyTuned(t cluster.T, c *cluster.Cluster) string {
 }
 
 // Nginx is set as Kubespray sets it, and returns its address.
-func Nginx(t cluster.T, c *cluster.Cluster) string {
+func Nginx(t cluster.T, c *cluster.Cluster) string { return StartNginx(t, c).Address }
+
+// StartNginx is Nginx for a caller that needs the process too.
+func StartNginx(t cluster.T, c *cluster.Cluster) *cluster.Sidecar {
 	listen, dir := cluster.Address(cluster.IP(4)), cluster.Dir(t)
 	var config string
 	if module := "/usr/lib/nginx/modules/ngx_stream_module.so"; exists(module) {
@@ -65,8 +72,9 @@ stream {
   upstream apiservers { least_conn; %s }
   server { listen %s; proxy_pass apiservers; proxy_timeout 10m; proxy_connect_timeout 1s; }
 }`, dir, each(c, func(s *cluster.APIServer) string { return "server " + s.Address + ";" }), listen)
-	cluster.Spawn(t, "nginx", cluster.Program(t, programs.Nginx), "-e", "stderr", "-c", cluster.File(t, "nginx.conf", []byte(config))).AwaitPort(t, listen)
-	return listen
+	p := cluster.Spawn(t, "nginx", cluster.Program(t, programs.Nginx), "-e", "stderr", "-c", cluster.File(t, "nginx.conf", []byte(config)))
+	p.AwaitPort(t, listen)
+	return &cluster.Sidecar{Process: p, Address: listen}
 }
 
 func exists(path string) bool {

@@ -23,6 +23,7 @@ const (
 	envoyStatic  = "Envoy, static"
 	envoySidecar = "Envoy sidecar"
 	proxy        = "apilb proxy"
+	reading      = "apilb proxy, reading"
 	naive        = "naive"
 	alone        = "clientlb, no xDS"
 	balanced     = "clientlb"
@@ -30,7 +31,7 @@ const (
 	apilb        = "apilb"
 )
 
-var contenderOrder = []string{plain, control, guide, tuned, nginx, envoyStatic, envoySidecar, proxy, naive, alone, balanced, stock, apilb}
+var contenderOrder = []string{plain, control, guide, tuned, nginx, envoyStatic, envoySidecar, proxy, reading, naive, alone, balanced, stock, apilb}
 
 // lineUp is the contenders that go through a fault together. All of them at
 // once would saturate two cores, and the figures would measure only that.
@@ -43,7 +44,7 @@ type lineUp struct {
 
 var lineUps = []lineUp{
 	{"peers", "", []string{plain, guide, tuned, nginx, envoyStatic, balanced}, time.Minute},
-	{"sidecars", "sidecar-", []string{tuned, envoySidecar, proxy, alone}, 15 * time.Second},
+	{"sidecars", "sidecar-", []string{tuned, envoySidecar, proxy, reading, alone}, 15 * time.Second},
 }
 
 // field is a line-up on one cluster.
@@ -96,6 +97,12 @@ func (f *field) contender(name string) func(n int) *rest.Config {
 		return sidecars(cluster.Envoy)
 	case proxy:
 		return sidecars(cluster.Proxy)
+	case reading:
+		var proxies []*cluster.Reading
+		for n := range 3 {
+			proxies = append(proxies, c.ReadingProxy(f, "--xds-server", f.x.Address, "--id", id(n, true)))
+		}
+		return func(n int) *rest.Config { return proxies[n%len(proxies)].Config() }
 	case balanced:
 		options = clientlb.Options{Bootstrap: f.x.Bootstrap}
 	}
@@ -148,8 +155,13 @@ func (f *field) values(of measurement) map[string]float64 {
 	return values
 }
 
-// score adds a figure, with those of the targets whose contender takes part.
+// score adds a figure, with those of the targets whose contender takes part. The reading proxy has clientlb's, unless it has its own.
 func (f *field) score(name string, values map[string]float64, targets limits) {
+	if _, own := targets[reading]; !own {
+		if limit, set := targets[balanced]; set {
+			targets[reading] = limit
+		}
+	}
 	maps.DeleteFunc(targets, func(contender string, _ float64) bool { return !slices.Contains(f.names, contender) })
 	f.add(name, values, targets)
 }
@@ -179,7 +191,7 @@ func (f *field) promises() {
 // keeps checks the record of the line-up's clientlb.
 func (f *field) keeps() {
 	for _, name := range f.names {
-		if name == balanced || name == alone {
+		if name == balanced || name == alone || name == reading {
 			f.history.Keeps(f, name)
 		}
 	}

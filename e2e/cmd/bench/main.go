@@ -46,7 +46,7 @@ func (b *bench) cluster() *cluster.Cluster {
 }
 
 func scenarios() []scenario {
-	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), affinityScenarios(), []scenario{
+	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), affinityScenarios(), []scenario{
 		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"soak", "soak", soak},
 	})
 }

@@ -75,7 +75,7 @@ func slowEtcd(f *field) {
 	cluster.Sleep(f, 4*time.Second)
 	f.suffer(cluster.SlowEtcd, 12*time.Second)
 	f.score(readP90, f.values(func(s traffic.Summary) float64 { return s.P90.Seconds() }),
-		limits{balanced: 2 * f.history.Between(balanced, calm, f.from).P90.Seconds()})
+		limits{balanced: 2 * f.history.Between(balanced, calm, f.from).P90.Seconds(), reading: 2 * f.history.Between(reading, calm, f.from).P90.Seconds()})
 	f.promises()
 }
 

@@ -102,7 +102,11 @@ func twoDie(b *bench) {
 
 func allDown(b *bench) {
 	c := b.cluster()
-	run := onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: c.XDS(b).Bootstrap})
+	outlastAll(b, c, onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: c.XDS(b).Bootstrap}))
+}
+
+// outlastAll kills all the servers, and starts one again.
+func outlastAll(b *bench, c *cluster.Cluster, run *traffic.Run) {
 	for _, s := range c.Servers {
 		s.Kill()
 	}

@@ -1,0 +1,178 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/peers"
+	"github.com/apilb/apilb/e2e/traffic"
+)
+
+func readingScenarios() []scenario {
+	return []scenario{
+		{"proxy-watches", "memory", proxyWatches},
+		{"proxy-big-list", "memory", proxyBigList},
+		{"reading-machine-lost", "reading", func(b *bench) {
+			c := b.cluster()
+			x := c.LaunchXDS(b, c.Servers[0].IP, c.Namespace(b))
+			x.AwaitHealthy(b, c.Servers...)
+			run := readingOnFirst(b, c, x)
+			heal := cluster.BlackHole.Inject(b, c.Servers[0])
+			cluster.Sleep(b, 4*time.Second)
+			heal()
+			b.conclude(run, 2)
+		}},
+		{"reading-no-control-plane", "reading", func(b *bench) {
+			c := b.cluster()
+			x := c.XDS(b)
+			run := readingOnFirst(b, c, x)
+			x.Kill()
+			heal := cluster.Hang.Inject(b, c.Servers[0])
+			cluster.Sleep(b, 9*time.Second)
+			heal()
+			b.conclude(run, 8)
+		}},
+		{"reading-two-die", "reading", func(b *bench) {
+			c := b.cluster()
+			run := readingOnFirst(b, c, c.XDS(b))
+			c.Servers[0].Kill()
+			c.Servers[1].Kill()
+			cluster.Sleep(b, 3*time.Second)
+			b.conclude(run, 0)
+		}},
+		{"reading-all-down", "reading", func(b *bench) {
+			c := b.cluster()
+			outlastAll(b, c, readingOnFirst(b, c, c.XDS(b)))
+		}},
+	}
+}
+
+// readingOnFirst is onFirst with plain clients, each behind a reading proxy of its own.
+func readingOnFirst(b *bench, c *cluster.Cluster, x *cluster.XDS) *traffic.Run {
+	run := traffic.Start(b, c)
+	for n := range 6 {
+		if config := c.ReadingProxy(b, "--xds-server", x.Address, "--id", c.IDFor(n, true, c.Servers[0])).Config(); n%2 == 0 {
+			run.Add(busy, config, traffic.Steady)
+		} else {
+			run.Add(watching, config, traffic.WatchOnly)
+		}
+	}
+	run.Await()
+	cluster.Sleep(b, 2*time.Second)
+	return run
+}
+
+// nodeProxy is a process whose memory is measured, and the way through it.
+type nodeProxy struct {
+	*cluster.Process
+	config *rest.Config
+}
+
+// nodeProxies starts one of each, and has it serve a request.
+func nodeProxies(b *bench, c *cluster.Cluster) map[string]nodeProxy {
+	x := c.XDS(b)
+	passing := func(s *cluster.Sidecar) nodeProxy { return nodeProxy{s.Process, c.Config(s.Address)} }
+	r := c.ReadingProxy(b, "--xds-server", x.Address)
+	all := map[string]nodeProxy{
+		tuned: passing(peers.StartHAProxyTuned(b, c)), nginx: passing(peers.StartNginx(b, c)),
+		proxy: passing(cluster.Proxy(b, "--xds-server", x.Address)), reading: {r.Process, r.Config()},
+	}
+	for _, p := range all {
+		_, err := coreclient.NewForConfigOrDie(p.config).Namespaces().List(b.Context(), metav1.ListOptions{})
+		cluster.Must(b, err)
+	}
+	cluster.Sleep(b, 2*time.Second)
+	return all
+}
+
+func megabytes(b *bench, all map[string]nodeProxy, of func(*cluster.Process, cluster.T) float64) map[string]float64 {
+	values := map[string]float64{}
+	for name, p := range all {
+		values[name] = of(p.Process, b) / 1e6
+	}
+	return values
+}
+
+// proxyWatches has ten clients keep a hundred watches each through every proxy, and sends them all some events.
+func proxyWatches(b *bench) {
+	c := b.cluster()
+	all, namespace := nodeProxies(b, c), c.Namespace(b)
+	measure := func(when string, limit float64) {
+		b.add("resident "+when+", MB", megabytes(b, all, (*cluster.Process).Memory), limits{proxy: limit, reading: limit})
+		b.add("not from files, "+when+", MB", megabytes(b, all, (*cluster.Process).PrivateMemory), nil)
+	}
+	measure("when idle", 35)
+	var watches []watch.Interface
+	for _, p := range all {
+		for range 10 {
+			configMaps := coreclient.NewForConfigOrDie(p.config).ConfigMaps(namespace)
+			for range 100 {
+				w, err := configMaps.Watch(b.Context(), metav1.ListOptions{})
+				cluster.Must(b, err)
+				defer w.Stop()
+				watches = append(watches, w)
+			}
+		}
+	}
+	for range 5 {
+		object := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "event-"}, Data: map[string]string{"x": strings.Repeat("x", 4000)}}
+		_, err := c.Servers[0].Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), object, metav1.CreateOptions{})
+		cluster.Must(b, err)
+		for _, w := range watches {
+			e := <-w.ResultChan()
+			cluster.Must(b, cluster.Expect(e.Type == watch.Added, "a watch got %+v", e))
+		}
+	}
+	measure("with 1,000 watches", 80)
+}
+
+// proxyBigList streams a list through each proxy in turn, with no compression, and throws it away.
+func proxyBigList(b *bench) {
+	c := cluster.StartUnlinked(b, 1)
+	namespace := c.Namespace(b)
+	for i := range 200 {
+		_, err := c.Servers[0].Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(),
+			&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("big-", i)}, Data: map[string]string{"x": strings.Repeat("x", 1_000_000)}}, metav1.CreateOptions{})
+		cluster.Must(b, err)
+	}
+	size, growth, took := map[string]float64{}, map[string]float64{}, map[string]float64{}
+	for name, p := range nodeProxies(b, c) {
+		p.config.DisableCompression = true
+		before, start, done := p.Memory(b), time.Now(), make(chan struct{})
+		var sampling sync.WaitGroup
+		var most float64
+		sampling.Go(func() {
+			for {
+				select {
+				case <-time.After(10 * time.Millisecond):
+					most = max(most, p.Memory(b))
+				case <-done:
+					return
+				}
+			}
+		})
+		var n int64
+		body, err := coreclient.NewForConfigOrDie(p.config).RESTClient().Get().Namespace(namespace).Resource("configmaps").Stream(b.Context())
+		if err == nil {
+			n, err = io.Copy(io.Discard, body)
+			body.Close()
+		}
+		close(done)
+		sampling.Wait()
+		cluster.Must(b, err)
+		size[name], growth[name], took[name] = float64(n)/1e6, (most-before)/1e6, time.Since(start).Seconds()
+	}
+	b.add("size, MB", size, nil)
+	b.add("time, s", took, nil)
+	b.add("most growth in resident memory, MB", growth, limits{proxy: 10, reading: 10})
+}
