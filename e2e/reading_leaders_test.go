@@ -91,14 +91,21 @@ func TestLeadersKubectlAndPythonRideOutEachServersFault(t *testing.T) {
 			python := cluster.Spawn(t, "python", "env", env, cluster.Program(t, programs.Python), "testdata/reads.py")
 			python.AwaitLog(t, "python read")
 			before := l.lists()
+			// gather drains the other servers, so that each fault hits all the work.
+			gather := func(s *cluster.APIServer) {
+				others := slices.DeleteFunc(slices.Clone(c.Servers), func(other *cluster.APIServer) bool { return other == s })
+				writePolicy(t, c, x, fmt.Sprintf("version: 1\nservers: {%q: {drain: true}, %q: {drain: true}}", others[0].Advertised, others[1].Advertised))
+				x.AwaitStatus(t, "sees all the watches on "+s.Name, func(now *status) bool {
+					return server(now, s).GetOpenStreams() > 0 && server(now, others[0]).GetOpenStreams()+server(now, others[1]).GetOpenStreams() == 0
+				})
+			}
 			for _, fault := range faults {
 				for i, s := range c.Servers {
 					if name == "death" && i == len(c.Servers)-1 {
-						// No server can resume a watch from before its own start, so quiet ones must have moved on to one that has restarted.
-						x.AwaitStatus(t, "sees the watches return", func(now *status) bool {
-							return server(now, c.Servers[0]).GetOpenStreams() >= uint64(before[0]+before[1]) && server(now, s).GetOpenStreams() == 0
-						})
+						// No server can resume a watch from before its own start, so quiet ones must have been to one that has restarted.
+						gather(c.Servers[0])
 					}
+					gather(s)
 					heal := fault.Inject(t, s)
 					reads := strings.Count(python.Log(), "python read")
 					contains(t, cluster.Command(t, env, kubectl(t), "-n", l.namespace, "get", "deployments", "--request-timeout=10s").OK(t), "web")
@@ -107,7 +114,6 @@ func TestLeadersKubectlAndPythonRideOutEachServersFault(t *testing.T) {
 						return cluster.Expect(strings.Count(python.Log(), "python read") > reads+1, "it does not")
 					})
 					heal()
-					x.AwaitHealthy(t, c.Servers...)
 				}
 			}
 			l.scale(t, c.Servers[0].Admin)

@@ -58,7 +58,7 @@ type auditEvent struct {
 // audited returns the flags that make an apiserver log each request as it comes, and a way to read that log.
 func audited(t *testing.T) (flags []string, events func() []auditEvent) {
 	path := filepath.Join(cluster.Dir(t), "audit")
-	policy := cluster.File(t, "policy.yaml", []byte("{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata}]}"))
+	policy := cluster.File(t, "policy.yaml", []byte("apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata}]"))
 	return []string{"--audit-policy-file=" + policy, "--audit-log-path=" + path}, func() (all []auditEvent) {
 		for line := range strings.Lines(string(must(os.ReadFile(path))(t))) {
 			if strings.HasSuffix(line, "\n") {
