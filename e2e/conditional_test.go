@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/clientlb"
@@ -60,34 +61,35 @@ func TestWhichWritesAreFinishedElsewhere(t *testing.T) {
 	c := shared(t)
 	ctx, namespace, resource := t.Context(), c.Namespace(t), define(t, c, nil)
 	type write func(config *rest.Config, name string) (send func() error)
-	withConfigMap := func(do func(context.Context, *rest.Config, *corev1.ConfigMap) error) write {
+	withConfigMap := func(do func(coreclient.ConfigMapInterface, *corev1.ConfigMap) error) write {
 		return func(config *rest.Config, name string) func() error {
-			cm := must(clientFor(config).CoreV1().ConfigMaps(namespace).Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t)
+			configMaps := clientFor(config).CoreV1().ConfigMaps(namespace)
+			cm := must(configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t)
 			cm.Data = map[string]string{"count": "1"}
-			return func() error { return do(ctx, config, cm) }
+			return func() error { return do(configMaps, cm) }
 		}
 	}
 	update := func(edit func(*corev1.ConfigMap)) write {
-		return withConfigMap(func(ctx context.Context, config *rest.Config, cm *corev1.ConfigMap) error {
+		return withConfigMap(func(configMaps coreclient.ConfigMapInterface, cm *corev1.ConfigMap) error {
 			edit(cm)
-			_, err := clientFor(config).CoreV1().ConfigMaps(namespace).Update(ctx, cm, metav1.UpdateOptions{})
+			_, err := configMaps.Update(ctx, cm, metav1.UpdateOptions{})
 			return err
 		})
 	}
 	patch := func(kind types.PatchType) write {
-		return withConfigMap(func(ctx context.Context, config *rest.Config, cm *corev1.ConfigMap) error {
+		return withConfigMap(func(configMaps coreclient.ConfigMapInterface, cm *corev1.ConfigMap) error {
 			body := fmt.Appendf(nil, `{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":%q,"resourceVersion":%q},"data":{"count":"1"}}`, cm.Name, cm.ResourceVersion)
-			_, err := clientFor(config).CoreV1().ConfigMaps(namespace).Patch(ctx, cm.Name, kind, body, metav1.PatchOptions{FieldManager: "test"})
+			_, err := configMaps.Patch(ctx, cm.Name, kind, body, metav1.PatchOptions{FieldManager: "test"})
 			return err
 		})
 	}
 	remove := func(precondition bool) write {
-		return withConfigMap(func(ctx context.Context, config *rest.Config, cm *corev1.ConfigMap) error {
+		return withConfigMap(func(configMaps coreclient.ConfigMapInterface, cm *corev1.ConfigMap) error {
 			var options metav1.DeleteOptions
 			if precondition {
 				options.Preconditions = metav1.NewUIDPreconditions(string(cm.UID))
 			}
-			return clientFor(config).CoreV1().ConfigMaps(namespace).Delete(ctx, cm.Name, options)
+			return configMaps.Delete(ctx, cm.Name, options)
 		})
 	}
 	const done, unknown = "done", "unknown"

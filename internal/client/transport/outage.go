@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/detector"
 )
@@ -16,9 +18,7 @@ const outageAfter = 500 * time.Millisecond
 
 // outage finds out whether etcd is down for every server. Cached reads are then sent as the caller made them.
 type outage struct {
-	// mu lets one check run at a time.
-	mu      sync.Mutex
-	checked time.Time
+	checks singleflight.Group
 	// until is when the last finding of an outage runs out, or nil.
 	until atomic.Pointer[time.Time]
 }
@@ -38,12 +38,13 @@ func (o *outage) end() {
 
 // find reports whether some server is alive, and none is ready.
 func (o *outage) find(ctx context.Context, servers []*pool.Server, pinger pool.Pinger) bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.known() || time.Since(o.checked) < outageAfter {
-		return o.known()
+	if !o.known() {
+		<-o.checks.DoChan("", func() (any, error) { o.check(ctx, servers, pinger); return nil, nil })
 	}
-	defer func() { o.checked = time.Now() }()
+	return o.known()
+}
+
+func (o *outage) check(ctx context.Context, servers []*pool.Server, pinger pool.Pinger) {
 	passes := func(q detector.Question) bool {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
@@ -61,11 +62,9 @@ func (o *outage) find(ctx context.Context, servers []*pool.Server, pinger pool.P
 		pings.Wait()
 		return passed.Load()
 	}
-	if passes(detector.Ready) || !passes(detector.Live) || ctx.Err() != nil {
-		return false
+	if !passes(detector.Ready) && passes(detector.Live) {
+		o.until.Store(new(time.Now().Add(detector.Routine)))
 	}
-	o.until.Store(new(time.Now().Add(detector.Routine)))
-	return true
 }
 
 // runGuarded runs the race of a cached read that was rewritten. It reports false if that failed, or was given up, for an outage of etcd.

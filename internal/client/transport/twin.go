@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/http"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,8 +26,8 @@ type twin struct {
 	// won is set by the first copy to succeed.
 	won atomic.Bool
 
-	// mu is held while the copy is under way.
-	mu           sync.Mutex
+	// turn is full while the copy is under way, and guards the rest.
+	turn         chan struct{}
 	sent, closed bool
 	out          outcome
 }
@@ -38,15 +37,15 @@ func newTwin(first *attempt) *twin {
 	if !first.mayBeConditional() {
 		return nil
 	}
-	t := &twin{first: first}
+	t := &twin{first: first, turn: make(chan struct{}, 1)}
 	t.ctx, t.cancel = context.WithCancel(first.req.Context())
 	return t
 }
 
 // send sends the copy, once, to a server no worse than limit.
 func (t *twin) send(limit balancer.Health, pay bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	t.turn <- struct{}{}
+	defer func() { <-t.turn }()
 	first := t.first
 	c := *first.call
 	c.req, c.except = c.req.WithContext(t.ctx), append(slices.Clip(c.except), first.server)
@@ -106,8 +105,8 @@ func (t *twin) finish(first outcome) outcome {
 	if first.mayHaveApplied && first.resp == nil {
 		t.send(balancer.Dead, false)
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	t.turn <- struct{}{}
+	defer func() { <-t.turn }()
 	t.closed = true
 	result, other := first, t.out
 	if t.out.succeeded() || !first.mayHaveApplied && (t.out.mayHaveApplied || t.sent && first.resp == nil) {

@@ -7,7 +7,6 @@ import (
 	"sync"
 
 	"github.com/fxamacker/cbor/v2"
-	"k8s.io/apimachinery/pkg/runtime/serializer/cbor/direct"
 )
 
 // cborFormat needs the whole document, since the apiserver writes the fields
@@ -45,7 +44,7 @@ func (cborFormat) Version(data []byte) string {
 	return object.Metadata.ResourceVersion
 }
 
-func (cborFormat) Decode(data []byte, into Object) error { return direct.Unmarshal(data, into) }
+func (cborFormat) Decode(data []byte, into Object) error { return cborMode().Unmarshal(data, into) }
 
 func (cborFormat) Event(frame []byte) Event {
 	var event struct {

@@ -41,6 +41,12 @@ func TestEachFormat(t *testing.T) {
 			}
 		}
 
+		var metadata metav1.PartialObjectMetadata
+		data := []byte(runtime.EncodeOrDie(encoder, object))
+		if err := format.Decode(data, &metadata); err != nil || metadata.Name != "a" || format.Decode(data[:200], &metadata) == nil {
+			t.Errorf("%s: decoded %+v (%v), or took a part for the whole", mediaType, metadata, err)
+		}
+
 		var stream bytes.Buffer
 		events := restwatch.NewEncoder(streaming.NewEncoder(info.StreamSerializer.NewFrameWriter(&stream), info.StreamSerializer), encoder)
 		for _, e := range []watch.Event{{Type: watch.Added, Object: object}, {Type: watch.Error, Object: &metav1.Status{Code: 410}}, {Type: watch.Deleted, Object: object}} {

@@ -1,0 +1,194 @@
+package clientlb_test
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/apilb/apilb/clientlb"
+)
+
+var affinities = []clientlb.Affinity{clientlb.AffinityClient, clientlb.AffinityNone, clientlb.AffinityLocal, clientlb.AffinityResource}
+
+func after(d time.Duration, next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		select {
+		case <-time.After(d):
+			next(w, req)
+		case <-req.Context().Done():
+		}
+	}
+}
+
+// forPods answers for pods with the first handler, and for all else with an object.
+func forPods(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		if strings.HasPrefix(req.URL.Path, podsPath) {
+			next(w, req)
+		} else {
+			reply(200, object("1"))(w, req)
+		}
+	}
+}
+
+func (r *rig) setAll(handler http.HandlerFunc) {
+	for _, f := range []*fake{r.a, r.b, r.c} {
+		f.set(handler)
+	}
+}
+
+func (r *rig) sent() int { return len(r.a.seen()) + len(r.b.seen()) + len(r.c.seen()) }
+
+const nodePath = "/api/v1/nodes/n"
+
+func TestARefusalNeverWinsAHedge(t *testing.T) {
+	for _, status := range []int{401, 403, 404} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			r.setAll(reply(status, "no"))
+			r.a.set(after(2*time.Second, reply(200, "yes")))
+			r.expect(podPath, "yes")
+			expectSeen(t, r.a, "GET")
+			expectSeen(t, r.b, "GET")
+		})
+	}
+}
+
+func TestARefusalDoesNotWaitLongForASilentServer(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(403, "no"))
+		r.a.set(hang)
+		r.a.setReady(hang)
+		start := time.Now()
+		if r.expect(podPath, "no"); time.Since(start) > time.Second {
+			t.Errorf("it took %v", time.Since(start))
+		}
+	})
+}
+
+func TestAClientThatIsRightlyRefusedCostsLittle(t *testing.T) {
+	for _, affinity := range affinities {
+		for _, status := range []int{401, 403, 404} {
+			simulate(t, func(t *testing.T) {
+				r := newRig(t, clientlb.Options{Affinity: affinity})
+				if r.setAll(forPods(reply(status, "no"))); status == 401 {
+					r.setAll(reply(status, "no"))
+				}
+				for range 500 {
+					time.Sleep(200 * time.Millisecond)
+					_, _ = r.do(http.MethodPut, nodePath, nil)
+					r.expect(podPath, "no")
+				}
+				if sent := r.sent(); sent > 1050 {
+					t.Errorf("%s, %d: %d requests for 1,000 calls", affinity, status, sent)
+				}
+			})
+		}
+	}
+}
+
+func TestWhatWasRevokedIsNotSoughtElsewhere(t *testing.T) {
+	for _, affinity := range affinities {
+		for _, status := range []int{401, 403, 404} {
+			simulate(t, func(t *testing.T) {
+				r := newRig(t, clientlb.Options{Affinity: affinity})
+				for range 20 {
+					r.expect(nodePath, object("1"))
+				}
+				r.sent()
+				r.expect(podPath, object("1"))
+				// Only the server that allowed it has heard.
+				for _, f := range []*fake{r.a, r.b, r.c} {
+					if len(f.seen()) > 0 {
+						f.set(reply(status, "no"))
+						for _, other := range []*fake{r.a, r.b, r.c} {
+							if other != f {
+								other.set(func(w http.ResponseWriter, req *http.Request) {
+									other.set(reply(200, "still"))
+									reply(status, "no")(w, req)
+								})
+							}
+						}
+					}
+				}
+				for range 50 {
+					r.expect(podPath, "no")
+				}
+			})
+		}
+	}
+}
+
+func TestARefusalIsCheckedWithTheServerThatTookAWrite(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{Affinity: clientlb.AffinityNone})
+		r.setAll(forPods(reply(403, "no")))
+		for range 10 {
+			r.expect(podPath, "no")
+			r.sent()
+			_, _ = r.do(http.MethodPost, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", nil)
+			for _, f := range []*fake{r.a, r.b, r.c} {
+				if len(f.seen()) > 0 {
+					f.set(reply(200, "yes"))
+				}
+			}
+			r.expect(podPath, "yes")
+			r.setAll(forPods(reply(403, "no")))
+			time.Sleep(time.Minute)
+		}
+	})
+}
+
+func TestAGrantOutlivesItsServer(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(403, "no"))
+		r.a.set(reply(200, "yes"))
+		r.expect(nodePath, "yes")
+		r.a.kill()
+		time.AfterFunc(time.Second, func() { r.setAll(reply(200, "yes")) })
+		r.expect(podPath, "yes")
+	})
+}
+
+func TestARefusedWriteGoesToTheServerThatHasItsResource(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(404, "404 page not found"))
+		r.c.set(reply(201, "made"))
+		for range 3 {
+			if got, err := r.do(http.MethodPost, podsPath, strings.NewReader("body")); got != "made" {
+				t.Errorf("got %q, %v", got, err)
+			}
+		}
+		expectSeen(t, r.a, "POST body")
+		expectSeen(t, r.c, "POST body", "POST body", "POST body")
+
+		// A pod may have acted before it refused.
+		if got, _ := r.do(http.MethodPost, podPath+"/proxy/x", nil); got == "made" {
+			t.Error("a request for a pod was sent twice")
+		}
+	})
+}
+
+func TestAWatchMovesPastAServerThatLacksItsResource(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.a.set(from(then(event("MODIFIED", "6"), abort), abort))
+		r.b.set(reply(404, ""))
+		r.c.set(from(hang, reply(200, event("DELETED", "8"))))
+		r.expect(podsPath+"?watch=true&resourceVersion=5", event("MODIFIED", "6")+event("DELETED", "8"))
+	})
+}
+
+func TestAWatchOutlastsAnotherServersRejectionOfItsToken(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.b.setReady(reply(401, ""))
+		r.a.set(from(then(event("MODIFIED", "6"), after(2*time.Minute, reply(200, event("DELETED", "7")))), abort))
+		r.client.Timeout = 0
+		r.expect(podsPath+"?watch=true&resourceVersion=5", event("MODIFIED", "6")+event("DELETED", "7"))
+	})
+}
