@@ -101,7 +101,10 @@ func (w *watchBody) Read(p []byte) (int, error) {
 		return 0, w.err
 	}
 	n := copy(p, w.pending)
-	w.pending = w.pending[n:]
+	if w.pending = w.pending[n:]; len(w.pending) == 0 {
+		// An empty slice would keep the event in memory until the next.
+		w.pending = nil
+	}
 	return n, nil
 }
 
