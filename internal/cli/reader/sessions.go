@@ -32,23 +32,26 @@ var origin = trust.Origin{Server: address.Server{Scheme: "https", HostPort: serv
 // session is one caller's balancer and connections. Its 429s spend its own
 // budget, and its 401s and unread responses touch only its own connections.
 type session struct {
-	caller          caller
-	forwarder       http.Handler
-	plain, upgrades *http.Transport
+	caller    caller
+	forwarder http.Handler
+	plain     *http.Transport
 	// open counts its requests.
 	open int
 }
 
 func newSession(config Config, c caller) *session {
 	// An apiserver closes an anonymous HTTP/2 connection after each request.
-	s := &session{caller: c, plain: newTransport(config, c, !c.anonymous()), upgrades: newTransport(config, c, false)}
+	s := &session{caller: c, plain: newTransport(config, c, !c.anonymous())}
+	// Anonymous callers share a session, and a WebSocket may have a token elsewhere. So a failed upgrade must leave nothing for the next.
+	upgrades := newTransport(config, c, false)
+	upgrades.DisableKeepAlives = true
 	balance := transport.New(config.Pool, origin, transport.Options{
 		SharedPool: true, MinVersion: c.minVersion(), Log: config.Log,
 		OutcomeUnknown: func(method, server string, cause error) error {
 			return &clientlb.OutcomeUnknownError{Method: method, Server: server, Err: cause}
 		},
 	}).Config(&rest.Config{}).WrapTransport
-	s.forwarder = gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(s.upgrades))
+	s.forwarder = gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades))
 	return s
 }
 
@@ -66,11 +69,6 @@ func newTransport(config Config, c caller, http2 bool) *http.Transport {
 		t.TLSClientConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.certificate, nil }
 	}
 	return t
-}
-
-func (s *session) closeIdle() {
-	s.plain.CloseIdleConnections()
-	s.upgrades.CloseIdleConnections()
 }
 
 // sessions is safe for concurrent use.
@@ -109,7 +107,7 @@ func (all *sessions) release(s *session) {
 	}
 	if len(all.idle) > maxIdle {
 		// A TLS goodbye could block.
-		go all.idle[0].closeIdle()
+		go all.idle[0].plain.CloseIdleConnections()
 		delete(all.byCaller, all.idle[0].caller)
 		all.idle = slices.Delete(all.idle, 0, 1)
 	}
@@ -119,6 +117,6 @@ func (all *sessions) close() {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	for _, s := range all.byCaller {
-		s.closeIdle()
+		s.plain.CloseIdleConnections()
 	}
 }
