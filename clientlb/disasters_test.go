@@ -86,3 +86,21 @@ func TestAFloorThatNoCacheReachesIsDropped(t *testing.T) {
 		}
 	})
 }
+
+func TestAListFromAheadOfEtcdIsNotTriedAgain(t *testing.T) {
+	for revision, want := range map[string]string{"4": `"code":410`, "5": "too large"} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			r.setAll(func(w http.ResponseWriter, req *http.Request) {
+				if req.URL.Query().Has("resourceVersion") {
+					reply(504, "too large")(w, req)
+				} else {
+					reply(200, object(revision))(w, req)
+				}
+			})
+			if got, err := r.do(http.MethodGet, podsPath+"?resourceVersion=5", nil); !strings.Contains(got, want) {
+				t.Errorf("at revision %s: got %q, %v", revision, got, err)
+			}
+		})
+	}
+}

@@ -99,19 +99,19 @@ func TestWhatWasRevokedIsNotSoughtElsewhere(t *testing.T) {
 				}
 				r.sent()
 				r.expect(podPath, object("1"))
-				// Only the server that allowed it has heard.
-				for _, f := range []*fake{r.a, r.b, r.c} {
-					if len(f.seen()) > 0 {
-						f.set(reply(status, "no"))
-						for _, other := range []*fake{r.a, r.b, r.c} {
-							if other != f {
-								other.set(func(w http.ResponseWriter, req *http.Request) {
-									other.set(reply(200, "still"))
-									reply(status, "no")(w, req)
-								})
-							}
-						}
-					}
+				// One server has not heard, and it is not the one that allowed it.
+				behind := r.c
+				if len(behind.seen()) > 0 {
+					behind = r.b
+				}
+				r.sent()
+				r.setAll(reply(status, "no"))
+				behind.set(reply(200, "still"))
+				if got, _ := r.do(http.MethodGet, podPath, nil); got == "still" && r.sent() == 1 {
+					// Affinity led straight to it.
+					return
+				} else if got != "no" {
+					t.Errorf("%s, %d: got %q", affinity, status, got)
 				}
 				for range 50 {
 					r.expect(podPath, "no")

@@ -20,6 +20,8 @@ func (c *call) read() outcome {
 	guard := c.guard()
 	out := c.raceRead(guard)
 	switch {
+	case out.resp != nil && out.resp.StatusCode == http.StatusGatewayTimeout && c.listsAhead(out.attempt.server):
+		out = c.gone()
 	case out.resp == nil || !guard.cached:
 	case out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "":
 		// The cache did not reach the floor, and no other server was asked.

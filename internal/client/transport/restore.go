@@ -3,7 +3,10 @@ package transport
 import (
 	"errors"
 	"math/rand/v2"
+	"net/http"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/detector"
@@ -54,6 +57,21 @@ func (c *call) fromVoid() bool {
 	}
 	found, known := c.balancer.voids.Get(void{c.resource, version})
 	return known && time.Since(found.(time.Time)) < voidFor
+}
+
+// listsAhead reports whether a list asks for a version that etcd has not reached.
+func (c *call) listsAhead(s *pool.Server) bool {
+	version := number(c.query.Get("resourceVersion"))
+	if c.class != classList || !c.listable() || version == 0 {
+		return false
+	}
+	revision, err := c.revision(c.req.Context(), s)
+	return err == nil && revision < version
+}
+
+// gone is the answer after which a reflector lists afresh.
+func (c *call) gone() outcome {
+	return c.ownAnswer(http.StatusGone, metav1.StatusReasonExpired, "etcd is behind this resource version, as after a restore; list again without it")
 }
 
 // suspectRestore has a leg compared with etcd, unless it brings an event first.

@@ -15,7 +15,6 @@ import (
 	"weak"
 
 	"github.com/go-logr/logr"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
@@ -152,7 +151,7 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	var out outcome
 	if c.fromVoid() {
-		out = c.ownAnswer(http.StatusGone, metav1.StatusReasonExpired, "etcd has been restored to before this resource version; list again")
+		out = c.gone()
 	} else {
 		c.warmFirst()
 		out = c.answer()
