@@ -3,8 +3,9 @@
 // one comes out.
 //
 // While one apiserver that the client can reach is healthy, reads do not fail
-// or stall, writes are applied at most once, watches move without a relist, and
-// cached reads never go back in time. The control plane is never on the request
+// or stall, writes are applied at most once, conditional writes are finished
+// elsewhere, watches move without a relist, cached reads never go back in time,
+// and no move takes back an answer. The control plane is never on the request
 // path. Importing the package registers no flags or metrics.
 package clientlb
 

@@ -6,7 +6,7 @@ import (
 )
 
 // OutcomeUnknownError ends a write whose server failed after the write may have
-// been sent. It may or may not have been applied, and was not sent again.
+// been sent. It may or may not have been applied, and no other server could settle that.
 type OutcomeUnknownError struct {
 	// Method is the request's HTTP method.
 	Method string

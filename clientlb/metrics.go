@@ -45,7 +45,7 @@ func (m *metrics) register(b *Balancer, registerer prometheus.Registerer) error 
 			perServer(func(s ServerStatus) float64 { return float64(s.Watches) }), "server"),
 		metric.Gauge("apilb_client_server_healthy", "Whether a server is healthy in the client's view.",
 			perServer(func(s ServerStatus) float64 { return metric.Bool(s.Health == Healthy) }), "server"),
-		metric.Counter("apilb_client_retries_total", "Requests sent again after a server failed or refused them.", metric.Int(&counters.Retries)),
+		metric.Counter("apilb_client_retries_total", "Requests sent again after a server failed or refused them, with second copies of conditional writes.", metric.Int(&counters.Retries)),
 		metric.Counter("apilb_client_hedges_total", "Reads sent to a second server while the first had not answered.", metric.Int(&counters.Hedges)),
 		metric.Counter("apilb_client_watch_moves_total", "Watches that were resumed on another connection.", metric.Int(&counters.WatchMoves)),
 		metric.Counter("apilb_client_outcomes_unknown_total", "Writes that ended with an unknown outcome.", metric.Int(&counters.OutcomesUnknown)),

@@ -61,7 +61,7 @@ type Options struct {
 	StateFile string
 
 	// AllowStaleReads sends reads with resourceVersion=0 as they are, so that
-	// they may go back in time.
+	// they may go back in time, and miss the client's own writes.
 	AllowStaleReads bool
 
 	// Logger gets one line for each failover. The default is the logger of the
