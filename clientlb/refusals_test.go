@@ -192,3 +192,70 @@ func TestAWatchOutlastsAnotherServersRejectionOfItsToken(t *testing.T) {
 		r.expect(podsPath+"?watch=true&resourceVersion=5", event("MODIFIED", "6")+event("DELETED", "7"))
 	})
 }
+
+func TestAWriteIsNotSentAgainAfterAnAggregatedAPIs404(t *testing.T) {
+	for resources, want := range map[string]string{`{"name":"things"}`: "no", `{"name":"things","storageVersionHash":"x"}`: "made", "": "made"} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			r.setAll(reply(201, "made"))
+			r.a.set(func(w http.ResponseWriter, req *http.Request) {
+				if req.Method == http.MethodGet {
+					reply(200, `{"resources":[`+resources+`]}`)(w, req)
+				} else {
+					reply(404, "no")(w, req)
+				}
+			})
+			if got, err := r.do(http.MethodPost, "/apis/example.com/v1/things", nil); got != want {
+				t.Errorf("%s: got %q, %v", resources, got, err)
+			}
+		})
+	}
+}
+
+func TestTheTroubleOfTheOnlyServerWithAResourceReachesTheCaller(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(404, "no"))
+		r.b.set(reply(200, "yes"))
+		r.expect(podPath, "yes")
+		r.b.set(reply(429, "later"))
+		for range 5 {
+			r.expect(podPath, "later")
+		}
+	})
+}
+
+func TestTheFirstServerToSeeATokenExpireIsNotLeft(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{Affinity: clientlb.AffinityNone})
+		for range 50 {
+			r.expect(podPath, object("1"))
+		}
+		r.a.set(reply(401, "no"))
+		for range 50 {
+			_, _ = r.do(http.MethodGet, podPath, nil)
+		}
+		if lines := r.logged(""); len(lines) > 0 {
+			t.Errorf("got %q", lines)
+		}
+	})
+}
+
+func TestAServerThatLacksAWatchedResourceIsSeldomAsked(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(404, ""))
+		r.a.set(func(w http.ResponseWriter, req *http.Request) {
+			if req.URL.Query().Has("watch") {
+				then(event("ADDED", "6"), after(10*time.Minute, reply(200, "")))(w, req)
+			} else {
+				reply(200, object("5"))(w, req)
+			}
+		})
+		r.client.Timeout = 0
+		r.expect("/apis/example.com/v1/things?watch=1&resourceVersion=5", event("ADDED", "6"))
+		if asked := len(r.b.seen()); asked == 0 || asked > 12 {
+			t.Errorf("it was asked %d times in ten minutes", asked)
+		}
+	})
+}

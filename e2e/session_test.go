@@ -243,7 +243,7 @@ func TestServersOfDifferentVersions(t *testing.T) {
 	}
 	cluster.Must(t, create(newest.Admin, "there"))
 	get := func(_ string, client kubernetes.Interface) error {
-		return client.Discovery().RESTClient().Get().AbsPath(classes, "there").Do(ctx).Error()
+		return client.Discovery().RESTClient().Get().AbsPath(classes, "there").MaxRetries(0).Do(ctx).Error()
 	}
 	contenders := func() map[string]kubernetes.Interface {
 		return withRoundRobin(c, inEveryMode(t, c, nil), c.Config(newest.Address))

@@ -46,6 +46,9 @@ func (r *request) sourceOf(resp *http.Response, body []byte) source {
 	case status == http.StatusTooManyRequests && r.subresource != "eviction" && statusOf(resp, body).Code == 0:
 		// The filters that shed load answer in plain text. A Status is from a handler, such as a cache that is starting.
 		return ownLoad
+	case status == http.StatusForbidden && r.class == classOnce && !bytes.Contains(body, []byte("forbidden: User ")):
+		// It is admission's, and not the authorizer's. It depends on the object, and may follow an effect.
+		return anyServer
 	case status == http.StatusUnauthorized, status == http.StatusForbidden, status == http.StatusNotFound && !namesAnObject(statusOf(resp, body)):
 		return ownCaches
 	case status < http.StatusBadRequest, status == http.StatusNotFound, status == http.StatusConflict:
@@ -79,8 +82,12 @@ func (c *call) ownAnswer(code int32, reason metav1.StatusReason, message string)
 	if c.class == classWatch && code == http.StatusGone {
 		code, body = http.StatusOK, []byte(`{"type":"ERROR","object":`+string(body)+"}\n")
 	}
+	header := http.Header{"Content-Type": {"application/json"}}
+	if code == http.StatusServiceUnavailable {
+		header.Set("Retry-After", "1")
+	}
 	return outcome{resp: &http.Response{
 		Status: http.StatusText(int(code)), StatusCode: int(code), Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1, Request: c.req,
-		Header: http.Header{"Content-Type": {"application/json"}}, ContentLength: int64(len(body)), Body: io.NopCloser(bytes.NewReader(body)),
+		Header: header, ContentLength: int64(len(body)), Body: io.NopCloser(bytes.NewReader(body)),
 	}}
 }

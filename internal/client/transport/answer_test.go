@@ -27,6 +27,8 @@ func TestWhereAnAnswerComesFrom(t *testing.T) {
 		{pod, 403, `{"code":403,"details":{"name":"p"}}`, 1, ownCaches},
 		{pod, 404, `{"code":404,"details":{}}`, 1, ownCaches},
 		{pod, 404, "404 page not found", 1, ownCaches},
+		{"PUT " + pod, 403, `{"code":403,"message":"pods \"p\" is forbidden: User \"u\" cannot update"}`, 1, ownCaches},
+		{"PUT " + pod, 403, `{"code":403,"message":"pods \"p\" is forbidden: exceeded quota"}`, 1, anyServer},
 		{pod, 403, webhook, 1, anyServer},
 		{pod, 429, webhook, 1, anyServer},
 		{pod, 429, `{"code":429,"message":"storage is (re)initializing"}`, 1, anyServer},
@@ -45,7 +47,11 @@ func TestWhereAnAnswerComesFrom(t *testing.T) {
 		for range test.servers {
 			resp.Header.Add("X-Kubernetes-PF-FlowSchema-UID", "uid")
 		}
-		if got := newCall("GET", test.path).sourceOf(resp, []byte(test.body)); got != test.want {
+		method, path, write := strings.Cut(test.path, " ")
+		if !write {
+			method, path = "GET", test.path
+		}
+		if got := newCall(method, path).sourceOf(resp, []byte(test.body)); got != test.want {
 			t.Errorf("%+v: got %d", test, got)
 		}
 	}

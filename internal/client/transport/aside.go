@@ -19,8 +19,7 @@ import (
 const metadataOnly = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 var (
-	// errBusy is a 429, as from a cache that is starting.
-	errBusy = errors.New("the server asks for another try")
+	errStarting = errors.New("the server's cache is starting")
 	// errRefused is an answer that another try would not change.
 	errRefused = errors.New("the server does not say")
 )
@@ -41,10 +40,9 @@ func (c *call) aside(ctx context.Context, s *pool.Server, path string, query url
 	defer resp.Body.Close()
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxObject))
 	switch {
-	case resp.StatusCode == http.StatusTooManyRequests:
-		err = errBusy
-	case resp.StatusCode >= http.StatusInternalServerError, resp.StatusCode == http.StatusNotFound:
-		// The server may be yet to learn of the resource.
+	case resp.StatusCode == http.StatusTooManyRequests && get.sourceOf(resp, body) != ownLoad:
+		err = errStarting
+	case resp.StatusCode >= http.StatusInternalServerError, resp.StatusCode == http.StatusTooManyRequests, resp.StatusCode == http.StatusNotFound:
 		err = errors.New(resp.Status)
 	case resp.StatusCode != http.StatusOK || formatOf(resp) == nil:
 		err = errRefused

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -26,17 +27,19 @@ func (c *call) answer() outcome {
 	opinions.budget.Earn()
 	c.prefer = opinions.preferred(subject, time.Now())
 	out, contested := c.dispatch(), hurdles
+	var patience time.Time
 	for out.source == ownCaches && !c.upgrader && c.body.replayable() && !c.givenUp() {
 		h := stoppedAt(out)
 		better, absent := c.overrule(subject, out)
 		if better.attempt != nil {
-			if h == authentication && better.decided() {
+			if h == authentication && better.decided() && !opinions.accepted(subject, out.attempt.server) {
 				out.attempt.server.Rejected()
 			}
 			out, contested = better, h
 			continue
 		}
-		if !slices.ContainsFunc(absent, func(s *pool.Server) bool { return time.Since(opinions.answeredAt(s)) < catchUpTime }) {
+		patience = cmp.Or(patience, time.Now().Add(catchUpTime))
+		if time.Now().After(patience) || !slices.ContainsFunc(absent, func(s *pool.Server) bool { return time.Since(opinions.answeredAt(s)) < catchUpTime }) {
 			if last := opinions.last(subject, h); h == routing && !last.refused && slices.Contains(absent, last.server) && time.Since(last.at) < servedFor {
 				// A controller would clean up after NotFound.
 				return c.ownAnswer(http.StatusServiceUnavailable, metav1.StatusReasonServiceUnavailable,
@@ -56,7 +59,7 @@ func (c *call) answer() outcome {
 }
 
 // overrule puts a refused request to the servers that may know better, until it gets further on one.
-// If it does not, the outcome is the zero value, and absent lists those that could not say.
+// If it does not, the outcome is the zero value, and absent lists those that did not answer.
 func (c *call) overrule(subject subject, refusal outcome) (better outcome, absent []*pool.Server) {
 	opinions, h := c.balancer.opinions, stoppedAt(refusal)
 	last, asked := opinions.last(subject, h), []*pool.Server{refusal.attempt.server}
@@ -65,7 +68,7 @@ func (c *call) overrule(subject subject, refusal outcome) (better outcome, absen
 		if slices.Contains(asked, s) || s.Forgotten() || !c.route.Reaches(s.Target()) {
 			continue
 		}
-		if paid && !opinions.budget.Spend() {
+		if paid && !opinions.budget.Spend() || len(asked) == 1 && c.class == classOnce && h == routing && !c.unrouted(asked[0]) {
 			break
 		}
 		asked = append(asked, s)
@@ -76,10 +79,12 @@ func (c *call) overrule(subject subject, refusal outcome) (better outcome, absen
 			c.balancer.Counters.Retries.Add(1)
 		}
 		switch {
-		case !out.decided() && (out.mayHaveApplied || c.givenUp()):
+		case !out.decided() && (out.mayHaveApplied || c.givenUp() || out.resp != nil && s == last.server):
+			// The 429 or 5xx of the server that allowed it is what the caller would have had without a move.
 			return out, nil
-		case !out.decided():
+		case out.resp == nil:
 			absent = append(absent, s)
+		case !out.decided():
 		case stoppedAt(out) > h:
 			if paid {
 				opinions.budget.Refund(1)

@@ -5,8 +5,6 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"slices"
-	"strings"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -42,7 +40,7 @@ func (c *call) conditional(s *pool.Server) bool {
 	default:
 		named = c.decodeBody(&options) && options.Preconditions != nil && options.Preconditions.UID != nil && *options.Preconditions.UID != ""
 	}
-	return named && (!c.custom() || c.inRegistry(s))
+	return named && (!c.custom() || c.keeper(s) == registry)
 }
 
 func (c *call) decodeBody(into wire.Object) bool {
@@ -57,16 +55,6 @@ func (c *call) decodeBody(into wire.Object) bool {
 	defer body.Close()
 	data, err := io.ReadAll(io.LimitReader(body, maxObject))
 	return err == nil && format.Decode(data, into) == nil
-}
-
-// inRegistry reports whether the resource is kept by the apiserver library's registry, as custom resources are. That is
-// what checks versions and UIDs, and what gives discovery a storage version. Any other aggregated API may ignore both.
-func (c *call) inRegistry(s *pool.Server) bool {
-	group, name, _ := strings.Cut(c.resource, "/")
-	resp, body, err := c.aside(c.req.Context(), s, "/apis/"+group+"/"+c.version, url.Values{}, "application/json") //nolint:bodyclose // It is closed.
-	var list metav1.APIResourceList
-	return err == nil && formatOf(resp).Decode(body, &list) == nil &&
-		slices.ContainsFunc(list.APIResources, func(r metav1.APIResource) bool { return r.Name == name && r.StorageVersionHash != "" })
 }
 
 // settleLease turns the Conflict of a second copy into success, if a read shows that the first was applied.

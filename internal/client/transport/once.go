@@ -53,7 +53,7 @@ func (c *call) once() outcome {
 		if first.attempt == nil || errors.Is(first.err, errServerDown) {
 			first = out
 		}
-		if errors.Is(out.err, errServerDown) && len(tried) == 1 {
+		if errors.Is(out.err, errServerDown) && len(tried) == 1 && !c.secondary() {
 			dropped = s
 		}
 		if s = untried(); s == nil {
@@ -67,6 +67,9 @@ func (c *call) once() outcome {
 	return first
 }
 
+// secondary reports whether the call is a check or a second copy, for which the caller should not wait long.
+func (c *call) secondary() bool { return c.only != nil || len(c.except) > 0 }
+
 func (a *attempt) sendOnce(twin *twin, untried func() *pool.Server) outcome {
 	kind := a.kind(true)
 	limit, _ := a.balancer.usual.overdue(kind, a.server.RTT())
@@ -76,7 +79,7 @@ func (a *attempt) sendOnce(twin *twin, untried func() *pool.Server) outcome {
 		}
 	})
 	defer time.AfterFunc(connectTimeout, func() {
-		if a.unsent(nil) && untried() != nil {
+		if a.unsent(nil) && (a.secondary() || untried() != nil) {
 			a.cancel(errServerDown)
 		}
 	}).Stop()

@@ -82,6 +82,8 @@ type opinions struct {
 	mu       sync.Mutex
 	told     [hurdles]*lru.Cache // of *opinion, by subject
 	contacts map[*pool.Server]contact
+	// relented is when a refusal last turned into a grant. That may have granted more, and other servers may not know yet.
+	relented [hurdles]time.Time
 }
 
 // opinion is what the caller was last told.
@@ -90,12 +92,18 @@ type opinion struct {
 	epoch   uint64
 	at      time.Time
 	refused bool
+	// outdated opinions are from before a refusal turned into a grant.
+	outdated bool
 	// checked is when the servers were last compared. For a time, such requests go straight to this one.
 	checked time.Time
 }
 
 // contact is when a server last gave the caller a good answer, and when one that makes it expect more: to a write, or of discovery.
-type contact struct{ answered, promised time.Time }
+type contact struct {
+	answered, promised time.Time
+	// user is whom it answered, in which epoch.
+	user, epoch uint64
+}
 
 func newOpinions() *opinions {
 	o := &opinions{contacts: map[*pool.Server]contact{}}
@@ -116,10 +124,21 @@ func (o *opinions) lastLocked(s subject, h hurdle) *opinion {
 func (o *opinions) last(s subject, h hurdle) opinion {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if last := o.lastLocked(s, h); last != nil {
-		return *last
+	last := o.lastLocked(s, h)
+	switch {
+	case last == nil:
+		return opinion{}
+	case last.at.Before(o.relented[h]):
+		return opinion{server: last.server, at: last.at, refused: last.refused, outdated: true}
 	}
-	return opinion{}
+	return *last
+}
+
+// accepted reports whether the server's present process has taken these credentials. If so, they have run out, and it is only the first to know.
+func (o *opinions) accepted(s subject, server *pool.Server) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.contacts[server].user == s[authentication] && o.contacts[server].epoch == server.Epoch()
 }
 
 // preferred returns the server whose word stood at the last check, or nil.
@@ -161,7 +180,7 @@ func (o *opinions) witnesses(s subject, h hurdle, refuser *pool.Server, all []*p
 
 // withdrawnBy reports whether a refusal is from the very process that allowed it before. Its caches only move forward.
 func (o opinion) withdrawnBy(refuser *pool.Server) bool {
-	return !o.refused && o.server == refuser && o.epoch == refuser.Epoch()
+	return !o.refused && !o.outdated && o.server == refuser && o.epoch == refuser.Epoch()
 }
 
 // answeredAt returns when the server last gave a good answer.
@@ -178,14 +197,14 @@ func (o *opinions) record(c *call, s subject, out outcome, contested hurdle) {
 	defer o.mu.Unlock()
 	for h := range min(stopped+1, hurdles) {
 		last := o.lastLocked(s, h)
-		if last != nil && last.refused && h != stopped {
-			// Whatever has granted this may have granted more, and the other servers may not know yet.
-			o.told[h].Clear()
-			last = nil
-		}
-		if last == nil {
+		switch {
+		case last == nil:
 			last = &opinion{}
 			o.told[h].Add(s[h], last)
+		case last.refused && h != stopped:
+			o.relented[h], last.checked = now, time.Time{}
+		case last.at.Before(o.relented[h]):
+			last.checked = time.Time{}
 		}
 		if h == contested || h == stopped && (!last.refused || now.Sub(last.checked) >= standsFor) {
 			last.checked = now
@@ -201,7 +220,7 @@ func (o *opinions) record(c *call, s subject, out outcome, contested hurdle) {
 	if !known {
 		maps.DeleteFunc(o.contacts, func(s *pool.Server, _ contact) bool { return s.Forgotten() })
 	}
-	if met.answered = now; c.class == classOnce || c.discovery() {
+	if met.answered, met.user, met.epoch = now, s[authentication], server.Epoch(); c.class == classOnce || c.discovery() {
 		met.promised = now
 	}
 	o.contacts[server] = met

@@ -71,12 +71,14 @@ func (o *outage) check(ctx context.Context, servers []*pool.Server, pinger pool.
 func (r *race) runGuarded() (outcome, bool) {
 	outage := &r.balancer.outage
 	find := func() bool { return outage.find(r.ctx, r.balancer.pool.Servers(), r.pinger(nil)) }
+	var abandoned atomic.Bool
 	var check func(gap time.Duration)
 	check = func(gap time.Duration) {
 		if r.over() {
 			return
 		}
 		if find() {
+			abandoned.Store(true)
 			r.abandon()
 		} else {
 			time.AfterFunc(gap, func() { check(min(2*gap, detector.Routine)) })
@@ -85,7 +87,7 @@ func (r *race) runGuarded() (outcome, bool) {
 	defer time.AfterFunc(outageAfter, func() { check(outageAfter) }).Stop()
 	out := r.run()
 	if out.resp == nil {
-		return out, r.givenUp() || !outage.known()
+		return out, !abandoned.Load()
 	}
 	return out, out.resp.StatusCode < http.StatusInternalServerError || !find()
 }

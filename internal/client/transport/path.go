@@ -99,10 +99,11 @@ func (p *path) handshakeDone(state tls.ConnectionState, err error) {
 }
 
 func (p *path) gotConn(info httptrace.GotConnInfo) {
-	p.connected.Store(true)
+	failed := !p.connected.Swap(true)
 	p.dialing.open()
 	if p.shaking.open(); !info.Reused {
-		p.server.Reconnected()
+		// Over HTTP/1.1, a new connection alone is no sign of a restart.
+		p.server.Reconnected(failed || !p.unshared.Load())
 	}
 }
 

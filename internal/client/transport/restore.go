@@ -106,7 +106,8 @@ type comparison struct {
 // ahead reports whether the watch must end. Its caller will ask for the same version again, and be told that it is gone.
 func (w *watchBody) ahead(c comparison) bool {
 	if w.compared = nil; c.err != nil && !errors.Is(c.err, errRefused) {
-		w.aheadDue = time.After(detector.Routine)
+		w.aheadPause = max(2*w.aheadPause, detector.Routine)
+		w.aheadDue = time.After(w.aheadPause)
 	}
 	if c.err != nil || c.revision >= c.version {
 		return false

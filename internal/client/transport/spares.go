@@ -18,7 +18,12 @@ import (
 // version before that. So the other servers are asked early, and the watch is kept past the start of their caches.
 
 // cacheStart is a version at or after the start of a cache, on one run of a server. It is zero if the server would not say.
-type cacheStart struct{ epoch, version uint64 }
+type cacheStart struct {
+	epoch, version uint64
+	// retry is when to ask again, after a pause that doubles. It is zero once the server has said.
+	retry time.Time
+	pause time.Duration
+}
 
 // cacheStarts is those of one version of one resource.
 type cacheStarts struct {
@@ -36,6 +41,22 @@ func (c *call) cacheStarts() *cacheStarts {
 	return found.(*cacheStarts)
 }
 
+// claim reports whether the server should be asked now, and keeps others from doing so for a time.
+func (c *cacheStarts) claim(s *pool.Server) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	start, known := c.byServer[s]
+	if !known || start.epoch != s.Epoch() {
+		start = cacheStart{epoch: s.Epoch()}
+	} else if start.retry.IsZero() || time.Now().Before(start.retry) {
+		return false
+	}
+	start.pause = min(max(2*start.pause, time.Second), servedFor)
+	start.retry = time.Now().Add(start.pause)
+	c.byServer[s] = start
+	return true
+}
+
 // warm starts the resource's cache on each fit server that may lack one, and returns a version from which all could resume.
 func (c *call) warm(ctx context.Context) (version uint64) {
 	if c.balancer.pool.Len() < 2 {
@@ -44,17 +65,14 @@ func (c *call) warm(ctx context.Context) (version uint64) {
 	starts := c.cacheStarts()
 	var asking sync.WaitGroup
 	for _, s := range c.balancer.pool.Servers() {
-		starts.mu.Lock()
-		start, known := starts.byServer[s]
-		starts.mu.Unlock()
-		if known && start.epoch == s.Epoch() || s.Health() >= balancer.Standby || !c.route.Reaches(s.Target()) {
+		if s.Health() >= balancer.Standby || !c.route.Reaches(s.Target()) || !starts.claim(s) {
 			continue
 		}
 		asking.Go(func() {
 			if version, err := c.cacheVersion(ctx, s); err == nil || errors.Is(err, errRefused) {
 				starts.mu.Lock()
 				defer starts.mu.Unlock()
-				starts.byServer[s] = cacheStart{s.Epoch(), version}
+				starts.byServer[s] = cacheStart{epoch: s.Epoch(), version: version}
 			}
 		})
 	}
@@ -76,7 +94,7 @@ func (c *call) cacheVersion(ctx context.Context, s *pool.Server) (uint64, error)
 	}
 	for pause := 10 * time.Millisecond; ; pause *= 2 {
 		version, err := c.listVersion(ctx, s, url.Values{"resourceVersion": {"0"}, "fieldSelector": {selector}})
-		if !errors.Is(err, errBusy) || pause > time.Second || !sleep(ctx, pause) {
+		if !errors.Is(err, errStarting) || pause > time.Second || !sleep(ctx, pause) {
 			return version, err
 		}
 	}

@@ -55,8 +55,8 @@ type Balancer struct {
 	usual    usualTimes
 	outage   outage
 	opinions *opinions
-	// reached holds versions by reach, voids times by void, and caches *cacheStarts by resource and version.
-	reached, voids, caches *lru.Cache
+	// reached holds versions by reach, and voids times by void. caches holds *cacheStarts, and keepers knownKeeper, by resource and version.
+	reached, voids, caches, keepers *lru.Cache
 	// discovery is the picker's key for it.
 	discovery uint64
 	readyz    readyz.Reader
@@ -71,7 +71,7 @@ type Balancer struct {
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
 	b.opinions, b.discovery = newOpinions(), rand.Uint64()|1 //nolint:gosec // Spreads load; guards nothing.
-	b.reached, b.voids, b.caches = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
+	b.reached, b.voids, b.caches, b.keepers = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
 	b.usual.times = lru.New(maxKinds)
 	if !options.AllowStaleReads {
 		b.floors = &floors{byResource: lru.New(maxResources)}

@@ -44,27 +44,19 @@ func newTwin(first *attempt) *twin {
 
 // send sends the copy, once, to a server no worse than limit.
 func (t *twin) send(limit balancer.Health, pay bool) {
-	t.turn <- struct{}{}
-	defer func() { <-t.turn }()
 	first := t.first
 	c := *first.call
 	c.req, c.except = c.req.WithContext(t.ctx), append(slices.Clip(c.except), first.server)
-	s := c.pick(nil)
-	if t.sent || t.closed || s == nil || s.Health() > limit || first.unsent(nil) || !c.conditional(s) || pay && !c.balancer.budget.Spend() {
+	if s := c.pick(nil); s == nil || s.Health() > limit || first.unsent(nil) || !c.conditional(s) {
 		return
 	}
-	c.balancer.Counters.Retries.Add(1)
+	t.turn <- struct{}{}
+	defer func() { <-t.turn }()
+	if t.sent || t.closed || pay && !c.balancer.budget.Spend() {
+		return
+	}
 	start := time.Now()
-	// GetBody's reader takes the place of the caller's, which is the first copy's.
-	body, err := c.req.GetBody()
-	if err != nil {
-		return
-	}
-	c.req.Body, c.body = body, &replayBody{req: c.req}
-	defer c.body.finish()
-	if t.sent, t.out = true, c.once(); t.out.resp != nil && t.out.resp.StatusCode == http.StatusConflict {
-		t.out = c.settleLease(t.out)
-	}
+	t.sent, t.out = true, c.sendCopy()
 	if !t.out.succeeded() {
 		return
 	}
@@ -84,6 +76,28 @@ func (t *twin) send(limit balancer.Health, pay bool) {
 		}
 		first.cancel(errHedgeLost)
 	}
+}
+
+// sendCopy sends the call with a body of its own, past the servers that turn it away unread.
+func (c *call) sendCopy() outcome {
+	c.balancer.Counters.Retries.Add(1)
+	body, err := c.req.GetBody()
+	if err != nil {
+		return outcome{err: err}
+	}
+	c.req.Body, c.body = body, &replayBody{req: c.req}
+	defer c.body.finish()
+	out := c.once()
+	if out.source == ownLoad || out.source == ownCaches {
+		next := *c
+		next.req, next.except = c.req.WithContext(c.req.Context()), append(slices.Clip(c.except), out.attempt.server)
+		if next.pick(nil) != nil {
+			return next.sendCopy()
+		}
+	} else if out.resp != nil && out.resp.StatusCode == http.StatusConflict {
+		return c.settleLease(out)
+	}
+	return out
 }
 
 // reconsider sends the copy when reads leave the first server.

@@ -42,8 +42,9 @@ type watchBody struct {
 	mover
 
 	// aheadDue fires when the watch may be ahead of etcd, and compared tells.
-	aheadDue <-chan time.Time
-	compared <-chan comparison
+	aheadDue   <-chan time.Time
+	compared   <-chan comparison
+	aheadPause time.Duration
 	// sparesDue fires when the other servers' caches need a look, and spared gives the version that they need. aimed is the last such.
 	sparesDue <-chan time.Time
 	spared    <-chan uint64
