@@ -25,7 +25,7 @@ const (
 func (c *call) answer() outcome {
 	opinions, subject := c.balancer.opinions, c.subject()
 	opinions.budget.Earn()
-	c.prefer = opinions.preferred(subject, time.Now())
+	c.prefer = opinions.preferred(subject)
 	out, contested := c.dispatch(), hurdles
 	var patience time.Time
 	for out.source == ownCaches && !c.upgrader && c.body.replayable() && !c.givenUp() {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/utils/lru"
@@ -78,6 +79,8 @@ func (c *call) subject() (s subject) {
 type opinions struct {
 	// budget pays for checks of refusals that have been checked before.
 	budget budget.Budget
+	// checked is the latest of any opinion, or nil.
+	checked atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	told     [hurdles]*lru.Cache // of *opinion, by subject
@@ -142,9 +145,12 @@ func (o *opinions) accepted(s subject, server *pool.Server) bool {
 }
 
 // preferred returns the server whose word stood at the last check, or nil.
-func (o *opinions) preferred(s subject, now time.Time) *pool.Server {
+func (o *opinions) preferred(s subject) *pool.Server {
+	if checked := o.checked.Load(); checked == nil || time.Since(*checked) > standsFor {
+		return nil
+	}
 	for h := hurdles; h > 0; h-- {
-		if last := o.last(s, h-1); now.Sub(last.checked) < standsFor {
+		if last := o.last(s, h-1); time.Since(last.checked) < standsFor {
 			return last.server
 		}
 	}
@@ -208,6 +214,7 @@ func (o *opinions) record(c *call, s subject, out outcome, contested hurdle) {
 		}
 		if h == contested || h == stopped && (!last.refused || now.Sub(last.checked) >= standsFor) {
 			last.checked = now
+			o.checked.Store(new(now))
 		} else if h != stopped && last.server != server {
 			last.checked = time.Time{}
 		}

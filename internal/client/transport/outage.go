@@ -13,7 +13,7 @@ import (
 	"github.com/apilb/apilb/internal/detector"
 )
 
-// outageAfter is how long a cached read that was made to wait for etcd does so, before a check that any server has one.
+// outageAfter is how long a cached read is overdue before a check that any server has etcd. Its hedge comes first.
 const outageAfter = 500 * time.Millisecond
 
 // outage finds out whether etcd is down for every server. Cached reads are then sent as the caller made them.
@@ -69,25 +69,28 @@ func (o *outage) check(ctx context.Context, servers []*pool.Server, pinger pool.
 
 // runGuarded runs the race of a cached read that was rewritten. It reports false if that failed, or was given up, for an outage of etcd.
 func (r *race) runGuarded() (outcome, bool) {
-	outage := &r.balancer.outage
-	find := func() bool { return outage.find(r.ctx, r.balancer.pool.Servers(), r.pinger(nil)) }
-	var abandoned atomic.Bool
-	var check func(gap time.Duration)
-	check = func(gap time.Duration) {
-		if r.over() {
-			return
-		}
-		if find() {
-			abandoned.Store(true)
-			r.abandon()
-		} else {
-			time.AfterFunc(gap, func() { check(min(2*gap, detector.Routine)) })
-		}
-	}
-	defer time.AfterFunc(outageAfter, func() { check(outageAfter) }).Stop()
+	r.guarded.Store(true)
 	out := r.run()
 	if out.resp == nil {
-		return out, !abandoned.Load()
+		return out, !r.etcdDown.Load()
 	}
-	return out, out.resp.StatusCode < http.StatusInternalServerError || !find()
+	return out, out.resp.StatusCode < http.StatusInternalServerError || !r.findOutage()
+}
+
+func (r *race) findOutage() bool {
+	return r.balancer.outage.find(r.ctx, r.balancer.pool.Servers(), r.pinger(nil))
+}
+
+// awaitOutage gives the race up if it finds one, after gaps that double.
+func (r *race) awaitOutage(gap time.Duration) {
+	time.AfterFunc(gap, func() {
+		switch {
+		case r.over():
+		case r.findOutage():
+			r.etcdDown.Store(true)
+			r.abandon()
+		default:
+			r.awaitOutage(min(2*gap, detector.Routine))
+		}
+	})
 }

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -65,6 +66,8 @@ type race struct {
 	skip func(*pool.Server) bool
 	// optional means that no answer is better than a wait on a bad server.
 	optional bool
+	// guarded means that an outage of etcd is yet to be looked for, and etcdDown that one ended the race.
+	guarded, etcdDown atomic.Bool
 
 	start time.Time
 	// hedges counts the lanes after the first. One starts only beside an attempt that still runs.
@@ -172,6 +175,9 @@ func (r *race) accompanied(a *attempt) bool {
 
 // hedgeOverdue hedges an attempt that is late. known is whether its kind has been timed before.
 func (r *race) hedgeOverdue(a *attempt, known bool) {
+	if r.guarded.Swap(false) {
+		r.awaitOutage(outageAfter)
+	}
 	if r.optional || r.only != nil {
 		a.server.Failed(detector.Silent, "")
 	}
