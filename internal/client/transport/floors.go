@@ -41,7 +41,7 @@ type floor struct {
 	all     bool
 	objects *lru.Cache
 	// cachedAt is how far each server's cache has been seen to get.
-	cachedAt map[*pool.Server]uint64
+	cachedAt map[process]uint64
 	// doubts counts answers whose version is unknown, such as a 404.
 	doubts uint64
 }
@@ -72,7 +72,7 @@ func (f *floors) guard(c *call) guard {
 		if !g.cached {
 			return g
 		}
-		g.entry = &floor{objects: lru.New(maxObjects), cachedAt: map[*pool.Server]uint64{}}
+		g.entry = &floor{objects: lru.New(maxObjects), cachedAt: map[process]uint64{}}
 		f.byResource.Add(c.resource, g.entry)
 	}
 	g.doubts = g.entry.doubts
@@ -117,7 +117,7 @@ func (f *floors) forget(resource string) {
 // more time, so a cache that is known to have reached the floor is not asked. An address that was not advertised may be several servers'.
 func (g guard) on(s *pool.Server) guard {
 	if g.floor != "" && s.Advertised() {
-		g.update(func(f *floor) { g.cached = f.cachedAt[s] < number(g.floor) })
+		g.update(func(f *floor) { g.cached = f.cachedAt[processOf(s)] < number(g.floor) })
 	}
 	return g
 }
@@ -199,8 +199,8 @@ func (g guard) sawData(s *pool.Server, format wire.Format, head []byte, query ur
 			return
 		}
 		if g.floor != "" && f == g.entry {
-			maps.DeleteFunc(f.cachedAt, func(s *pool.Server, _ uint64) bool { return s.Forgotten() })
-			f.cachedAt[s] = max(f.cachedAt[s], number(g.floor), number(text))
+			maps.DeleteFunc(f.cachedAt, func(p process, _ uint64) bool { return p.server.Forgotten() || p != processOf(p.server) })
+			f.cachedAt[processOf(s)] = max(f.cachedAt[processOf(s)], number(g.floor), number(text))
 		}
 		if f != g.entry || f.doubts != g.doubts || query.Get("resourceVersion") != "" || query.Has("continue") {
 			return

@@ -132,6 +132,9 @@ func TestACacheThatHasReachedTheFloorIsNotAskedForIt(t *testing.T) {
 			t.Errorf("read %d asked for version %q, want %q", i, got, step.want)
 		}
 	}
+	if b.Reconnected(true); !f.guard(newCall("GET", "/api/v1/nodes/n?resourceVersion=0")).on(b).cached {
+		t.Error("a server that may have restarted, with etcd restored, is taken to have the floor")
+	}
 }
 
 func TestWhenAReadIsOverdue(t *testing.T) {
