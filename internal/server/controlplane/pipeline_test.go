@@ -41,6 +41,8 @@ func TestWhatIsPublishedAndWhatAnOperatorSees(t *testing.T) {
 		p.onPublish = func(s snapshot.Snapshot) { published <- s }
 		go p.run(t.Context())
 		defer close(found)
+		// Time stops with the test, so a check that has just begun needs some in which to end.
+		t.Cleanup(func() { time.Sleep(time.Second) })
 
 		var last snapshot.Snapshot
 		expect := func(when, want string) {
