@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
 - namespace.yaml
 - rbac.yaml
+- flowschema.yaml
 - xds-server.yaml
 labels:
 - pairs:
