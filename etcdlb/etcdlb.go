@@ -3,7 +3,8 @@
 // port-forward through an apiserver.
 //
 // Reads are repeated or hedged on another member, watches resume on one, and a
-// write that may have been applied is never sent again.
+// write that may have been applied is never sent again, unless clientv3 would
+// send it again too, as it does the grant or revocation of a lease.
 package etcdlb
 
 import (

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"reflect"
 	"slices"
 	"strings"
@@ -64,7 +65,12 @@ func isRead(method string, req any) bool {
 	return slices.Contains([]string{
 		"Range", "MemberList", "Status", "Hash", "HashKV", "LeaseTimeToLive", "LeaseLeases",
 		"AuthStatus", "UserGet", "UserList", "RoleGet", "RoleList",
-	}, method[strings.LastIndex(method, "/")+1:])
+	}, path.Base(method))
+}
+
+// isRepeatable reports the writes that clientv3 repeats, in its retry.go. The worst that comes of it is a spare lease, which expires.
+func isRepeatable(method string) bool {
+	return slices.Contains([]string{"LeaseGrant", "LeaseRevoke", "Alarm", "MoveLeader"}, path.Base(method))
 }
 
 // result is the end of one try.
@@ -98,8 +104,9 @@ func (c *call) try(ctx context.Context, address string, reply any, leaveAt pool.
 	return r
 }
 
-// write sends a call to a second member only if the first provably did not act on it.
+// write sends a call to a second member only if the first provably did not act on it, or if it is repeatable.
 func (c *call) write(ctx context.Context) error {
+	repeat := isRepeatable(c.method) && c.target.member == ""
 	if c.target.member == "" {
 		// A member without a leader then refuses at once, instead of holding the write.
 		ctx = clientv3.WithRequireLeader(ctx)
@@ -110,7 +117,7 @@ func (c *call) write(ctx context.Context) error {
 			return err
 		}
 		switch r := c.try(ctx, address, c.reply, pool.FailWrites); {
-		case r.memberFault && r.sent:
+		case r.memberFault && r.sent && !repeat:
 			return fmt.Errorf("etcdlb: %w: member %s failed during %s, which may or may not have been applied: %s",
 				errOutcomeUnknown, address, c.method, r.err.Error())
 		case r.memberFault, c.target.leader && errors.Is(rpctypes.Error(r.err), rpctypes.ErrNotLeader):
