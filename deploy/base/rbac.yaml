@@ -14,6 +14,8 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 # For --token-audience.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+# For comparing the apiservers' public ServiceAccount keys. Every ServiceAccount may read them already.
+- {nonResourceURLs: [/openid/v1/jwks], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

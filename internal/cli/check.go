@@ -24,7 +24,7 @@ func checkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check",
 		Short: "Find what will go wrong before it does",
-		Long: "Check the apiservers' addresses and certificates from this machine, the permissions that xds-server needs, the policy, and xds-server itself. " +
+		Long: "Check the apiservers' addresses and certificates from this machine, whether they are alike, the permissions that xds-server needs, the policy, and xds-server itself. " +
 			"To check xds-server's own permissions, use its kubeconfig, or --as.\n\n" +
 			"The exit code is 0 if nothing failed, 1 if something did, and 2 if the checks could not run.",
 		Example: "  apilb check --as system:serviceaccount:apilb-system:xds-server",

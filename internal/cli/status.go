@@ -149,7 +149,7 @@ func (o *statusOptions) printServers(out io.Writer, title string, servers []*api
 	for _, s := range servers {
 		total += s.GetRequestRate()
 	}
-	rows := [][]string{{title, "HEALTH", "STATE", "WEIGHT", "LATENCY", "SHARE", "STREAMS", "WHY", "REQUESTS/S", "SINCE", "ADDRESS", "NODE", "ZONE"}}
+	rows := [][]string{{title, "HEALTH", "STATE", "WEIGHT", "LATENCY", "SHARE", "STREAMS", "WHY", "REQUESTS/S", "SINCE", "ADDRESS", "NODE", "ZONE", "VERSION"}}
 	for _, s := range servers {
 		state, latency, share, since := "", "", "", ""
 		if s.GetDraining() {
@@ -169,11 +169,23 @@ func (o *statusOptions) printServers(out io.Writer, title string, servers []*api
 		rows = append(rows, []string{
 			s.GetName(), strings.ToLower(strings.TrimPrefix(s.GetHealth().String(), "HEALTH_")), state,
 			fmt.Sprintf("%.5g/%d", math.Round(10*float64(s.GetWeight())/weights.Scale)/10, s.GetOperatorWeight()), latency, share,
-			strconv.FormatUint(s.GetOpenStreams(), 10), s.GetReason(),
-			fmt.Sprintf("%.1f", s.GetRequestRate()), since, s.GetAddress(), s.GetNode(), s.GetZone(),
+			strconv.FormatUint(s.GetOpenStreams(), 10), why(s),
+			fmt.Sprintf("%.1f", s.GetRequestRate()), since, s.GetAddress(), s.GetNode(), s.GetZone(), s.GetVersion(),
 		})
 	}
 	o.printTable(out, rows, 8)
+}
+
+// why says what is against a server's health, and how it differs from the others.
+func why(s *apilbv1.ServerStatus) string {
+	var all []string
+	if s.GetReason() != "" {
+		all = append(all, s.GetReason())
+	}
+	for _, d := range s.GetDifferences() {
+		all = append(all, d.GetDetail())
+	}
+	return strings.Join(all, "; ")
 }
 
 func (o *statusOptions) printClients(out io.Writer, clients []*apilbv1.ClientStatus) {

@@ -22,7 +22,9 @@ import (
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/survey"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 const dialTimeout = 3 * time.Second
@@ -69,7 +71,11 @@ func (c *Checker) expect(name string, problem error, otherwise Outcome, remedy s
 
 // Run makes all the checks that it can.
 func (c *Checker) Run(ctx context.Context) []Result {
-	addresses := c.controlPlane(ctx)
+	reported := c.controlPlane(ctx)
+	var addresses []string
+	for _, s := range reported {
+		addresses = append(addresses, s.GetAddress())
+	}
 	err := c.Client.Discovery().RESTClient().Get().AbsPath("/version").Do(ctx).Error()
 	if c.expect("the kubeconfig reaches the cluster", err, Fail, "check the kubeconfig's server and credentials") {
 		c.permissions(ctx)
@@ -83,14 +89,17 @@ func (c *Checker) Run(ctx context.Context) []Result {
 	}
 	direct, err := health.NewDirect(c.Config)
 	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") {
-		for _, hostPort := range addresses {
-			c.server(ctx, direct, c.AddressMap.Apply(hostPort))
+		for i, hostPort := range addresses {
+			addresses[i] = c.AddressMap.Apply(hostPort)
+			c.server(ctx, direct, addresses[i])
 		}
+		c.alike(survey.Take(ctx, direct, addresses), addresses, reported)
 	}
 	return c.results
 }
 
-func (c *Checker) controlPlane(ctx context.Context) (addresses []string) {
+// controlPlane returns the apiservers that xds-server knows.
+func (c *Checker) controlPlane(ctx context.Context) []*apilbv1.ServerStatus {
 	view, err := fleet.Ask(ctx, c.XDS, 1)
 	if !c.expect("xds-server answers", err, Fail, "start xds-server, or say where it is with --xds-server and give its credentials with the other --xds flags") {
 		return nil
@@ -100,13 +109,11 @@ func (c *Checker) controlPlane(ctx context.Context) (addresses []string) {
 	}
 	c.expect("several xds-server replicas answer", errors.Join(view.Unreached...), Warn,
 		"run one on each control-plane node, with an --advertise-address that clients can reach")
-	for _, s := range view.Status.GetServers() {
-		addresses = append(addresses, s.GetAddress())
-	}
-	if len(addresses) == 0 {
+	if len(view.Status.GetServers()) == 0 {
 		err = errors.New("it has found none")
 	}
 	c.expect("xds-server has found the apiservers", err, Fail, "read its log, and check its --discovery")
+	c.probe(view.Replicas)
 	var rejections []error
 	for _, client := range view.Status.GetClients() {
 		if client.GetRejection() != "" {
@@ -114,7 +121,7 @@ func (c *Checker) controlPlane(ctx context.Context) (addresses []string) {
 		}
 	}
 	c.expect("clients accept what xds-server sends", errors.Join(rejections...), Warn, "see apilb status, and check the client's version")
-	return addresses
+	return view.Status.GetServers()
 }
 
 func (c *Checker) permissions(ctx context.Context) {

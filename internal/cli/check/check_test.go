@@ -31,14 +31,20 @@ var ca = testpki.NewCA("ca")
 type cluster struct {
 	denied, policy, rejection string
 	// These apply to the second apiserver.
-	name    string
-	unready bool
+	name, version    string
+	unready, rejects bool
+	// These are what the second replica says.
+	queued, rejected bool
 }
 
 func (c cluster) apiserver(t *testing.T) string {
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		switch {
+		case c.rejects:
+			w.WriteHeader(http.StatusUnauthorized)
+		case r.URL.Path == "/version":
+			fmt.Fprintf(w, `{"gitVersion": %q}`, cmp.Or(c.version, "v1.34.3"))
 		case r.Method == http.MethodPost:
 			var review authorizationv1.SelfSubjectAccessReview
 			_ = json.NewDecoder(r.Body).Decode(&review)
@@ -75,11 +81,16 @@ func (c cluster) check(t *testing.T) []Result {
 	}
 	checker := Checker{Client: kubernetes.NewForConfigOrDie(config), Config: config, Namespace: "ours"}
 	for _, instance := range []string{"a", "b"} {
-		hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) {
-			apilbv1.RegisterStatusServiceServer(g, replica{status: &apilbv1.GetStatusResponse{
-				Instance: instance, Servers: []*apilbv1.ServerStatus{{Address: first}, {Address: second}}, Clients: []*apilbv1.ClientStatus{{Rejection: c.rejection}},
-			}})
-		})
+		status := &apilbv1.GetStatusResponse{
+			Instance: instance, Clients: []*apilbv1.ClientStatus{{Rejection: c.rejection}},
+			Servers: []*apilbv1.ServerStatus{{Name: "first", Address: first}, {Name: "second", Address: second}},
+		}
+		if instance == "b" {
+			if status.ProbeExempt = new(!c.queued); c.rejected {
+				status.Servers[1].Differences = []*apilbv1.Difference{{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS, Detail: "rejects the replica"}}
+			}
+		}
+		hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) { apilbv1.RegisterStatusServiceServer(g, replica{status: status}) })
 		checker.XDS.Servers = append(checker.XDS.Servers, bootstrap.Server{Address: hostPort})
 	}
 	return checker.Run(t.Context())
@@ -97,6 +108,10 @@ func TestEachFaultGivesOneFinding(t *testing.T) {
 		{rejection: "too new"}:       {Warn, "too new"},
 		{name: "other.example"}:      {Fail, "reissue its certificate"},
 		{unready: true}:              {Warn, "etcd"},
+		{version: "v1.33.4"}:         {Warn, "runs v1.33.4"},
+		{rejects: true}:              {Fail, "rejects this user's credentials"},
+		{rejected: true}:             {Fail, "rejects the replica"},
+		{queued: true}:               {Warn, "flowschema.yaml"},
 	} {
 		found := slices.DeleteFunc(c.check(t), func(r Result) bool { return r.Outcome == Pass })
 		if len(found) != min(len(want.text), 1) || len(found) == 1 && (found[0].Outcome != want.outcome || !strings.Contains(found[0].Cause+found[0].Remedy, want.text)) {

@@ -21,7 +21,7 @@ const timeout = 3 * time.Second
 
 // View is what the replicas say.
 type View struct {
-	// Status has the first replica's view of health, and the load and clients of all.
+	// Status has the first replica's view of health, and the load, clients and differences of all.
 	Status *apilbv1.GetStatusResponse
 	// Replicas are the answers as they came.
 	Replicas []*apilbv1.GetStatusResponse
@@ -86,17 +86,23 @@ func (v *View) merge() {
 		v.Status.Clients = append(v.Status.Clients, r.GetClients()...)
 		v.Status.ClientCount += r.GetClientCount()
 		v.Status.StaleClientCount += r.GetStaleClientCount()
-		addLoad(v.Status.GetServers(), r.GetServers())
-		addLoad(v.Status.GetEtcdMembers(), r.GetEtcdMembers())
+		addServers(v.Status.GetServers(), r.GetServers())
+		addServers(v.Status.GetEtcdMembers(), r.GetEtcdMembers())
 	}
 }
 
-func addLoad(sums, more []*apilbv1.ServerStatus) {
+func addServers(sums, more []*apilbv1.ServerStatus) {
 	for _, sum := range sums {
 		if s := Find(more, sum.GetName()); s != nil {
 			sum.RequestRate += s.GetRequestRate()
 			sum.RequestsInFlight += s.GetRequestsInFlight()
 			sum.OpenStreams += s.GetOpenStreams()
+			// Each replica has its own token, and a server may reject only some.
+			for _, d := range s.GetDifferences() {
+				if !slices.ContainsFunc(sum.GetDifferences(), func(known *apilbv1.Difference) bool { return known.GetKind() == d.GetKind() }) {
+					sum.Differences = append(sum.Differences, d)
+				}
+			}
 		}
 	}
 }

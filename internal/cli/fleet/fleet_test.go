@@ -49,6 +49,18 @@ func TestAskCountsEachReplicaOnce(t *testing.T) {
 	}
 }
 
+func TestADifferenceThatAnyReplicaSeesIsShownOnce(t *testing.T) {
+	version := &apilbv1.Difference{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_VERSION}
+	credentials := &apilbv1.Difference{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS}
+	seeing := func(instance string, differences ...*apilbv1.Difference) bootstrap.Server {
+		return bootstrap.Server{Address: serve(t, &apilbv1.GetStatusResponse{Instance: instance, Servers: []*apilbv1.ServerStatus{{Name: "a", Differences: differences}}})}
+	}
+	view, err := Ask(t.Context(), bootstrap.Config{Servers: []bootstrap.Server{seeing("first", version), seeing("second", version, credentials)}}, 0)
+	if got := Find(view.Status.GetServers(), "a").GetDifferences(); err != nil || len(got) != 2 {
+		t.Errorf("got %v, %v", got, err)
+	}
+}
+
 func TestAskFailsIfNoReplicaAnswers(t *testing.T) {
 	_, err := Ask(t.Context(), bootstrap.Config{Servers: []bootstrap.Server{{Address: serve(t, nil)}}}, 0)
 	if err == nil || !strings.Contains(err.Error(), "out of order") {

@@ -26,6 +26,7 @@ import (
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/lease"
+	"github.com/apilb/apilb/internal/server/survey"
 	"github.com/apilb/apilb/internal/server/writeback"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
@@ -77,6 +78,7 @@ type ControlPlane struct {
 	pool             *pool.Pool
 	state            *statefile.Store
 	apiservers, etcd *pipeline
+	surveyor         *survey.Surveyor
 	writer           *writeback.Writer
 
 	mu          sync.Mutex
@@ -106,6 +108,7 @@ func New(config Config) (*ControlPlane, error) {
 		instance: rand.Text(),
 		XDS:      xdsserver.New(config.MaxClients, config.Log),
 		state:    statefile.New(config.StateFile, origin.String(), config.Log),
+		surveyor: survey.NewSurveyor(direct),
 	}
 	client := xdsnode.Locate(balancer.Client{ID: config.Advertise}, "")
 	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})
@@ -145,6 +148,7 @@ func (c *ControlPlane) Run(ctx context.Context) {
 	defer running.Wait()
 	running.Go(func() { c.apiservers.run(ctx) })
 	running.Go(func() { c.state.Run(ctx) })
+	running.Go(func() { c.surveyor.Run(ctx) })
 	running.Go(func() { policy.Watch(ctx, c.Client, c.config.Namespace, c.setPolicy) })
 	if c.etcd != nil {
 		running.Go(func() { c.etcd.run(ctx) })
@@ -177,6 +181,13 @@ func (c *ControlPlane) restore(ctx context.Context) {
 
 func (c *ControlPlane) onPublish(s snapshot.Snapshot) {
 	c.pool.Update(s)
+	var working []string
+	for _, m := range s.Members {
+		if m.Health != balancer.Unhealthy {
+			working = append(working, m.Address)
+		}
+	}
+	c.surveyor.Set(working)
 	if c.writer != nil {
 		c.writer.Set(s)
 	}

@@ -29,6 +29,11 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 
 		AdvertisedAddress: c.config.Advertise, Instance: c.instance,
 	}
+	found := c.surveyor.Latest()
+	resp.ProbeExempt = found.ProbeExempt()
+	for _, s := range resp.GetServers() {
+		s.Version, s.Differences = found.Version(s.GetAddress()), found.Differences(s.GetAddress(), "xds-server")
+	}
 	c.mu.Lock()
 	if resp.Replicas = c.replicas; c.policyErr != nil {
 		resp.PolicyError = c.policyErr.Error()

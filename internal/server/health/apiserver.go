@@ -19,9 +19,9 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
-// readPath is a small object that every cluster has. A GET with no version
-// goes to etcd, and does so even if the answer is 404.
-const readPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes"
+// ReadPath is a small object that every cluster has. A GET with no version
+// goes to etcd, and does so even if the answer is 404. The FlowSchemas in deploy/ exempt it.
+const ReadPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes"
 
 // Direct asks one advertised apiserver at a time, with a config's credentials
 // and under the rules of package trust.
@@ -57,8 +57,8 @@ func (a advertised) RoundTrip(req *http.Request) (*http.Response, error) {
 	return a.route.RoundTrip(target, func() (*http.Request, error) { return req, nil })
 }
 
-// get follows no redirect.
-func (d *Direct) get(ctx context.Context, hostPort, path string) (*http.Response, error) {
+// Get follows no redirect.
+func (d *Direct) Get(ctx context.Context, hostPort, path string) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+hostPort+path, nil)
 	if err != nil {
 		return nil, err
@@ -68,7 +68,7 @@ func (d *Direct) get(ctx context.Context, hostPort, path string) (*http.Response
 
 // Ask puts a question to /readyz. The error is set too if there was no answer.
 func (d *Direct) Ask(ctx context.Context, hostPort string, q detector.Question) (Result, error) {
-	resp, err := d.get(ctx, hostPort, readyz.Path(q)) //nolint:bodyclose // Fault closes it.
+	resp, err := d.Get(ctx, hostPort, readyz.Path(q)) //nolint:bodyclose // Fault closes it.
 	if err != nil {
 		return FailureOf(err), err
 	}
@@ -86,7 +86,7 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 		return result
 	}
 	read := func(ctx context.Context, hostPort string) Result {
-		resp, err := d.get(ctx, hostPort, readPath)
+		resp, err := d.Get(ctx, hostPort, ReadPath)
 		if err != nil {
 			return FailureOf(err)
 		}

@@ -23,6 +23,62 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// DifferenceKind says what differs.
+type DifferenceKind int32
+
+const (
+	DifferenceKind_DIFFERENCE_KIND_UNSPECIFIED DifferenceKind = 0
+	// Its version, or the one that it emulates, is not the commonest.
+	DifferenceKind_DIFFERENCE_KIND_VERSION DifferenceKind = 1
+	// It rejects credentials that another accepts.
+	DifferenceKind_DIFFERENCE_KIND_CREDENTIALS DifferenceKind = 2
+	// The keys by which it verifies ServiceAccount tokens are not the commonest.
+	DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS DifferenceKind = 3
+)
+
+// Enum value maps for DifferenceKind.
+var (
+	DifferenceKind_name = map[int32]string{
+		0: "DIFFERENCE_KIND_UNSPECIFIED",
+		1: "DIFFERENCE_KIND_VERSION",
+		2: "DIFFERENCE_KIND_CREDENTIALS",
+		3: "DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS",
+	}
+	DifferenceKind_value = map[string]int32{
+		"DIFFERENCE_KIND_UNSPECIFIED":          0,
+		"DIFFERENCE_KIND_VERSION":              1,
+		"DIFFERENCE_KIND_CREDENTIALS":          2,
+		"DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS": 3,
+	}
+)
+
+func (x DifferenceKind) Enum() *DifferenceKind {
+	p := new(DifferenceKind)
+	*p = x
+	return p
+}
+
+func (x DifferenceKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DifferenceKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_apilb_v1_status_proto_enumTypes[0].Descriptor()
+}
+
+func (DifferenceKind) Type() protoreflect.EnumType {
+	return &file_apilb_v1_status_proto_enumTypes[0]
+}
+
+func (x DifferenceKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DifferenceKind.Descriptor instead.
+func (DifferenceKind) EnumDescriptor() ([]byte, []int) {
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{0}
+}
+
 // Health is the probes' verdict on a server.
 type Health int32
 
@@ -62,11 +118,11 @@ func (x Health) String() string {
 }
 
 func (Health) Descriptor() protoreflect.EnumDescriptor {
-	return file_apilb_v1_status_proto_enumTypes[0].Descriptor()
+	return file_apilb_v1_status_proto_enumTypes[1].Descriptor()
 }
 
 func (Health) Type() protoreflect.EnumType {
-	return &file_apilb_v1_status_proto_enumTypes[0]
+	return &file_apilb_v1_status_proto_enumTypes[1]
 }
 
 func (x Health) Number() protoreflect.EnumNumber {
@@ -75,7 +131,7 @@ func (x Health) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Health.Descriptor instead.
 func (Health) EnumDescriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{0}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{1}
 }
 
 type GetStatusRequest struct {
@@ -145,7 +201,10 @@ type GetStatusResponse struct {
 	// This replica's own entry among them, or empty.
 	AdvertisedAddress string `protobuf:"bytes,10,opt,name=advertised_address,json=advertisedAddress,proto3" json:"advertised_address,omitempty"`
 	// A random name for the process that answered.
-	Instance      string `protobuf:"bytes,11,opt,name=instance,proto3" json:"instance,omitempty"`
+	Instance string `protobuf:"bytes,11,opt,name=instance,proto3" json:"instance,omitempty"`
+	// Whether the apiservers exempt this replica's probe from the queues of
+	// priority and fairness. Unset until one of them has shown it.
+	ProbeExempt   *bool `protobuf:"varint,12,opt,name=probe_exempt,json=probeExempt,proto3,oneof" json:"probe_exempt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -257,6 +316,13 @@ func (x *GetStatusResponse) GetInstance() string {
 	return ""
 }
 
+func (x *GetStatusResponse) GetProbeExempt() bool {
+	if x != nil && x.ProbeExempt != nil {
+		return *x.ProbeExempt
+	}
+	return false
+}
+
 // ServerStatus describes one apiserver or etcd member. Its load is the sum of the reports
 // from this replica's clients.
 type ServerStatus struct {
@@ -288,7 +354,12 @@ type ServerStatus struct {
 	// Open watches, other long-lived streams and sidecars' connections.
 	OpenStreams uint64 `protobuf:"varint,14,opt,name=open_streams,json=openStreams,proto3" json:"open_streams,omitempty"`
 	// Whether the member leads its etcd cluster.
-	Leader        bool `protobuf:"varint,15,opt,name=leader,proto3" json:"leader,omitempty"`
+	Leader bool `protobuf:"varint,15,opt,name=leader,proto3" json:"leader,omitempty"`
+	// The apiserver's version, such as "v1.34.3", or "v1.34.3 as 1.33" if it
+	// emulates another. Empty if it is unhealthy, or has not told.
+	Version string `protobuf:"bytes,16,opt,name=version,proto3" json:"version,omitempty"`
+	// How the apiserver is unlike the others. This has no effect on its health.
+	Differences   []*Difference `protobuf:"bytes,17,rep,name=differences,proto3" json:"differences,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -428,6 +499,74 @@ func (x *ServerStatus) GetLeader() bool {
 	return false
 }
 
+func (x *ServerStatus) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *ServerStatus) GetDifferences() []*Difference {
+	if x != nil {
+		return x.Differences
+	}
+	return nil
+}
+
+// Difference is one way in which an apiserver is unlike the others.
+type Difference struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  DifferenceKind         `protobuf:"varint,1,opt,name=kind,proto3,enum=apilb.v1.DifferenceKind" json:"kind,omitempty"`
+	// What was found, for people to read.
+	Detail        string `protobuf:"bytes,2,opt,name=detail,proto3" json:"detail,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Difference) Reset() {
+	*x = Difference{}
+	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Difference) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Difference) ProtoMessage() {}
+
+func (x *Difference) ProtoReflect() protoreflect.Message {
+	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Difference.ProtoReflect.Descriptor instead.
+func (*Difference) Descriptor() ([]byte, []int) {
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Difference) GetKind() DifferenceKind {
+	if x != nil {
+		return x.Kind
+	}
+	return DifferenceKind_DIFFERENCE_KIND_UNSPECIFIED
+}
+
+func (x *Difference) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
+}
+
 // ClientStatus describes one xDS stream. The client chose its own texts.
 type ClientStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -450,7 +589,7 @@ type ClientStatus struct {
 
 func (x *ClientStatus) Reset() {
 	*x = ClientStatus{}
-	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	mi := &file_apilb_v1_status_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -462,7 +601,7 @@ func (x *ClientStatus) String() string {
 func (*ClientStatus) ProtoMessage() {}
 
 func (x *ClientStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	mi := &file_apilb_v1_status_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -475,7 +614,7 @@ func (x *ClientStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClientStatus.ProtoReflect.Descriptor instead.
 func (*ClientStatus) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{3}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ClientStatus) GetId() string {
@@ -534,7 +673,7 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\x15apilb/v1/status.proto\x12\bapilb.v1\x1a\x15apilb/v1/policy.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"3\n" +
 	"\x10GetStatusRequest\x12\x1f\n" +
 	"\vmax_clients\x18\x01 \x01(\rR\n" +
-	"maxClients\"\xd7\x03\n" +
+	"maxClients\"\x90\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\baffinity\x18\x02 \x01(\x0e2\x12.apilb.v1.AffinityR\baffinity\x12!\n" +
@@ -547,7 +686,9 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\breplicas\x18\t \x03(\tR\breplicas\x12-\n" +
 	"\x12advertised_address\x18\n" +
 	" \x01(\tR\x11advertisedAddress\x12\x1a\n" +
-	"\binstance\x18\v \x01(\tR\binstance\"\xf6\x03\n" +
+	"\binstance\x18\v \x01(\tR\binstance\x12&\n" +
+	"\fprobe_exempt\x18\f \x01(\bH\x00R\vprobeExempt\x88\x01\x01B\x0f\n" +
+	"\r_probe_exempt\"\xc8\x04\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -564,7 +705,13 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\frequest_rate\x18\f \x01(\x01R\vrequestRate\x12,\n" +
 	"\x12requests_in_flight\x18\r \x01(\x04R\x10requestsInFlight\x12!\n" +
 	"\fopen_streams\x18\x0e \x01(\x04R\vopenStreams\x12\x16\n" +
-	"\x06leader\x18\x0f \x01(\bR\x06leader\"\xec\x01\n" +
+	"\x06leader\x18\x0f \x01(\bR\x06leader\x12\x18\n" +
+	"\aversion\x18\x10 \x01(\tR\aversion\x126\n" +
+	"\vdifferences\x18\x11 \x03(\v2\x14.apilb.v1.DifferenceR\vdifferences\"R\n" +
+	"\n" +
+	"Difference\x12,\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x18.apilb.v1.DifferenceKindR\x04kind\x12\x16\n" +
+	"\x06detail\x18\x02 \x01(\tR\x06detail\"\xec\x01\n" +
 	"\fClientStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
@@ -573,7 +720,12 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\n" +
 	"up_to_date\x18\x05 \x01(\bR\bupToDate\x12\x1c\n" +
 	"\trejection\x18\x06 \x01(\tR\trejection\x128\n" +
-	"\tconnected\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tconnected*_\n" +
+	"\tconnected\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tconnected*\x99\x01\n" +
+	"\x0eDifferenceKind\x12\x1f\n" +
+	"\x1bDIFFERENCE_KIND_UNSPECIFIED\x10\x00\x12\x1b\n" +
+	"\x17DIFFERENCE_KIND_VERSION\x10\x01\x12\x1f\n" +
+	"\x1bDIFFERENCE_KIND_CREDENTIALS\x10\x02\x12(\n" +
+	"$DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS\x10\x03*_\n" +
 	"\x06Health\x12\x16\n" +
 	"\x12HEALTH_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eHEALTH_HEALTHY\x10\x01\x12\x13\n" +
@@ -594,35 +746,39 @@ func file_apilb_v1_status_proto_rawDescGZIP() []byte {
 	return file_apilb_v1_status_proto_rawDescData
 }
 
-var file_apilb_v1_status_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_apilb_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_apilb_v1_status_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_apilb_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_apilb_v1_status_proto_goTypes = []any{
-	(Health)(0),                   // 0: apilb.v1.Health
-	(*GetStatusRequest)(nil),      // 1: apilb.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 2: apilb.v1.GetStatusResponse
-	(*ServerStatus)(nil),          // 3: apilb.v1.ServerStatus
-	(*ClientStatus)(nil),          // 4: apilb.v1.ClientStatus
-	(Affinity)(0),                 // 5: apilb.v1.Affinity
-	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
+	(DifferenceKind)(0),           // 0: apilb.v1.DifferenceKind
+	(Health)(0),                   // 1: apilb.v1.Health
+	(*GetStatusRequest)(nil),      // 2: apilb.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),     // 3: apilb.v1.GetStatusResponse
+	(*ServerStatus)(nil),          // 4: apilb.v1.ServerStatus
+	(*Difference)(nil),            // 5: apilb.v1.Difference
+	(*ClientStatus)(nil),          // 6: apilb.v1.ClientStatus
+	(Affinity)(0),                 // 7: apilb.v1.Affinity
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
 }
 var file_apilb_v1_status_proto_depIdxs = []int32{
-	5,  // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
-	3,  // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
-	4,  // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
-	3,  // 3: apilb.v1.GetStatusResponse.etcd_members:type_name -> apilb.v1.ServerStatus
-	0,  // 4: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
-	6,  // 5: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
-	7,  // 6: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
-	5,  // 7: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
-	6,  // 8: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
-	1,  // 9: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
-	2,  // 10: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
-	10, // [10:11] is the sub-list for method output_type
-	9,  // [9:10] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	7,  // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
+	4,  // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
+	6,  // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
+	4,  // 3: apilb.v1.GetStatusResponse.etcd_members:type_name -> apilb.v1.ServerStatus
+	1,  // 4: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
+	8,  // 5: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
+	9,  // 6: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
+	5,  // 7: apilb.v1.ServerStatus.differences:type_name -> apilb.v1.Difference
+	0,  // 8: apilb.v1.Difference.kind:type_name -> apilb.v1.DifferenceKind
+	7,  // 9: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
+	8,  // 10: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
+	2,  // 11: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
+	3,  // 12: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
+	12, // [12:13] is the sub-list for method output_type
+	11, // [11:12] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_apilb_v1_status_proto_init() }
@@ -631,13 +787,14 @@ func file_apilb_v1_status_proto_init() {
 		return
 	}
 	file_apilb_v1_policy_proto_init()
+	file_apilb_v1_status_proto_msgTypes[1].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_apilb_v1_status_proto_rawDesc), len(file_apilb_v1_status_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   4,
+			NumEnums:      2,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

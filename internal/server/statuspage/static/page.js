@@ -37,7 +37,8 @@ function showServers(id, servers) {
       `${Math.round(s.weight / 100)} of ${s.operatorWeight}`,
       health === "unhealthy" ? "–" : `${(parseFloat(s.latency) * 1000).toFixed(1)} ms`,
       total ? `${Math.round(100 * s.requestRate / total)}%` : "–",
-      s.requestRate.toFixed(1), s.openStreams, s.reason,
+      s.requestRate.toFixed(1), s.openStreams,
+      [s.reason, ...s.differences.map((d) => d.detail)].filter(Boolean).join("; "),
     ];
   }));
 }

@@ -1,0 +1,77 @@
+package survey
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+// Version returns a server's version, or "".
+func (s Survey) Version(hostPort string) string { return s.byAddress[hostPort].version }
+
+// ProbeExempt reports whether the caller's probe skips the queues of every server that told. It is nil if none did.
+func (s Survey) ProbeExempt() *bool {
+	counts := tally(s, func(f facts) answer { return f.exempt })
+	if len(counts) == 0 {
+		return nil
+	}
+	return new(counts[no] == 0)
+}
+
+// Differences says how a server is unlike the others. The caller is named in the text, as in "xds-server".
+func (s Survey) Differences(hostPort, caller string) []*apilbv1.Difference {
+	var found []*apilbv1.Difference
+	add := func(kind apilbv1.DifferenceKind, detail string) {
+		found = append(found, &apilbv1.Difference{Kind: kind, Detail: detail})
+	}
+	own, all := s.byAddress[hostPort], len(s.byAddress)
+	if other, n := rival(own.version, tally(s, versionOf)); n > 0 {
+		add(apilbv1.DifferenceKind_DIFFERENCE_KIND_VERSION, fmt.Sprintf("runs %s, against %s on %d of %d", own.version, other, n, all))
+	}
+	// Credentials that all reject are the caller's trouble.
+	if n := tally(s, func(f facts) answer { return f.accepts })[yes]; own.accepts == no && n > 0 {
+		add(apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS, fmt.Sprintf("rejects %s's credentials, accepted by %d of %d", caller, n, all))
+	}
+	if _, n := rival(own.keys, tally(s, keysOf)); n > 0 {
+		add(apilbv1.DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS, fmt.Sprintf("has other ServiceAccount keys than %d of %d", n, all))
+	}
+	return found
+}
+
+// Complete reports whether several servers answered, and each told enough to show a kind of difference.
+func (s Survey) Complete(kind apilbv1.DifferenceKind) bool {
+	for _, f := range s.byAddress {
+		if kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_VERSION && f.version == "" ||
+			kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS && f.accepts != yes ||
+			kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS && f.keys == "" {
+			return false
+		}
+	}
+	return len(s.byAddress) > 1
+}
+
+func versionOf(f facts) string { return f.version }
+func keysOf(f facts) string    { return f.keys }
+
+// tally counts the servers that told each value.
+func tally[V comparable](s Survey, value func(facts) V) map[V]int {
+	var untold V
+	counts := map[V]int{}
+	for _, f := range s.byAddress {
+		counts[value(f)]++
+	}
+	delete(counts, untold)
+	return counts
+}
+
+// rival returns the commonest other value and its count, unless own is commoner. So in a tie both sides are named.
+func rival(own string, counts map[string]int) (other string, count int) {
+	for _, value := range slices.Sorted(maps.Keys(counts)) {
+		if n := counts[value]; own != "" && value != own && n >= counts[own] && n > count {
+			other, count = value, n
+		}
+	}
+	return other, count
+}
