@@ -88,10 +88,17 @@ func (d *Detector) apply(e Event) {
 			// A server that has lost etcd still answers from its cache.
 			good = s.Traffic.Stored
 		}
+		if !s.timed {
+			// It may be only far away. Being in use, it is timed now.
+			s.unchecked = perPing
+			return
+		}
 		// Reads that one pause held up together are one piece of evidence, and a silent server is not slow.
 		if s.lost.add(d.now, good) && d.now-s.lost.first >= s.timeout() && s.probes[Live].since == 0 {
 			d.avoid(s, Slow, "other servers keep answering far sooner")
 		}
+	case Rejected:
+		d.avoid(s, Rejecting, "it rejects credentials that another server accepts")
 	case Shed:
 		if s.sheds.add(d.now, s.Traffic.Served) {
 			d.avoid(s, Shedding, "it keeps answering 429")
