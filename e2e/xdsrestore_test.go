@@ -2,7 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
+	"strconv"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -56,4 +58,16 @@ func TestXDSServerRecoversFromARestoreOfEtcd(t *testing.T) {
 	reader.AwaitHealthy(t, first, second)
 	third := c.LaunchXDS(t, cluster.IP(1), namespace, "--advertise-address="+cluster.IP(1))
 	reader.AwaitStatus(t, "learns of a new replica", func(s *status) bool { return slices.Contains(s.GetReplicas(), third.Address) })
+
+	// Each such list takes four seconds, and client-go would make eleven for each of the seven watches.
+	waited := 0
+	for _, s := range c.Servers {
+		metrics := must(s.Admin.Discovery().RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context()))(t)
+		for _, match := range regexp.MustCompile(`\napiserver_request_total\{code="504".*verb="LIST".*} (\d+)`).FindAllSubmatch(metrics, -1) {
+			waited += must(strconv.Atoi(string(match[1])))(t)
+		}
+	}
+	if waited > 2*7 {
+		t.Errorf("%d lists waited for a revision that was gone", waited)
+	}
 }

@@ -34,7 +34,8 @@ type Follower[T runtime.Object] struct {
 
 // Follow runs a follower until ctx ends. Its retries come at least every two
 // seconds, where an informer's would back off to a minute, so that the control
-// plane is back as soon as the cluster is.
+// plane is back as soon as the cluster is. Each lists at version 0, so the
+// client should be a balanced one, whose reads do not go back in time.
 func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f Follower[T]) {
 	selected := func(o metav1.ListOptions) metav1.ListOptions {
 		o.FieldSelector, o.LabelSelector = f.Fields, f.Labels
@@ -68,8 +69,10 @@ func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f F
 	})
 	// The reflector would log each error again.
 	quiet := klog.NewContext(ctx, klog.FromContext(ctx).V(4))
-	reflector := cache.NewReflector(source, f.Example, s, 0)
 	wait.JitterUntilWithContext(quiet, func(ctx context.Context) {
+		// An old reflector would list at the last version that it saw. After a restore of etcd no
+		// server has that, and client-go would take most of a minute to give up on it.
+		reflector := cache.NewReflector(source, f.Example, s, 0)
 		if err := reflector.ListAndWatchWithContext(ctx); err != nil && ctx.Err() == nil {
 			f.OnError(err)
 		}
