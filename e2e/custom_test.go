@@ -91,6 +91,8 @@ func TestACustomResourcesWatchMovesToAServerThatNeverServedIt(t *testing.T) {
 	for _, lb := range inEveryMode(t, c, nil) {
 		for range *kinds {
 			resource := define(t, c, nil)
+			// The 429 of a cache that is starting would have the list repeated on the others, and start theirs by chance.
+			must(dynamic.NewForConfigOrDie(c.Config(c.Servers[0].Address)).Resource(resource).List(t.Context(), metav1.ListOptions{}))(t)
 			informers[resource] = inform(t, lb.Config(), resource, "", len(informers)%2 == 0)
 		}
 	}
