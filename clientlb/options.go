@@ -61,7 +61,7 @@ type Options struct {
 	StateFile string
 
 	// AllowStaleReads sends reads with resourceVersion=0 as they are, so that
-	// they may go back in time.
+	// they may go back in time, and miss the client's own writes.
 	AllowStaleReads bool
 
 	// MinServerVersion, such as "1.34", keeps the client from every apiserver

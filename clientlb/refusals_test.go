@@ -99,19 +99,19 @@ func TestWhatWasRevokedIsNotSoughtElsewhere(t *testing.T) {
 				}
 				r.sent()
 				r.expect(podPath, object("1"))
-				// Only the server that allowed it has heard.
-				for _, f := range []*fake{r.a, r.b, r.c} {
-					if len(f.seen()) > 0 {
-						f.set(reply(status, "no"))
-						for _, other := range []*fake{r.a, r.b, r.c} {
-							if other != f {
-								other.set(func(w http.ResponseWriter, req *http.Request) {
-									other.set(reply(200, "still"))
-									reply(status, "no")(w, req)
-								})
-							}
-						}
-					}
+				// One server has not heard, and it is not the one that allowed it.
+				behind := r.c
+				if len(behind.seen()) > 0 {
+					behind = r.b
+				}
+				r.sent()
+				r.setAll(reply(status, "no"))
+				behind.set(reply(200, "still"))
+				if got, _ := r.do(http.MethodGet, podPath, nil); got == "still" && r.sent() == 1 {
+					// Affinity led straight to it.
+					return
+				} else if got != "no" {
+					t.Errorf("%s, %d: got %q", affinity, status, got)
 				}
 				for range 50 {
 					r.expect(podPath, "no")
@@ -190,5 +190,72 @@ func TestAWatchOutlastsAnotherServersRejectionOfItsToken(t *testing.T) {
 		r.a.set(from(then(event("MODIFIED", "6"), after(2*time.Minute, reply(200, event("DELETED", "7")))), abort))
 		r.client.Timeout = 0
 		r.expect(podsPath+"?watch=true&resourceVersion=5", event("MODIFIED", "6")+event("DELETED", "7"))
+	})
+}
+
+func TestAWriteIsNotSentAgainAfterAnAggregatedAPIs404(t *testing.T) {
+	for resources, want := range map[string]string{`{"name":"things"}`: "no", `{"name":"things","storageVersionHash":"x"}`: "made", "": "made"} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			r.setAll(reply(201, "made"))
+			r.a.set(func(w http.ResponseWriter, req *http.Request) {
+				if req.Method == http.MethodGet {
+					reply(200, `{"resources":[`+resources+`]}`)(w, req)
+				} else {
+					reply(404, "no")(w, req)
+				}
+			})
+			if got, err := r.do(http.MethodPost, "/apis/example.com/v1/things", nil); got != want {
+				t.Errorf("%s: got %q, %v", resources, got, err)
+			}
+		})
+	}
+}
+
+func TestTheTroubleOfTheOnlyServerWithAResourceReachesTheCaller(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(404, "no"))
+		r.b.set(reply(200, "yes"))
+		r.expect(podPath, "yes")
+		r.b.set(reply(429, "later"))
+		for range 5 {
+			r.expect(podPath, "later")
+		}
+	})
+}
+
+func TestTheFirstServerToSeeATokenExpireIsNotLeft(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{Affinity: clientlb.AffinityNone})
+		for range 50 {
+			r.expect(podPath, object("1"))
+		}
+		r.a.set(reply(401, "no"))
+		for range 50 {
+			_, _ = r.do(http.MethodGet, podPath, nil)
+		}
+		if lines := r.logged(""); len(lines) > 0 {
+			t.Errorf("got %q", lines)
+		}
+	})
+}
+
+func TestAServerThatLacksAWatchedResourceIsSeldomAsked(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.setAll(reply(404, ""))
+		r.a.set(func(w http.ResponseWriter, req *http.Request) {
+			if req.URL.Query().Has("watch") {
+				then(event("ADDED", "6"), after(10*time.Minute, reply(200, "")))(w, req)
+			} else {
+				reply(200, object("5"))(w, req)
+			}
+		})
+		r.client.Timeout = 0
+		r.expect("/apis/example.com/v1/things?watch=1&resourceVersion=5", event("ADDED", "6"))
+		if asked := len(r.b.seen()); asked == 0 || asked > 12 {
+			t.Errorf("it was asked %d times in ten minutes", asked)
+		}
 	})
 }

@@ -20,6 +20,8 @@ func (c *call) read() outcome {
 	guard := c.guard()
 	out := c.raceRead(guard)
 	switch {
+	case out.resp != nil && out.resp.StatusCode == http.StatusGatewayTimeout && c.listsAhead(out.attempt.server):
+		out = c.gone()
 	case out.resp == nil || !guard.cached:
 	case out.resp.StatusCode == http.StatusGatewayTimeout && guard.floor != "":
 		// The cache did not reach the floor, and no other server was asked.
@@ -37,6 +39,10 @@ func (c *call) raceRead(guard guard) outcome {
 	r.try = func(a *attempt, first bool) outcome {
 		if c.class == classStream {
 			return a.open(nil)
+		}
+		guard := guard
+		if first {
+			guard = guard.on(a.server)
 		}
 		return a.fetch(guard.query(first), guard)
 	}
@@ -119,7 +125,7 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		return a.fail(err)
 	}
 	format := formatOf(resp)
-	if guard.sawData(format, head, query); a.class == classList && format != nil {
+	if guard.sawData(a.server, format, head, query); a.class == classList && format != nil {
 		a.noteReached(a.server, number(format.Version(head)))
 	}
 	if whole {

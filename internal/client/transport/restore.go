@@ -3,7 +3,10 @@ package transport
 import (
 	"errors"
 	"math/rand/v2"
+	"net/http"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/detector"
@@ -20,23 +23,30 @@ const (
 	voidFor = 2 * time.Minute
 )
 
-// reach is a resource on one run of a server.
+// process is one run of a server, as far as the client can tell.
+type process struct {
+	server *pool.Server
+	epoch  uint64
+}
+
+func processOf(s *pool.Server) process { return process{s, s.Epoch()} }
+
+// reach is a resource in a process.
 type reach struct {
-	server   *pool.Server
-	epoch    uint64
+	process
 	resource string
 }
 
 // reached returns the newest version of the call's resource that the server is known to have had.
 func (c *call) reached(s *pool.Server) uint64 {
-	found, _ := c.balancer.reached.Get(reach{s, s.Epoch(), c.resource})
+	found, _ := c.balancer.reached.Get(reach{processOf(s), c.resource})
 	version, _ := found.(uint64)
 	return version
 }
 
 func (c *call) noteReached(s *pool.Server, version uint64) {
 	if version > c.reached(s) {
-		c.balancer.reached.Add(reach{s, s.Epoch(), c.resource}, version)
+		c.balancer.reached.Add(reach{processOf(s), c.resource}, version)
 	}
 }
 
@@ -54,6 +64,21 @@ func (c *call) fromVoid() bool {
 	}
 	found, known := c.balancer.voids.Get(void{c.resource, version})
 	return known && time.Since(found.(time.Time)) < voidFor
+}
+
+// listsAhead reports whether a list asks for a version that etcd has not reached.
+func (c *call) listsAhead(s *pool.Server) bool {
+	version := number(c.query.Get("resourceVersion"))
+	if c.class != classList || !c.listable() || version == 0 {
+		return false
+	}
+	revision, err := c.revision(c.req.Context(), s)
+	return err == nil && revision < version
+}
+
+// gone is the answer after which a reflector lists afresh.
+func (c *call) gone() outcome {
+	return c.ownAnswer(http.StatusGone, metav1.StatusReasonExpired, "etcd is behind this resource version, as after a restore; list again without it")
 }
 
 // suspectRestore has a leg compared with etcd, unless it brings an event first.
@@ -88,7 +113,8 @@ type comparison struct {
 // ahead reports whether the watch must end. Its caller will ask for the same version again, and be told that it is gone.
 func (w *watchBody) ahead(c comparison) bool {
 	if w.compared = nil; c.err != nil && !errors.Is(c.err, errRefused) {
-		w.aheadDue = time.After(detector.Routine)
+		w.aheadPause = max(2*w.aheadPause, detector.Routine)
+		w.aheadDue = time.After(w.aheadPause)
 	}
 	if c.err != nil || c.revision >= c.version {
 		return false

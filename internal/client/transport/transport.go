@@ -15,7 +15,6 @@ import (
 	"weak"
 
 	"github.com/go-logr/logr"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/rest"
@@ -61,8 +60,8 @@ type Balancer struct {
 	usual    usualTimes
 	outage   outage
 	opinions *opinions
-	// reached holds versions by reach, voids times by void, and caches *cacheStarts by resource and version.
-	reached, voids, caches *lru.Cache
+	// reached holds versions by reach, and voids times by void. caches holds *cacheStarts, and keepers knownKeeper, by resource and version.
+	reached, voids, caches, keepers *lru.Cache
 	// discovery is the picker's key for it.
 	discovery uint64
 	readyz    readyz.Reader
@@ -79,7 +78,7 @@ type Balancer struct {
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
 	b.opinions, b.discovery = newOpinions(), rand.Uint64()|1 //nolint:gosec // Spreads load; guards nothing.
-	b.reached, b.voids, b.caches = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
+	b.reached, b.voids, b.caches, b.keepers = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
 	b.usual.times = lru.New(maxKinds)
 	b.vetted = lru.New(maxVetted)
 	if !options.AllowStaleReads {
@@ -160,7 +159,7 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	var out outcome
 	if c.fromVoid() {
-		out = c.ownAnswer(http.StatusGone, metav1.StatusReasonExpired, "etcd has been restored to before this resource version; list again")
+		out = c.gone()
 	} else {
 		c.warmFirst()
 		out = c.answer()
