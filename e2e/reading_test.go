@@ -196,7 +196,8 @@ func TestReadingProxyCarriesStreamingCalls(t *testing.T) {
 
 	// On the same port, another name still reaches an apiserver itself.
 	awaitServedBy(t, c, proxy.Sidecar, c.Servers[1])
-	open := must(must(rest.HTTPClientFor(proxy.Config()))(t).Get(proxy.Config().Host + "/api/v1/namespaces?watch=1"))(t)
+	open, err := must(rest.HTTPClientFor(proxy.Config()))(t).Get(proxy.Config().Host + "/api/v1/namespaces?watch=1")
+	cluster.Must(t, err)
 	defer open.Body.Close()
 	if code := proxy.Stop(t); code != 0 || open.StatusCode != http.StatusOK {
 		t.Errorf("with a watch open (%s), SIGTERM gave exit code %d", open.Status, code)

@@ -57,7 +57,7 @@ func TestAFailureMakesClientGoDoWhatTheErrorWould(t *testing.T) {
 			t.Errorf("%+v: got %d %v %s", test, w.Code, w.Header(), w.Body)
 		}
 	}
-	w := forward(httptest.NewRequest("POST", pods, nil), func(*http.Request) (*http.Response, error) { //nolint:bodyclose // The forwarder closes it.
+	w := forward(httptest.NewRequest("POST", pods, nil), func(*http.Request) (*http.Response, error) {
 		return answer(io.MultiReader(strings.NewReader("{"), iotest.ErrReader(unknown)))
 	})
 	if w.Code != http.StatusBadGateway || !strings.Contains(w.Body.String(), `"OutcomeUnknown"`) {

@@ -101,7 +101,10 @@ func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {
 	}, func(r *rig) {
 		deaf := r.client(nil, "Authorization", "a")
 		deaf.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
-		resp := must(deaf.open("GET", "/api/v1/pods"))
+		resp, err := deaf.open("GET", "/api/v1/pods")
+		if err != nil {
+			r.t.Fatal(err)
+		}
 		defer resp.Body.Close()
 		time.Sleep(time.Minute)
 		r.client(nil, "Authorization", "a").expect("GET", "200 home")

@@ -41,7 +41,9 @@ func (v *aversions) change(s *pool.Server, change func(*aversion)) {
 	held := v.held[s]
 	change(&held)
 	v.held[s] = held
-	maps.DeleteFunc(v.held, func(s *pool.Server, a aversion) bool { return s.Forgotten() || a.sheds == 0 && time.Now().After(a.until) })
+	maps.DeleteFunc(v.held, func(s *pool.Server, a aversion) bool {
+		return s.Forgotten() || a.sheds == 0 && time.Now().After(a.until)
+	})
 	v.some.Store(len(v.held) > 0)
 }
 
