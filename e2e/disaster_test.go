@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"testing"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -78,13 +77,10 @@ func TestClientsRecoverFromARestoreOfEtcd(t *testing.T) {
 	}
 	cluster.Must(t, errors.Join(read("lost"), read("kept")))
 
-	start := time.Now()
 	restore()
-	t.Logf("restored in %v", time.Since(start))
 	createConfigMap(t, c.Servers[0], namespace, "new")
 	for _, i := range informers {
 		i.await(t, namespace+"/kept", namespace+"/new")
-		t.Logf("an informer had recovered after %v", time.Since(start))
 	}
 	// A floor that no cache can reach would have each read hedged, or sent twice.
 	cluster.Must(t, read("kept"))

@@ -11,6 +11,7 @@ import (
 
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
@@ -60,6 +61,7 @@ func main() {
 	role := flag.String("role", "", "used by the scale scenario, to start its server")
 	flag.Parse()
 	klog.SetLogger(logr.Discard())
+	ctrllog.SetLogger(logr.Discard())
 	cluster.Main(func(t cluster.T) {
 		switch {
 		case *role != "":

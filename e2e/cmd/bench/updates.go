@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
@@ -52,7 +51,7 @@ func updates(f *field, fault cluster.Fault) {
 func lead(f *field, config *rest.Config, lease string) (stop func() bool) {
 	m, err := manager.New(config, manager.Options{
 		LeaderElection: true, LeaderElectionID: lease, LeaderElectionNamespace: f.run.Namespace,
-		Metrics: metricsserver.Options{BindAddress: "0"}, Logger: logr.Discard(),
+		Metrics: metricsserver.Options{BindAddress: "0"},
 	})
 	cluster.Must(f, err)
 	ctx, cancel := context.WithCancel(f.Context())
