@@ -121,7 +121,7 @@ func TestACustomResourcesWatchMovesToAServerThatNeverServedIt(t *testing.T) {
 	lose(c.Servers[0], c.Servers[1])
 
 	// A restart leaves a server cold again, and the watches must get past its new caches by themselves.
-	restarted := must(c.Etcd.Members[0].Client.Put(t.Context(), "any", ""))(t).Header.Revision
+	restarted := must(c.Etcd.Members[0].Client.Put(t.Context(), "any", ""))(t).Header.GetRevision()
 	c.Heal(t)
 	for _, i := range informers {
 		cluster.Eventually(t, "the watch is past the restart", func() error {

@@ -43,8 +43,7 @@ var Granted = []string{"limitranges", "secrets", "services", "serviceaccounts", 
 func takeHold(ctx context.Context, read func(n int) *rest.Request) error {
 	for err := read(0).Do(ctx).Error(); err != nil; err = read(0).Do(ctx).Error() {
 		if ctx.Err() != nil {
-			// Nothing was promised yet.
-			return nil
+			return nil //nolint:nilerr // Nothing was promised yet.
 		} else if !apierrors.IsForbidden(err) && !apierrors.IsNotFound(err) {
 			return err
 		}
@@ -64,7 +63,8 @@ func (c *Client) freshBinding(ctx context.Context, op *Op) error {
 	op.Kind = FreshBinding
 	user, bindings := fmt.Sprint("fresh-", writes.Add(1)), c.all.RbacV1().RoleBindings(c.namespace)
 	if _, err := bindings.Create(ctx, Binding(user), metav1.CreateOptions{}); err != nil {
-		return nil //nolint:nilerr // A create may fail with its server.
+		// A create may fail with its server.
+		return nil
 	}
 	defer func() { _ = bindings.Delete(ctx, user, metav1.DeleteOptions{}) }()
 	return takeHold(ctx, func(n int) *rest.Request {
@@ -77,7 +77,8 @@ func (c *Client) freshCRD(ctx context.Context, op *Op) error {
 	op.Kind = FreshCRD
 	group, client := strings.Join([]string{fmt.Sprint("fresh", writes.Add(1)), c.namespace, "example.com"}, "."), c.all.Discovery().RESTClient()
 	if client.Post().AbsPath(Definitions).SetHeader("Content-Type", "application/json").Body(Definition(group)).Do(ctx).Error() != nil {
-		return nil //nolint:nilerr // A create may fail with its server.
+		// A create may fail with its server.
+		return nil
 	}
 	defer func() { client.Delete().AbsPath(Definitions, "things."+group).Do(ctx) }()
 	return takeHold(ctx, func(int) *rest.Request { return client.Get().AbsPath("/apis", group, "v1/things").Param("limit", "1") })

@@ -79,10 +79,10 @@ func (r *Run) startLedger() {
 			for change := range changes {
 				r.ledger.mu.Lock()
 				for _, e := range change.Events {
-					if match := storedToken.FindSubmatch(e.Kv.Value); match != nil {
+					if match := storedToken.FindSubmatch(e.GetKv().GetValue()); match != nil {
 						r.ledger.applied[string(match[1])]++
 					}
-					r.ledger.seen[string(e.Kv.Key)] = e.Kv.ModRevision
+					r.ledger.seen[string(e.GetKv().GetKey())] = e.GetKv().GetModRevision()
 				}
 				r.ledger.mu.Unlock()
 			}
@@ -99,7 +99,7 @@ func (r *Run) readLedger() map[string]int {
 			cluster.Eventually(r.t, "etcd's history is read", func() error {
 				r.ledger.mu.Lock()
 				defer r.ledger.mu.Unlock()
-				return cluster.Expect(r.ledger.seen[string(kv.Key)] >= kv.ModRevision, "%s is behind", kv.Key)
+				return cluster.Expect(r.ledger.seen[string(kv.GetKey())] >= kv.GetModRevision(), "%s is behind", kv.GetKey())
 			})
 		}
 	}

@@ -10,13 +10,12 @@ import (
 )
 
 // source is where an answer comes from. That decides what it says of its server, and whether another may be asked.
+// It is zero if there is no answer.
 type source uint8
 
 const (
-	// noAnswer is the source of an error.
-	noAnswer source = iota
 	// ownStorage answers are final. Unless they are from a watch cache, they show that the server's etcd works.
-	ownStorage
+	ownStorage source = iota + 1
 	// anyServer would give the answer. It is a webhook's, a pod's or an aggregated API's, or touched no storage.
 	anyServer
 	// ownCaches make a refusal one server's opinion: it may lag, or be of another version.
@@ -32,14 +31,14 @@ func (o outcome) decided() bool {
 	return o.source == ownStorage || o.source == anyServer || o.source == ownCaches
 }
 
-// passedOn is a header that each apiserver adds to an answer, so that an aggregated API's has it twice.
-const passedOn = "X-Kubernetes-Pf-Flowschema-Uid"
+// perServer is a header that each apiserver adds to an answer, so that an aggregated API's has it twice.
+const perServer = "X-Kubernetes-Pf-Flowschema-Uid"
 
 // sourceOf sorts an answer. It needs the start of an error's body.
 func (r *request) sourceOf(resp *http.Response, body []byte) source {
 	status := resp.StatusCode
 	switch {
-	case r.proxied(), len(resp.Header[passedOn]) > 1, bytes.Contains(body, []byte("admission webhook ")) && status < http.StatusInternalServerError:
+	case r.proxied(), len(resp.Header[perServer]) > 1, bytes.Contains(body, []byte("admission webhook ")) && status < http.StatusInternalServerError:
 		return anyServer
 	case status >= http.StatusInternalServerError:
 		return unclear

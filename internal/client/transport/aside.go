@@ -66,7 +66,7 @@ func credentials(header http.Header, without ...string) http.Header {
 
 // listVersion returns the version of a list of the call's collection.
 func (c *call) listVersion(ctx context.Context, s *pool.Server, query url.Values) (uint64, error) {
-	resp, body, err := c.aside(ctx, s, c.path, query, metadataOnly) //nolint:bodyclose // It is closed.
+	resp, body, err := c.aside(ctx, s, c.path, query, metadataOnly)
 	if err != nil {
 		return 0, err
 	}

@@ -66,7 +66,7 @@ func (c *call) settleLease(conflict outcome) outcome {
 		!c.decodeBody(&sent) || sent.Spec.HolderIdentity == nil || sent.Spec.RenewTime == nil {
 		return conflict
 	}
-	resp, body, err := c.aside(c.req.Context(), conflict.attempt.server, c.path, url.Values{}, c.req.Header.Get("Accept")) //nolint:bodyclose // It is closed.
+	resp, body, err := c.aside(c.req.Context(), conflict.attempt.server, c.path, url.Values{}, c.req.Header.Get("Accept"))
 	if err != nil || formatOf(resp).Decode(body, &found) != nil {
 		return conflict
 	}

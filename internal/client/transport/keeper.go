@@ -36,7 +36,7 @@ func (c *call) keeper(s *pool.Server) keeper {
 		return found.(knownKeeper).keeper
 	}
 	group, name, _ := strings.Cut(c.resource, "/")
-	resp, body, err := c.aside(c.req.Context(), s, "/apis/"+group+"/"+c.version, url.Values{}, "application/json") //nolint:bodyclose // It is closed.
+	resp, body, err := c.aside(c.req.Context(), s, "/apis/"+group+"/"+c.version, url.Values{}, "application/json")
 	var list metav1.APIResourceList
 	if (resp == nil || resp.StatusCode != http.StatusNotFound) && (err != nil || formatOf(resp).Decode(body, &list) != nil) {
 		return stranger
