@@ -112,15 +112,15 @@ func proxyWatches(b *bench) {
 		b.add("not from files, "+when+", MB", megabytes(b, all, (*cluster.Process).PrivateMemory), nil)
 	}
 	measure("when idle", 35)
-	var watches []watch.Interface
-	for _, p := range all {
+	watches := map[watch.Interface]string{}
+	for name, p := range all {
 		for range 10 {
 			configMaps := coreclient.NewForConfigOrDie(p.config).ConfigMaps(namespace)
 			for range 100 {
 				w, err := configMaps.Watch(b.Context(), metav1.ListOptions{})
 				cluster.Must(b, err)
 				defer w.Stop()
-				watches = append(watches, w)
+				watches[w] = name
 			}
 		}
 	}
@@ -128,9 +128,10 @@ func proxyWatches(b *bench) {
 		object := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "event-"}, Data: map[string]string{"x": strings.Repeat("x", 4000)}}
 		_, err := c.Servers[0].Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), object, metav1.CreateOptions{})
 		cluster.Must(b, err)
-		for _, w := range watches {
+		for w, name := range watches {
+			// So many events can make a server miss one of HAProxy's checks, which then cuts its connections.
 			e := <-w.ResultChan()
-			cluster.Must(b, cluster.Expect(e.Type == watch.Added, "a watch got %+v", e))
+			cluster.Must(b, cluster.Expect(e.Type == watch.Added || name == tuned, "a watch through %s got %+v", name, e))
 		}
 	}
 	measure("with 1,000 watches", 80)
