@@ -58,6 +58,8 @@ func TestARefusalNeverWinsAHedge(t *testing.T) {
 func TestARefusalDoesNotWaitLongForASilentServer(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		r := newRig(t, clientlb.Options{})
+		r.expect(nodePath, object("1"))
+		time.Sleep(5 * time.Second)
 		r.setAll(reply(403, "no"))
 		r.a.set(hang)
 		r.a.setReady(hang)

@@ -162,7 +162,13 @@ func (s *Server) Verdict() Verdict { return s.verdict }
 func (s *Server) RTT() time.Duration { return s.rtt.Value() }
 
 // timeout is how long a ping may take: its round trip, and one retransmission.
-func (s *Server) timeout() time.Duration { return min(Quiet+2*s.RTT(), Stalled) }
+// Until a server has been heard, it may be two handshakes away, at any distance.
+func (s *Server) timeout() time.Duration {
+	if s.heard == 0 {
+		return Stalled
+	}
+	return min(Quiet+2*s.RTT(), Stalled)
+}
 
 // probe is the state of one question to one server.
 type probe struct {
