@@ -56,9 +56,6 @@ type use struct{ since, overdue detector.Time }
 // Target returns where the server is, and how far to trust that.
 func (s *Server) Target() trust.Target { return s.standing.Load().target }
 
-// Advertised reports whether the control plane named it, which makes it one process.
-func (s *Server) Advertised() bool { return s.standing.Load().member.Address != "" }
-
 // Health returns the server's rank in this client's eyes.
 func (s *Server) Health() balancer.Health { return s.standing.Load().health }
 

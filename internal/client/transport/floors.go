@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/lru"
 
-	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/wire"
 )
 
@@ -40,8 +39,6 @@ type floor struct {
 	// all and objects say for what a cache at version is known to be new enough.
 	all     bool
 	objects *lru.Cache
-	// cachedAt is how far each server's cache has been seen to get.
-	cachedAt map[process]uint64
 	// doubts counts answers whose version is unknown, such as a 404.
 	doubts uint64
 }
@@ -72,7 +69,7 @@ func (f *floors) guard(c *call) guard {
 		if !g.cached {
 			return g
 		}
-		g.entry = &floor{objects: lru.New(maxObjects), cachedAt: map[process]uint64{}}
+		g.entry = &floor{objects: lru.New(maxObjects)}
 		f.byResource.Add(c.resource, g.entry)
 	}
 	g.doubts = g.entry.doubts
@@ -111,15 +108,6 @@ func (f *floors) forget(resource string) {
 	if f != nil {
 		f.byResource.Remove(resource)
 	}
-}
-
-// on returns the guard for a first attempt. Asking for a version costs a server a goroutine for three seconds, and a twentieth
-// more time, so a cache that is known to have reached the floor is not asked. An address that was not advertised may be several servers'.
-func (g guard) on(s *pool.Server) guard {
-	if g.floor != "" && s.Advertised() {
-		g.update(func(f *floor) { g.cached = f.cachedAt[processOf(s)] < number(g.floor) })
-	}
-	return g
 }
 
 // query returns the query to send, or nil for the caller's own. Only a first
@@ -178,8 +166,8 @@ func (g guard) sawStatus(status int, query url.Values) {
 }
 
 // sawData learns from the start of a good answer to the given query.
-func (g guard) sawData(s *pool.Server, format wire.Format, head []byte, query url.Values) {
-	if g.cached && g.floor != "" && !query.Has("resourceVersion") {
+func (g guard) sawData(format wire.Format, head []byte, query url.Values) {
+	if g.floor != "" && !query.Has("resourceVersion") {
 		// A consistent hedge has outrun the cache, which may never get that far.
 		g.floors.forget(g.call.resource)
 	}
@@ -197,10 +185,6 @@ func (g guard) sawData(s *pool.Server, format wire.Format, head []byte, query ur
 		if !f.raise(text) {
 			f.doubt(g.call.object)
 			return
-		}
-		if g.floor != "" && f == g.entry {
-			maps.DeleteFunc(f.cachedAt, func(p process, _ uint64) bool { return p.server.Forgotten() || p != processOf(p.server) })
-			f.cachedAt[processOf(s)] = max(f.cachedAt[processOf(s)], number(g.floor), number(text))
 		}
 		if f != g.entry || f.doubts != g.doubts || query.Get("resourceVersion") != "" || query.Has("continue") {
 			return

@@ -40,10 +40,6 @@ func (c *call) raceRead(guard guard) outcome {
 		if c.class == classStream {
 			return a.open(nil)
 		}
-		guard := guard
-		if first {
-			guard = guard.on(a.server)
-		}
 		return a.fetch(guard.query(first), guard)
 	}
 	if !guard.cached {
@@ -125,7 +121,7 @@ func (a *attempt) fetch(query url.Values, guard guard) outcome {
 		return a.fail(err)
 	}
 	format := formatOf(resp)
-	if guard.sawData(a.server, format, head, query); a.class == classList && format != nil {
+	if guard.sawData(format, head, query); a.class == classList && format != nil {
 		a.noteReached(a.server, number(format.Version(head)))
 	}
 	if whole {

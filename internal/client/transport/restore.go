@@ -23,30 +23,23 @@ const (
 	voidFor = 2 * time.Minute
 )
 
-// process is one run of a server, as far as the client can tell.
-type process struct {
-	server *pool.Server
-	epoch  uint64
-}
-
-func processOf(s *pool.Server) process { return process{s, s.Epoch()} }
-
-// reach is a resource in a process.
+// reach is a resource on one run of a server.
 type reach struct {
-	process
+	server   *pool.Server
+	epoch    uint64
 	resource string
 }
 
 // reached returns the newest version of the call's resource that the server is known to have had.
 func (c *call) reached(s *pool.Server) uint64 {
-	found, _ := c.balancer.reached.Get(reach{processOf(s), c.resource})
+	found, _ := c.balancer.reached.Get(reach{s, s.Epoch(), c.resource})
 	version, _ := found.(uint64)
 	return version
 }
 
 func (c *call) noteReached(s *pool.Server, version uint64) {
 	if version > c.reached(s) {
-		c.balancer.reached.Add(reach{processOf(s), c.resource}, version)
+		c.balancer.reached.Add(reach{s, s.Epoch(), c.resource}, version)
 	}
 }
 

@@ -13,7 +13,6 @@ import (
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/wire"
-	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
@@ -92,10 +91,10 @@ func TestWhereAWatchResumes(t *testing.T) {
 }
 
 func TestFloorsForgetOnlyWhatWasUsedLongestAgo(t *testing.T) {
-	f, s := &floors{byResource: lru.New(maxResources)}, &pool.Server{}
+	f := &floors{byResource: lru.New(maxResources)}
 	read := func(name string) (asked string) {
 		g := f.guard(newCall("GET", "/api/v1/nodes/"+name+"?resourceVersion=0"))
-		g.sawData(s, wire.For("application/json"), []byte(`{"metadata":{"resourceVersion":"7"}}`), g.query(true))
+		g.sawData(wire.For("application/json"), []byte(`{"metadata":{"resourceVersion":"7"}}`), g.query(true))
 		return g.query(true).Encode()
 	}
 	read("old")
@@ -107,33 +106,6 @@ func TestFloorsForgetOnlyWhatWasUsedLongestAgo(t *testing.T) {
 	}
 	if asked := read("old"); asked != "" {
 		t.Errorf("an object that was forgotten was asked for as %q", asked)
-	}
-}
-
-func TestACacheThatHasReachedTheFloorIsNotAskedForIt(t *testing.T) {
-	p := pool.New(pool.Config{Primary: address.Server{Scheme: "https", HostPort: "gateway:1"}})
-	defer p.Close()
-	gateway := p.Home()
-	p.Update(snapshot.Snapshot{Members: []snapshot.Member{{Address: "a:1", Endpoint: balancer.Endpoint{Name: "a"}}, {Address: "b:1", Endpoint: balancer.Endpoint{Name: "b"}}}})
-	f, a, b := &floors{byResource: lru.New(maxResources)}, p.Servers()[0], p.Servers()[1]
-	for i, step := range []struct {
-		server       *pool.Server
-		answer, want string
-	}{
-		{a, "7", ""}, {a, "7", "7"}, {a, "8", "0"}, {a, "8", "0"}, {b, "9", "8"}, {a, "9", "9"}, {b, "9", "0"}, {gateway, "9", "9"}, {gateway, "9", "9"},
-	} {
-		c := newCall("GET", "/api/v1/nodes/n?resourceVersion=0")
-		g := f.guard(c).on(step.server)
-		query := g.query(true)
-		if g.sawData(step.server, wire.For("application/json"), []byte(`{"metadata":{"resourceVersion":"`+step.answer+`"}}`), query); query == nil {
-			query = c.query
-		}
-		if got := query.Get("resourceVersion"); got != step.want {
-			t.Errorf("read %d asked for version %q, want %q", i, got, step.want)
-		}
-	}
-	if b.Reconnected(true); !f.guard(newCall("GET", "/api/v1/nodes/n?resourceVersion=0")).on(b).cached {
-		t.Error("a server that may have restarted, with etcd restored, is taken to have the floor")
 	}
 }
 
