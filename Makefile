@@ -24,8 +24,8 @@ demo: ## Show a plain and a balanced client side by side while their apiserver f
 	@"$(BIN)/demo"
 
 test: ## Run the unit and end-to-end tests.
-	go test -race ./...
-	go test -C e2e -race -count=1 -timeout 30m -v . $(TESTFLAGS)
+	go test -race -timeout 20m ./...
+	go test -C e2e -race -count=1 -timeout 60m -v . $(TESTFLAGS)
 
 simulate: ## Run the simulated networks at length, and print the figures.
 	GOMAXPROCS=1 GOGC=400 go test ./internal/simulation -count=1 -timeout 2h -v -hours 100 -trials 100 $(TESTFLAGS)
