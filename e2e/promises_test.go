@@ -46,12 +46,16 @@ func everyKind(t *testing.T, c *cluster.Cluster, x *cluster.XDS, run *traffic.Ru
 	return groups
 }
 
-func TestPromisesHoldThroughEachFault(t *testing.T) {
+func TestPromisesHoldThroughEachFault(t *testing.T) { throughEachFault(t, everyKind) }
+
+// throughEachFault judges the groups of clients that start returns.
+func throughEachFault(t *testing.T, start func(*testing.T, *cluster.Cluster, *cluster.XDS, *traffic.Run, traffic.Mix) []string) {
+	t.Helper()
 	for _, fault := range []cluster.Fault{cluster.Kill, cluster.Stop, cluster.Hang, cluster.BlackHole, cluster.LoseEtcd} {
 		t.Run(fault.Name, func(t *testing.T) {
 			c := shared(t)
 			run := traffic.Start(t, c)
-			groups := everyKind(t, c, c.XDS(t), run, traffic.Mixed)
+			groups := start(t, c, c.XDS(t), run, traffic.Mixed)
 			heal := fault.Inject(t, c.Servers[0])
 			// Every client must get fresh reads and events while the fault lasts.
 			cluster.Sleep(t, time.Second)

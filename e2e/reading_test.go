@@ -54,19 +54,7 @@ func everyCaller(t *testing.T, c *cluster.Cluster, x *cluster.XDS, run *traffic.
 }
 
 func TestReadingProxyKeepsThePromisesThroughEachFault(t *testing.T) {
-	for _, fault := range []cluster.Fault{cluster.Kill, cluster.Stop, cluster.Hang, cluster.BlackHole, cluster.LoseEtcd} {
-		t.Run(fault.Name, func(t *testing.T) {
-			c := shared(t)
-			run := traffic.Start(t, c)
-			groups := everyCaller(t, c, c.XDS(t), run, traffic.Mixed)
-			heal := fault.Inject(t, c.Servers[0])
-			cluster.Sleep(t, time.Second)
-			run.Await()
-			cluster.Sleep(t, time.Second)
-			heal()
-			run.Finish().Keeps(t, groups...)
-		})
-	}
+	throughEachFault(t, everyCaller)
 }
 
 func TestReadingProxyInRandomFaults(t *testing.T) {

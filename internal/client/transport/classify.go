@@ -42,6 +42,9 @@ func (r *request) cached() bool {
 	return r.resource != "" && r.query.Get("resourceVersion") == "0" && !r.query.Has("continue")
 }
 
+// versioned names the resource in its API version, each of which a server stores and caches apart.
+func (r *request) versioned() string { return r.resource + "/" + r.version }
+
 // proxied reports whether the answer comes from a pod, a service or a node.
 func (r *request) proxied() bool { return r.subresource == "proxy" }
 

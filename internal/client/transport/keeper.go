@@ -31,7 +31,7 @@ type knownKeeper struct {
 
 // keeper asks the server's discovery, which every user may read.
 func (c *call) keeper(s *pool.Server) keeper {
-	key := c.resource + "/" + c.version
+	key := c.versioned()
 	if found, known := c.balancer.keepers.Get(key); known && time.Since(found.(knownKeeper).at) < standsFor {
 		return found.(knownKeeper).keeper
 	}

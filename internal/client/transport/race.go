@@ -244,8 +244,8 @@ func (r *race) carryOn(out outcome) *attempt {
 		r.settled = !slices.ContainsFunc(r.tried, func(a *attempt) bool {
 			return !a.finished && a.start.Before(r.best.attempt.start) && a.server.Health() < balancer.Unhealthy
 		})
-		for _, a := range r.tried {
-			if r.settled {
+		if r.settled {
+			for _, a := range r.tried {
 				a.cancel(errHedgeLost)
 			}
 		}

@@ -32,7 +32,7 @@ type cacheStarts struct {
 }
 
 func (c *call) cacheStarts() *cacheStarts {
-	key := c.resource + "/" + c.version
+	key := c.versioned()
 	found, known := c.balancer.caches.Get(key)
 	if !known {
 		found = &cacheStarts{byServer: map[*pool.Server]cacheStart{}}
@@ -117,7 +117,7 @@ func (c *call) warmFirst() {
 }
 
 // forgetCaches follows a sign that the servers have dropped them, as all do when the definition changes.
-func (c *call) forgetCaches() { c.balancer.caches.Remove(c.resource + "/" + c.version) }
+func (c *call) forgetCaches() { c.balancer.caches.Remove(c.versioned()) }
 
 // checkSpares runs warm in the background.
 func (w *watchBody) checkSpares() {
