@@ -112,7 +112,7 @@ func TestTheManualsDeployment(t *testing.T) {
 	r := newReader(t, c)
 	cluster.Must(t, os.Symlink(filepath.Join(programs.Root(), "deploy"), filepath.Join(r.home, "deploy")))
 	var blocks []string
-	for _, block := range codeBlock.FindAllStringSubmatch(string(read(t, "docs/operations.md")), -1) {
+	for _, block := range codeBlock.FindAllStringSubmatch(string(read(t, "docs/deploying.md")), -1) {
 		if block[1] == "sh" {
 			blocks = append(blocks, regexp.MustCompile(`(?m)^(docker |kubectl .* port-forward ).*\n`).ReplaceAllString(block[2], ""))
 		}

@@ -1,4 +1,4 @@
-# The pods wait for a Secret named xds-server-tls; see docs/operations.md.
+# The pods wait for a Secret named xds-server-tls; see docs/deploying.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -36,7 +36,7 @@ const (
 	// SharedName is in every apiserver's certificate.
 	SharedName = "kubernetes.default.svc"
 	// maxServers is how many addresses the map covers.
-	maxServers = 80
+	maxServers = 180
 )
 
 // Cluster is a running control plane.

@@ -67,7 +67,7 @@ func StartEtcd(t T, size int, ca *testpki.Pair) *Etcd {
 // Plan chooses a new member's name and addresses. The name has dots, as a node's may.
 func (e *Etcd) Plan() *EtcdMember {
 	n := int(etcdMembers.Add(1))
-	m := &EtcdMember{name: fmt.Sprintf("cp%d.example", n), Address: Address(IP(100 + n%50))}
+	m := &EtcdMember{name: fmt.Sprintf("cp%d.example", n), Address: Address(IP(200 + n%50))}
 	m.URL, m.PeerURL = "http://"+m.Address, "http://"+Address(IP(7))
 	if e.ca != nil {
 		m.URL = "https://" + m.Address

@@ -125,3 +125,5 @@ func undrainCommand() *cobra.Command {
 	e.add(cmd)
 	return cmd
 }
+
+func drainCommands() []*cobra.Command { return []*cobra.Command{drainCommand(), undrainCommand()} }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -59,10 +60,8 @@ func NewCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
-	root.AddCommand(
-		bootstrapCommand(), proxyCommand(), statusCommand(), checkCommand(), drainCommand(), undrainCommand(), weightCommand(),
-		registerCommand(), kubeconfigCommand(), runCommand(), credentialCommand(), versionCommand(),
-	)
+	root.AddCommand(bootstrapCommand(), proxyCommand(), checkCommand(), weightCommand(), registerCommand(), kubeconfigCommand(), versionCommand())
+	root.AddCommand(slices.Concat(statusCommands(), drainCommands(), runCommands(), nodeCommands())...)
 	return root
 }
 

@@ -155,3 +155,5 @@ func credentialCommand() *cobra.Command {
 		},
 	}
 }
+
+func runCommands() []*cobra.Command { return []*cobra.Command{runCommand(), credentialCommand()} }

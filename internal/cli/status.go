@@ -222,3 +222,5 @@ func (o *statusOptions) printTable(out io.Writer, rows [][]string, narrow int) {
 	}
 	table.Flush()
 }
+
+func statusCommands() []*cobra.Command { return []*cobra.Command{statusCommand()} }
