@@ -3,6 +3,7 @@
 package address
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -30,9 +31,9 @@ func Host(text string) (string, error) {
 
 // HostPort returns "host:port" in its canonical spelling.
 func HostPort(text string) (string, error) {
-	host, port, err := net.SplitHostPort(strings.TrimSpace(text))
+	host, port, err := split(text)
 	if err != nil {
-		return "", fmt.Errorf("%q is not HOST:PORT, such as 10.0.0.1:6443 or [fd00::1]:6443", text)
+		return "", err
 	}
 	number, err := strconv.ParseUint(port, 10, 16)
 	if err != nil || number == 0 {
@@ -44,10 +45,78 @@ func HostPort(text string) (string, error) {
 	return net.JoinHostPort(host, strconv.FormatUint(number, 10)), nil
 }
 
+// split is net.SplitHostPort for what people type and paste.
+func split(text string) (host, port string, err error) {
+	if _, _, found := strings.Cut(text, "://"); found {
+		// A URL may hold a password, so the error does not repeat it.
+		return "", "", errors.New("a URL is not HOST:PORT: leave out the scheme, as in 10.0.0.1:6443")
+	}
+	if host, port, err = net.SplitHostPort(trim(text)); err != nil {
+		return "", "", fmt.Errorf("%q is not HOST:PORT, such as 10.0.0.1:6443 or [fd00::1]:6443", text)
+	}
+	return strings.TrimSpace(host), strings.TrimSpace(port), nil
+}
+
+// trim removes what is left around an address that was copied from a URL or a list.
+func trim(text string) string {
+	return strings.TrimSpace(strings.TrimRight(strings.TrimSpace(text), "/, "))
+}
+
+// isPort reports text that is a port and nothing else, although DNS would allow it as a name.
+func isPort(text string) bool {
+	_, err := strconv.ParseUint(trim(text), 10, 16)
+	return err == nil
+}
+
+// onLoopback gives a port alone the one host that cannot expose anything.
+func onLoopback(text string) string {
+	if isPort(text) {
+		return "127.0.0.1:" + trim(text)
+	}
+	return text
+}
+
+// Dial is HostPort for an address that a user gives to connect to. A port alone is on 127.0.0.1.
+func Dial(text string) (string, error) { return HostPort(onLoopback(text)) }
+
+// Listen returns an address for net.Listen, in its canonical spelling. A port alone is
+// on 127.0.0.1, an empty host is every interface, and port 0 of a host is any free one.
+func Listen(text string) (string, error) {
+	if trim(text) == "0" {
+		// Some programs take it for "off".
+		return "", errors.New(`"0" is not an address: give a port, or 127.0.0.1:0 for any free one`)
+	}
+	host, port, err := split(onLoopback(text))
+	if err != nil {
+		return "", err
+	}
+	number, err := net.DefaultResolver.LookupPort(context.Background(), "tcp", port)
+	if err != nil {
+		return "", fmt.Errorf("%q needs a port from 0 to 65535", text)
+	}
+	if host != "" {
+		if host, err = Host(host); err != nil {
+			return "", err
+		}
+	}
+	return net.JoinHostPort(host, strconv.Itoa(number)), nil
+}
+
 // HostOrHostPort is HostPort for text whose port is optional.
 func HostOrHostPort(text string) (string, error) {
-	if host, err := Host(text); err == nil {
+	if host, err := Host(trim(text)); err == nil {
 		return host, nil
+	}
+	return HostPort(text)
+}
+
+// WithPort is HostPort for text that may leave out the port, but not the host.
+func WithPort(text string, port uint32) (string, error) {
+	if isPort(text) {
+		return "", fmt.Errorf("%q is a port alone: give HOST or HOST:PORT", text)
+	}
+	if host, err := Host(trim(text)); err == nil {
+		text = net.JoinHostPort(host, strconv.FormatUint(uint64(port), 10))
 	}
 	return HostPort(text)
 }
@@ -68,7 +137,7 @@ func HostOf(hostPort string) string {
 // IsLoopback reports whether traffic to the host stays on this machine.
 func IsLoopback(host string) bool {
 	ip, err := netip.ParseAddr(host)
-	return host == "localhost" || err == nil && ip.IsLoopback()
+	return strings.EqualFold(host, "localhost") || err == nil && ip.IsLoopback()
 }
 
 // Server is an apiserver's base URL.
@@ -87,7 +156,7 @@ func (s Server) String() string { return s.Scheme + "://" + s.HostPort + s.Prefi
 // ParseServer reads a server as a kubeconfig gives it. The scheme defaults to
 // https, and the port to the scheme's.
 func ParseServer(text string) (Server, error) {
-	text = strings.TrimSpace(text)
+	text = strings.TrimSpace(strings.TrimRight(strings.TrimSpace(text), ","))
 	if strings.Contains(text, "@") {
 		// The text may hold a password, so the error does not repeat it.
 		return Server{}, errors.New("a server's URL must not hold credentials: put them in the kubeconfig's user")
@@ -97,7 +166,7 @@ func ParseServer(text string) (Server, error) {
 		full = "https://" + full
 	}
 	u, err := url.Parse(full)
-	if err != nil || u.Host == "" || u.RawQuery != "" || u.Fragment != "" || strings.Count(u.Host, ":") > 1 && u.Host[0] != '[' {
+	if err != nil || isPort(text) || u.Host == "" || u.RawQuery != "" || u.Fragment != "" || strings.Count(u.Host, ":") > 1 && u.Host[0] != '[' {
 		return Server{}, fmt.Errorf("%q is not a server's URL, such as https://10.0.0.1:6443 or https://[fd00::1]:6443", text)
 	}
 	port, known := map[string]string{"https": "443", "http": "80"}[u.Scheme]
@@ -123,7 +192,7 @@ func ParseAlternates(primary Server, texts []string) ([]Server, error) {
 		return nil, fmt.Errorf("%d servers are more than the limit of %d", len(texts), maxAlternates)
 	}
 	var servers []Server
-	for _, text := range texts {
+	for _, text := range Items(texts) {
 		server, err := ParseServer(text)
 		if err != nil {
 			return nil, err

@@ -8,7 +8,7 @@ import (
 var servers = map[string]string{
 	" HTTPS://A.Example:6443/ ": "https://a.example:6443", "a.example": "https://a.example:443", "10.0.0.1:6443": "https://10.0.0.1:6443",
 	"[FD00:0::1]:6443": "https://[fd00::1]:6443", "http://a/k8s/": "http://a:80/k8s",
-	"": "", "ftp://a": "", "a:0": "", "a:99999": "", "fd00::1:6443": "", "https://a?x=1": "", "a b": "", "https://user:secret@a": "",
+	"": "", "6443": "", "ftp://a": "", "a:0": "", "a:99999": "", "fd00::1:6443": "", "https://a?x=1": "", "a b": "", "https://user:secret@a": "",
 }
 
 func TestParseServer(t *testing.T) {

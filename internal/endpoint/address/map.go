@@ -1,6 +1,8 @@
 package address
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"net"
 )
@@ -13,15 +15,28 @@ type Map map[string]string
 func NewMap(entries map[string]string) (Map, error) {
 	m := Map{}
 	for from, to := range entries {
-		key, err := HostOrHostPort(from)
-		if err == nil {
-			m[key], err = HostOrHostPort(to)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("entry %q: %w; write ADVERTISED=REACHABLE, each a host or HOST:PORT", from+"="+to, err)
+		if err := m.add(from, to); err != nil {
+			return nil, err
 		}
 	}
 	return m, nil
+}
+
+func (m Map) add(from, to string) error {
+	key, keyErr := HostOrHostPort(from)
+	value, valueErr := HostOrHostPort(to)
+	err := cmp.Or(keyErr, valueErr)
+	if err == nil && (isPort(key) || isPort(value)) {
+		err = errors.New("a port alone names no machine")
+	}
+	if err != nil {
+		return fmt.Errorf("entry %q: %w; write ADVERTISED=REACHABLE, each a host or HOST:PORT", from+"="+to, err)
+	}
+	if other, twice := m[key]; twice && other != value {
+		return fmt.Errorf("%s is mapped to both %s and %s: keep one", key, min(other, value), max(other, value))
+	}
+	m[key] = value
+	return nil
 }
 
 // Apply returns where to reach a canonical "host:port".

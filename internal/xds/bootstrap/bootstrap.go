@@ -134,7 +134,7 @@ func firstOfType(entries []fileCreds, supported ...string) (fileCreds, string) {
 
 // ParseAddress reads an xds-server's address, with or without gRPC's "dns:///".
 func ParseAddress(text string) (string, error) {
-	return address.HostPort(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(text)), "dns:///"))
+	return address.Dial(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(text)), "dns:///"))
 }
 
 // Marshal returns the file's text.
