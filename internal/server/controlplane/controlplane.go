@@ -26,6 +26,7 @@ import (
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/lease"
+	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/survey"
 	"github.com/apilb/apilb/internal/server/writeback"
 	"github.com/apilb/apilb/internal/server/xdsserver"
@@ -41,7 +42,9 @@ type Config struct {
 	Cluster    *rest.Config
 	Alternates []string
 	// Source makes the source of apiservers from the replica's own, balanced, client.
-	Source     func(kubernetes.Interface) discovery.Source
+	Source func(kubernetes.Interface) discovery.Source
+	// Listed means that Source is the operator's own list, so a server that leaves it is not lost.
+	Listed     bool
 	AddressMap address.Map
 	// Affinity is the default, unless the policy sets one.
 	Affinity balancer.Affinity
@@ -123,6 +126,9 @@ func New(config Config) (*ControlPlane, error) {
 	}
 	c.apiservers = c.newPipeline(snapshot.APIServers, Backend{config.Source(c.Client), direct.Checks(config.Log)}, c.currentPolicy)
 	c.apiservers.addressMap, c.apiservers.onPublish = config.AddressMap, c.onPublish
+	if !config.Listed {
+		c.apiservers.roster = roster.NewKeeper(func(roster.Entry) {})
+	}
 	if config.Etcd != nil {
 		// The policy speaks of apiservers, which often share their hosts with etcd.
 		c.etcd = c.newPipeline(snapshot.Etcd, *config.Etcd, func() (policy.Policy, bool) {
@@ -176,7 +182,7 @@ func (c *ControlPlane) restore(ctx context.Context) {
 	c.policy, _ = policy.Parse(saved.Policy) // With none saved, there is none.
 	c.mu.Unlock()
 	c.pool.Update(saved.Snapshot)
-	c.apiservers.setMembers(ctx, members)
+	c.apiservers.setMembers(ctx, members, false)
 }
 
 func (c *ControlPlane) onPublish(s snapshot.Snapshot) {

@@ -13,6 +13,7 @@ import (
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/weights"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -31,6 +32,8 @@ type pipeline struct {
 	// policy returns what is in force, and false until that is known.
 	policy func() (policy.Policy, bool)
 	xds    *xdsserver.Server
+	// roster is nil if members leave only when an operator removes them.
+	roster *roster.Keeper
 	// onPublish gets each snapshot that differs from the last.
 	onPublish func(snapshot.Snapshot)
 	log       logr.Logger
@@ -45,7 +48,9 @@ type pipeline struct {
 	mu      sync.Mutex
 	members []discovery.Member
 	found   time.Time
-	servers []server
+	// discovered means that the members are the source's, and not the saved ones.
+	discovered bool
+	servers    []server
 }
 
 // server is all that is known of one member.
@@ -61,7 +66,7 @@ func (p *pipeline) run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer p.prober.Wait()
 	defer running.Wait()
-	running.Go(func() { p.source(ctx, func(members []discovery.Member) { p.setMembers(ctx, members) }) })
+	running.Go(func() { p.source(ctx, func(members []discovery.Member) { p.setMembers(ctx, members, true) }) })
 	ticker := time.NewTicker(health.Tick)
 	defer ticker.Stop()
 	for {
@@ -74,7 +79,7 @@ func (p *pipeline) run(ctx context.Context) {
 	}
 }
 
-func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member) {
+func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member, discovered bool) {
 	// An empty list never replaces a good one.
 	if len(members) == 0 {
 		return
@@ -92,7 +97,7 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member) {
 			members[i].Node, members[i].Zone = p.members[j].Node, p.members[j].Zone
 		}
 	}
-	if slices.Equal(members, p.members) {
+	if p.discovered = discovered; slices.Equal(members, p.members) {
 		return
 	}
 	var addresses []string
@@ -106,7 +111,7 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member) {
 
 func (p *pipeline) step(now time.Time) {
 	p.mu.Lock()
-	members, found, before := p.members, p.found, p.servers
+	members, discovered, found, before := p.members, p.discovered, p.found, p.servers
 	verdicts := p.prober.Verdicts()
 	p.mu.Unlock()
 	rules, known := p.policy()
@@ -137,6 +142,31 @@ func (p *pipeline) step(now time.Time) {
 	p.servers = servers
 	p.mu.Unlock()
 	p.publish(servers, rules.Affinity)
+	if p.roster != nil && discovered {
+		p.roster.Observe(now, sightings(servers))
+	}
+}
+
+func sightings(servers []server) []roster.Sighting {
+	all := make([]roster.Sighting, len(servers))
+	for i, s := range servers {
+		all[i] = roster.Sighting{Name: s.Name, Node: s.Node, Zone: s.Zone, Drained: s.draining}
+		if s.verdict.Health != balancer.Healthy {
+			all[i].Failed, all[i].Cause = s.verdict.Since, s.verdict.Reason
+		}
+	}
+	return all
+}
+
+// lost returns the servers that are missed.
+func (p *pipeline) lost() []roster.Entry {
+	if p.roster == nil {
+		return nil
+	}
+	servers := p.view()
+	return slices.DeleteFunc(p.roster.Lost(), func(e roster.Entry) bool {
+		return slices.ContainsFunc(servers, func(s server) bool { return s.Name == e.Name })
+	})
 }
 
 func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affinity) {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -26,6 +27,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		Affinity:    xdsproto.AffinityToProto(rules.Affinity),
 		Servers:     c.describe(c.apiservers),
 		EtcdMembers: c.describe(c.etcd),
+		LostServers: c.describeLost(),
 
 		AdvertisedAddress: c.config.Advertise, Instance: c.instance,
 	}
@@ -55,6 +57,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 			resp.Clients = append(resp.Clients, &apilbv1.ClientStatus{
 				Id: client.ID, Kind: client.Kind, Peer: client.Peer, UpToDate: client.UpToDate, Rejection: client.Rejection,
 				Affinity: xdsproto.AffinityToProto(client.Effective(rules.Affinity)), Connected: timestamppb.New(client.Connected),
+				Servers: c.describeLoads(client),
 			})
 		}
 	}
@@ -87,6 +90,45 @@ func (c *ControlPlane) describe(p *pipeline) []*apilbv1.ServerStatus {
 	}
 	for _, status := range all {
 		status.RequestRate = math.Round(status.GetRequestRate()*100) / 100
+	}
+	return all
+}
+
+func (c *ControlPlane) describeLoads(client xdsserver.Client) []*apilbv1.ClientLoad {
+	var all []*apilbv1.ClientLoad
+	for _, load := range client.Loads {
+		if name := c.nameOf(load.Cluster, load.Address); name != "" {
+			all = append(all, &apilbv1.ClientLoad{Name: name, RequestRate: math.Round(load.Rate*100) / 100, RequestsInFlight: load.InFlight, OpenStreams: load.Streams})
+		}
+	}
+	slices.SortFunc(all, func(a, b *apilbv1.ClientLoad) int {
+		return cmp.Or(cmp.Compare(b.GetRequestRate(), a.GetRequestRate()), cmp.Compare(b.GetOpenStreams(), a.GetOpenStreams()), cmp.Compare(a.GetName(), b.GetName()))
+	})
+	return all
+}
+
+// nameOf returns the name of the server that clients were given an address for, or "".
+func (c *ControlPlane) nameOf(cluster, address string) string {
+	for _, p := range []*pipeline{c.apiservers, c.etcd} {
+		for _, s := range p.view() {
+			if p.name == cluster && s.Address == address {
+				return s.Name
+			}
+		}
+	}
+	return ""
+}
+
+func (c *ControlPlane) describeLost() []*apilbv1.ServerStatus {
+	rules, _ := c.currentPolicy()
+	var all []*apilbv1.ServerStatus
+	for _, s := range c.apiservers.lost() {
+		weight, drained := rules.For(s.Name, s.Node)
+		all = append(all, &apilbv1.ServerStatus{
+			Name: s.Name, Address: c.config.AddressMap.Apply(s.Name), Node: s.Node, Zone: s.Zone,
+			Health: apilbv1.Health_HEALTH_UNHEALTHY, Reason: s.Cause, Since: timestamppb.New(s.Failed), Lost: timestamppb.New(s.Left),
+			Draining: drained, OperatorWeight: cmp.Or(weight, policy.DefaultWeight),
+		})
 	}
 	return all
 }

@@ -3,6 +3,7 @@ package xdsserver
 import (
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 
 	"github.com/apilb/apilb/internal/xds/xdsnode"
@@ -17,14 +18,22 @@ type Client struct {
 	UpToDate bool
 	// Rejection is the reason that it gave for a NACK that still stands.
 	Rejection string
+	// Loads are its last report, if that is still current.
+	Loads []Load
 }
 
 // Clients describes the streams, in no order.
 func (s *Server) Clients() []Client {
 	streams, current := s.allStreams(), s.state.Load()
 	clients := make([]Client, 0, len(streams))
+	loads := map[origin][]Load{}
+	for _, r := range s.reports() {
+		loads[r.origin] = r.loads
+	}
 	for _, st := range streams {
-		clients = append(clients, st.describe(current))
+		c := st.describe(current)
+		c.Loads = loads[origin{c.ID, c.Peer}]
+		clients = append(clients, c)
 	}
 	return clients
 }
@@ -53,10 +62,7 @@ func (s *Server) ClientCount() int {
 func (st *stream) describe(s *state) Client {
 	st.mu.Lock()
 	defer st.mu.Unlock()
-	c := Client{Identity: st.identity, Connected: st.connected, UpToDate: st.subs[endpointKind].started}
-	if p, found := peer.FromContext(st.grpc.Context()); found {
-		c.Peer = p.Addr.String()
-	}
+	c := Client{Identity: st.identity, Peer: peerOf(st.grpc), Connected: st.connected, UpToDate: st.subs[endpointKind].started}
 	for k := range kinds {
 		sub := &st.subs[k]
 		_, current, err := st.pendingLocked(s, k)
@@ -68,4 +74,11 @@ func (st *stream) describe(s *state) Client {
 		}
 	}
 	return c
+}
+
+func peerOf(g grpc.ServerStream) string {
+	if p, found := peer.FromContext(g.Context()); found {
+		return p.Addr.String()
+	}
+	return ""
 }

@@ -40,27 +40,38 @@ type Load struct {
 
 type reporter struct{ last atomic.Pointer[report] }
 
+// origin ties a client's load reports to its ADS stream. A process may hold many clients with one ID, each with its own connection.
+type origin struct{ id, peer string }
+
 type report struct {
+	origin  origin
 	expires time.Time
 	loads   []Load
 }
 
 // Loads returns the reports on a cluster that are still current.
 func (s *Server) Loads(cluster string) []Load {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	var loads []Load
-	now := time.Now()
-	for r := range s.reporters {
-		if last := r.last.Load(); last != nil && now.Before(last.expires) {
-			for _, load := range last.loads {
-				if load.Cluster == cluster {
-					loads = append(loads, load)
-				}
+	for _, r := range s.reports() {
+		for _, load := range r.loads {
+			if load.Cluster == cluster {
+				loads = append(loads, load)
 			}
 		}
 	}
 	return loads
+}
+
+func (s *Server) reports() []*report {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	current, now := make([]*report, 0, len(s.reporters)), time.Now()
+	for r := range s.reporters {
+		if last := r.last.Load(); last != nil && now.Before(last.expires) {
+			current = append(current, last)
+		}
+	}
+	return current
 }
 
 type loadService struct {
@@ -79,7 +90,8 @@ func (l loadService) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStat
 	if err != nil {
 		return endOf(err)
 	}
-	sidecar := xdsnode.Parse(first.GetNode()).Sidecar()
+	identity := xdsnode.Parse(first.GetNode())
+	from := origin{identity.ID, peerOf(g)}
 	interval := min(max(time.Duration(s.ClientCount())*time.Second/reportsPerSecond, minReportInterval), maxReportInterval)
 	err = g.Send(&lrsv3.LoadStatsResponse{
 		Clusters:                  []string{snapshot.APIServers, snapshot.Etcd},
@@ -98,7 +110,7 @@ func (l loadService) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStat
 		if entries(req) > maxReportEntries {
 			return s.refuse("a load report may have at most %d entries", maxReportEntries)
 		}
-		r.last.Store(&report{expires: time.Now().Add(3 * interval), loads: parseReport(req, sidecar, s.state.Load())})
+		r.last.Store(&report{origin: from, expires: time.Now().Add(3 * interval), loads: parseReport(req, identity.Sidecar(), s.state.Load())})
 	}
 	return endOf(err)
 }

@@ -138,7 +138,9 @@ type GetStatusRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The most clients to list, those that need attention first. The replica
 	// caps it at 1,000.
-	MaxClients    uint32 `protobuf:"varint,1,opt,name=max_clients,json=maxClients,proto3" json:"max_clients,omitempty"`
+	MaxClients uint32 `protobuf:"varint,1,opt,name=max_clients,json=maxClients,proto3" json:"max_clients,omitempty"`
+	// The most changes to list, counted from the newest.
+	MaxChanges    uint32 `protobuf:"varint,2,opt,name=max_changes,json=maxChanges,proto3" json:"max_changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -180,6 +182,13 @@ func (x *GetStatusRequest) GetMaxClients() uint32 {
 	return 0
 }
 
+func (x *GetStatusRequest) GetMaxChanges() uint32 {
+	if x != nil {
+		return x.MaxChanges
+	}
+	return 0
+}
+
 type GetStatusResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The version of the endpoints being served. Empty before the first.
@@ -204,7 +213,13 @@ type GetStatusResponse struct {
 	Instance string `protobuf:"bytes,11,opt,name=instance,proto3" json:"instance,omitempty"`
 	// Whether the apiservers exempt this replica's probe from the queues of
 	// priority and fairness. Unset until one of them has shown it.
-	ProbeExempt   *bool `protobuf:"varint,12,opt,name=probe_exempt,json=probeExempt,proto3,oneof" json:"probe_exempt,omitempty"`
+	ProbeExempt *bool `protobuf:"varint,12,opt,name=probe_exempt,json=probeExempt,proto3,oneof" json:"probe_exempt,omitempty"`
+	// The apiservers that were members, and have not returned, been replaced or
+	// been forgotten. They are not among servers, and clients are not told of them.
+	// Each is unhealthy, with its last cause. One that is draining is down on purpose.
+	LostServers []*ServerStatus `protobuf:"bytes,13,rep,name=lost_servers,json=lostServers,proto3" json:"lost_servers,omitempty"`
+	// What this replica has seen happen, the oldest first.
+	History       []*Change `protobuf:"bytes,14,rep,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -323,6 +338,20 @@ func (x *GetStatusResponse) GetProbeExempt() bool {
 	return false
 }
 
+func (x *GetStatusResponse) GetLostServers() []*ServerStatus {
+	if x != nil {
+		return x.LostServers
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetHistory() []*Change {
+	if x != nil {
+		return x.History
+	}
+	return nil
+}
+
 // ServerStatus describes one apiserver or etcd member. Its load is the sum of the reports
 // from this replica's clients.
 type ServerStatus struct {
@@ -359,7 +388,9 @@ type ServerStatus struct {
 	// emulates another. Empty if it is unhealthy, or has not told.
 	Version string `protobuf:"bytes,16,opt,name=version,proto3" json:"version,omitempty"`
 	// How the apiserver is unlike the others. This has no effect on its health.
-	Differences   []*Difference `protobuf:"bytes,17,rep,name=differences,proto3" json:"differences,omitempty"`
+	Differences []*Difference `protobuf:"bytes,17,rep,name=differences,proto3" json:"differences,omitempty"`
+	// When it stopped being a member. Set only in lost_servers.
+	Lost          *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -513,6 +544,13 @@ func (x *ServerStatus) GetDifferences() []*Difference {
 	return nil
 }
 
+func (x *ServerStatus) GetLost() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Lost
+	}
+	return nil
+}
+
 // Difference is one way in which an apiserver is unlike the others.
 type Difference struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -581,8 +619,11 @@ type ClientStatus struct {
 	// Whether it has accepted the newest version.
 	UpToDate bool `protobuf:"varint,5,opt,name=up_to_date,json=upToDate,proto3" json:"up_to_date,omitempty"`
 	// Why it rejected the last update. Empty if it did not.
-	Rejection     string                 `protobuf:"bytes,6,opt,name=rejection,proto3" json:"rejection,omitempty"`
-	Connected     *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=connected,proto3" json:"connected,omitempty"`
+	Rejection string                 `protobuf:"bytes,6,opt,name=rejection,proto3" json:"rejection,omitempty"`
+	Connected *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=connected,proto3" json:"connected,omitempty"`
+	// The servers that it last reported using, the busiest first. An idle client
+	// lists the one that it would use, with no load.
+	Servers       []*ClientLoad `protobuf:"bytes,8,rep,name=servers,proto3" json:"servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -666,14 +707,93 @@ func (x *ClientStatus) GetConnected() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *ClientStatus) GetServers() []*ClientLoad {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
+}
+
+// ClientLoad is one client's part of a server's load.
+type ClientLoad struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The server's name, as in ServerStatus.
+	Name             string  `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	RequestRate      float64 `protobuf:"fixed64,2,opt,name=request_rate,json=requestRate,proto3" json:"request_rate,omitempty"`
+	RequestsInFlight uint64  `protobuf:"varint,3,opt,name=requests_in_flight,json=requestsInFlight,proto3" json:"requests_in_flight,omitempty"`
+	OpenStreams      uint64  `protobuf:"varint,4,opt,name=open_streams,json=openStreams,proto3" json:"open_streams,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *ClientLoad) Reset() {
+	*x = ClientLoad{}
+	mi := &file_apilb_v1_status_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClientLoad) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClientLoad) ProtoMessage() {}
+
+func (x *ClientLoad) ProtoReflect() protoreflect.Message {
+	mi := &file_apilb_v1_status_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClientLoad.ProtoReflect.Descriptor instead.
+func (*ClientLoad) Descriptor() ([]byte, []int) {
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ClientLoad) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ClientLoad) GetRequestRate() float64 {
+	if x != nil {
+		return x.RequestRate
+	}
+	return 0
+}
+
+func (x *ClientLoad) GetRequestsInFlight() uint64 {
+	if x != nil {
+		return x.RequestsInFlight
+	}
+	return 0
+}
+
+func (x *ClientLoad) GetOpenStreams() uint64 {
+	if x != nil {
+		return x.OpenStreams
+	}
+	return 0
+}
+
 var File_apilb_v1_status_proto protoreflect.FileDescriptor
 
 const file_apilb_v1_status_proto_rawDesc = "" +
 	"\n" +
-	"\x15apilb/v1/status.proto\x12\bapilb.v1\x1a\x15apilb/v1/policy.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"3\n" +
+	"\x15apilb/v1/status.proto\x12\bapilb.v1\x1a\x16apilb/v1/history.proto\x1a\x15apilb/v1/policy.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"T\n" +
 	"\x10GetStatusRequest\x12\x1f\n" +
 	"\vmax_clients\x18\x01 \x01(\rR\n" +
-	"maxClients\"\x90\x04\n" +
+	"maxClients\x12\x1f\n" +
+	"\vmax_changes\x18\x02 \x01(\rR\n" +
+	"maxChanges\"\xf7\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\baffinity\x18\x02 \x01(\x0e2\x12.apilb.v1.AffinityR\baffinity\x12!\n" +
@@ -687,8 +807,10 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\x12advertised_address\x18\n" +
 	" \x01(\tR\x11advertisedAddress\x12\x1a\n" +
 	"\binstance\x18\v \x01(\tR\binstance\x12&\n" +
-	"\fprobe_exempt\x18\f \x01(\bH\x00R\vprobeExempt\x88\x01\x01B\x0f\n" +
-	"\r_probe_exempt\"\xc8\x04\n" +
+	"\fprobe_exempt\x18\f \x01(\bH\x00R\vprobeExempt\x88\x01\x01\x129\n" +
+	"\flost_servers\x18\r \x03(\v2\x16.apilb.v1.ServerStatusR\vlostServers\x12*\n" +
+	"\ahistory\x18\x0e \x03(\v2\x10.apilb.v1.ChangeR\ahistoryB\x0f\n" +
+	"\r_probe_exempt\"\xf8\x04\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -707,11 +829,12 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\fopen_streams\x18\x0e \x01(\x04R\vopenStreams\x12\x16\n" +
 	"\x06leader\x18\x0f \x01(\bR\x06leader\x12\x18\n" +
 	"\aversion\x18\x10 \x01(\tR\aversion\x126\n" +
-	"\vdifferences\x18\x11 \x03(\v2\x14.apilb.v1.DifferenceR\vdifferences\"R\n" +
+	"\vdifferences\x18\x11 \x03(\v2\x14.apilb.v1.DifferenceR\vdifferences\x12.\n" +
+	"\x04lost\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x04lost\"R\n" +
 	"\n" +
 	"Difference\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.apilb.v1.DifferenceKindR\x04kind\x12\x16\n" +
-	"\x06detail\x18\x02 \x01(\tR\x06detail\"\xec\x01\n" +
+	"\x06detail\x18\x02 \x01(\tR\x06detail\"\x9c\x02\n" +
 	"\fClientStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
@@ -720,7 +843,14 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\n" +
 	"up_to_date\x18\x05 \x01(\bR\bupToDate\x12\x1c\n" +
 	"\trejection\x18\x06 \x01(\tR\trejection\x128\n" +
-	"\tconnected\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tconnected*\x99\x01\n" +
+	"\tconnected\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tconnected\x12.\n" +
+	"\aservers\x18\b \x03(\v2\x14.apilb.v1.ClientLoadR\aservers\"\x94\x01\n" +
+	"\n" +
+	"ClientLoad\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
+	"\frequest_rate\x18\x02 \x01(\x01R\vrequestRate\x12,\n" +
+	"\x12requests_in_flight\x18\x03 \x01(\x04R\x10requestsInFlight\x12!\n" +
+	"\fopen_streams\x18\x04 \x01(\x04R\vopenStreams*\x99\x01\n" +
 	"\x0eDifferenceKind\x12\x1f\n" +
 	"\x1bDIFFERENCE_KIND_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17DIFFERENCE_KIND_VERSION\x10\x01\x12\x1f\n" +
@@ -747,7 +877,7 @@ func file_apilb_v1_status_proto_rawDescGZIP() []byte {
 }
 
 var file_apilb_v1_status_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_apilb_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_apilb_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_apilb_v1_status_proto_goTypes = []any{
 	(DifferenceKind)(0),           // 0: apilb.v1.DifferenceKind
 	(Health)(0),                   // 1: apilb.v1.Health
@@ -756,29 +886,35 @@ var file_apilb_v1_status_proto_goTypes = []any{
 	(*ServerStatus)(nil),          // 4: apilb.v1.ServerStatus
 	(*Difference)(nil),            // 5: apilb.v1.Difference
 	(*ClientStatus)(nil),          // 6: apilb.v1.ClientStatus
-	(Affinity)(0),                 // 7: apilb.v1.Affinity
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
+	(*ClientLoad)(nil),            // 7: apilb.v1.ClientLoad
+	(Affinity)(0),                 // 8: apilb.v1.Affinity
+	(*Change)(nil),                // 9: apilb.v1.Change
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
 }
 var file_apilb_v1_status_proto_depIdxs = []int32{
-	7,  // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
+	8,  // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
 	4,  // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
 	6,  // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
 	4,  // 3: apilb.v1.GetStatusResponse.etcd_members:type_name -> apilb.v1.ServerStatus
-	1,  // 4: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
-	8,  // 5: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
-	9,  // 6: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
-	5,  // 7: apilb.v1.ServerStatus.differences:type_name -> apilb.v1.Difference
-	0,  // 8: apilb.v1.Difference.kind:type_name -> apilb.v1.DifferenceKind
-	7,  // 9: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
-	8,  // 10: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
-	2,  // 11: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
-	3,  // 12: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
-	12, // [12:13] is the sub-list for method output_type
-	11, // [11:12] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	4,  // 4: apilb.v1.GetStatusResponse.lost_servers:type_name -> apilb.v1.ServerStatus
+	9,  // 5: apilb.v1.GetStatusResponse.history:type_name -> apilb.v1.Change
+	1,  // 6: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
+	10, // 7: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
+	11, // 8: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
+	5,  // 9: apilb.v1.ServerStatus.differences:type_name -> apilb.v1.Difference
+	10, // 10: apilb.v1.ServerStatus.lost:type_name -> google.protobuf.Timestamp
+	0,  // 11: apilb.v1.Difference.kind:type_name -> apilb.v1.DifferenceKind
+	8,  // 12: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
+	10, // 13: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
+	7,  // 14: apilb.v1.ClientStatus.servers:type_name -> apilb.v1.ClientLoad
+	2,  // 15: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
+	3,  // 16: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
+	16, // [16:17] is the sub-list for method output_type
+	15, // [15:16] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_apilb_v1_status_proto_init() }
@@ -786,6 +922,7 @@ func file_apilb_v1_status_proto_init() {
 	if File_apilb_v1_status_proto != nil {
 		return
 	}
+	file_apilb_v1_history_proto_init()
 	file_apilb_v1_policy_proto_init()
 	file_apilb_v1_status_proto_msgTypes[1].OneofWrappers = []any{}
 	type x struct{}
@@ -794,7 +931,7 @@ func file_apilb_v1_status_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_apilb_v1_status_proto_rawDesc), len(file_apilb_v1_status_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
