@@ -74,7 +74,7 @@ func bootstrapEnvoyCommand() *cobra.Command {
 		},
 	}
 	sidecar.add(cmd)
-	cmd.Flags().StringVar(&config.Admin, "admin-address", "", "Loopback address for Envoy's admin port, which is off by default.")
+	address.ListenVar(cmd.Flags(), &config.Admin, "admin-address", "", "Loopback address for Envoy's admin port, which is off by default.")
 	cmd.Flags().DurationVar(&config.ProbeInterval, "probe-interval", time.Second, "Time between the sidecar's probes of one server.")
 	cmd.Flags().StringVar(&config.Cluster, "cluster", snapshot.APIServers, "What to proxy to: kube-apiserver or etcd.")
 	complete(cmd, "cluster", snapshot.APIServers+", "+snapshot.Etcd)

@@ -22,12 +22,12 @@ type sidecarFlags struct {
 func (f *sidecarFlags) add(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	f.xds.add(flags)
-	flags.StringVar(&f.listen, "listen", "127.0.0.1:7445", "Address on which to accept clients.")
+	address.ListenVar(flags, &f.listen, "listen", "127.0.0.1:7445", "Address on which to accept clients.")
 	flags.StringVar(&f.identity.ID, "id", "", "Affinity key, different for each sidecar. Defaults to the host name and the program's name.")
 	flags.StringVar(&f.identity.Client.Node, "node", "", "This machine's Kubernetes node, for local affinity. Defaults to $APILB_NODE, then $NODE_NAME.")
 	flags.StringVar(&f.identity.Zone, "zone", "", "This machine's zone, for local affinity. Defaults to $APILB_ZONE.")
 	flags.Var(&f.identity.Affinity, "apiserver-affinity", "One of "+balancer.AffinityChoices()+", where resource acts as client. Defaults to what the control plane says.")
-	flags.StringSliceVar(&f.seeds, "apiserver-endpoints", nil, "Apiservers to use when no control plane has named any.")
+	address.ListVar(flags, &f.seeds, "apiserver-endpoints", "Apiservers to use when no control plane has named any.")
 	flags.StringVar(&f.caFile, "certificate-authority", "", "The cluster's CA. With it, the sidecar's own checks ask /readyz, and see a server that has lost etcd.")
 	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
 }

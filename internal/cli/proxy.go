@@ -3,7 +3,6 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"net"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -12,8 +11,10 @@ import (
 	"github.com/apilb/apilb/internal/cli/reader"
 	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/client/observe"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/proxy"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/files/tlsfiles"
@@ -25,10 +26,11 @@ import (
 
 type proxyOptions struct {
 	sidecarFlags
-	addressMap map[string]string
-	stateFile  string
-	rebalance  time.Duration
-	logging    logging.Options
+	addressMap     map[string]string
+	stateFile      string
+	metricsAddress string
+	rebalance      time.Duration
+	logging        logging.Options
 
 	servingDir                string
 	identities, neverOlderFor []string
@@ -41,7 +43,8 @@ func proxyCommand() *cobra.Command {
 		Short: "Lead a node's programs to healthy apiservers",
 		Long: "Pass TLS connections through to healthy apiservers.\n\n" +
 			"With --serving-dir, also read the requests of callers that ask for the TLS name " + servingca.Name + ", and give them the promises of clientlb. " +
-			"apilb kubeconfig --sidecar-ca writes their kubeconfigs.",
+			"apilb kubeconfig --sidecar-ca writes their kubeconfigs.\n\n" +
+			"A socket from systemd takes the place of --listen, and keeps callers waiting while the proxy restarts.",
 		Example: "  apilb proxy --xds-server 127.0.0.1:18000 --listen 127.0.0.1:7445 --id node-7 --state-file /var/lib/apilb/proxy.json",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
@@ -49,10 +52,12 @@ func proxyCommand() *cobra.Command {
 	o.add(cmd)
 	addAddressMap(cmd.Flags(), &o.addressMap)
 	cmd.Flags().StringVar(&o.stateFile, "state-file", "", "File in which to keep the endpoints, to start from after a reboot. Defaults to one in the user's cache folder.")
+	address.ListenVar(cmd.Flags(), &o.metricsAddress, "metrics-bind-address", "", "Address for /metrics, /livez and /readyz, in plaintext and with no credentials. Off by default.")
 	cmd.Flags().DurationVar(&o.rebalance, "rebalance-period", 2*time.Minute, "Time over which connections return to the preferred server. 0 leaves them where they are.")
 	cmd.Flags().StringVar(&o.servingDir, "serving-dir", "", "Folder in which the proxy keeps its own CA, as ca.crt. Turns on reading requests, and needs --certificate-authority.")
 	cmd.Flags().StringArrayVar(&o.identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")
-	cmd.Flags().StringSliceVar(&o.neverOlderFor, "never-older-for", []string{"kube-controller-manager", "kube-scheduler"},
+	o.neverOlderFor = []string{"kube-controller-manager", "kube-scheduler"}
+	address.ListVar(cmd.Flags(), &o.neverOlderFor, "never-older-for",
 		"Programs whose requests, when read, never go to an apiserver of an older minor version than their User-Agent gives.")
 	o.logging.AddFlags(cmd.Flags())
 	return cmd
@@ -63,7 +68,7 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	xds, xdsErr := o.xds.config()
+	xds, xdsErr := o.xds.describe()
 	seeds, seedsErr := o.parseSeeds()
 	addressMap, mapErr := parseAddressMap(o.addressMap)
 	if err := errors.Join(xdsErr, seedsErr, mapErr); err != nil {
@@ -81,14 +86,18 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	}
 	process.CollectEarly()
 	ctx := process.UntilSignal(cmd.Context())
-	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", o.listen)
+	listener, err := listenForClients(ctx, o.listen)
 	if err != nil {
-		return fmt.Errorf("--listen: %w", err)
+		return err
 	}
 	defer listener.Close()
 
 	o.identity.Kind, o.identity.Client = xdsnode.KindProxy, xdsnode.Locate(o.identity.Client, xds.Zone)
-	p.Pool = pool.New(pool.Config{Client: o.identity.Client, Affinity: o.identity.Affinity, Servers: seeds, AddressMap: addressMap, SkipRoutinePings: p.TLS == nil, Log: log})
+	observed := observe.New()
+	p.Pool = pool.New(pool.Config{
+		Client: o.identity.Client, Affinity: o.identity.Affinity, Servers: seeds, AddressMap: addressMap,
+		SkipRoutinePings: p.TLS == nil, Log: log, OnFailover: observed.Failover,
+	})
 	defer p.Pool.Close()
 	if authority != nil {
 		r := reader.Start(reader.Config{
@@ -108,6 +117,17 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 		Bootstrap: xds, Identity: o.identity, Cluster: snapshot.APIServers, Log: log, State: statefile.New(o.stateFile, owner, log),
 	})
 	defer f.Stop()
+	// A kubelet whose certificate this is needs the proxy to get it. The feed logs what is missing, and tries again.
+	if err := xds.Servers[0].CheckFiles(); err != nil && p.Pool.Len() == 0 {
+		return fmt.Errorf("the credentials for xds-server: %w; mend that, or give --apiserver-endpoints to start without them", err)
+	}
+	if o.metricsAddress != "" {
+		port, err := listenOn(ctx, "--metrics-bind-address", o.metricsAddress)
+		if err != nil {
+			return err
+		}
+		defer serveProxyMetrics(ctx, port, p.Pool, ProxyMetrics(p, observed, f)).Close()
+	}
 	f.Await(ctx, feed.StartTimeout)
 	log.Info("Serving", "address", listener.Addr().String(), "stateFile", o.stateFile)
 	p.Serve(ctx, listener)

@@ -27,6 +27,8 @@ const (
 	headerTimeout, idleTimeout = 32 * time.Second, 90 * time.Second
 	// maxHeaders is well within the apiserver's limit, so that no caller's headers can make a ping fail.
 	maxHeaders = 256 << 10
+	// stopTimeout is how long open requests have to finish. New callers wait meanwhile, and a kubelet gives a renewal 10 s.
+	stopTimeout = 3 * time.Second
 )
 
 // Config describes a reader.
@@ -61,8 +63,9 @@ func Start(config Config) *Reader {
 		config: config, stop: stop, listener: newHandover(), sessions: newSessions(config),
 		refused: ratelog.New(ctx, "Refusing a caller"),
 	}
+	stopping, endWatches := context.WithCancel(ctx)
 	r.server = &http.Server{
-		Handler: http.HandlerFunc(r.serve), ErrorLog: gateway.Quiet, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaders,
+		Handler: gateway.EndWatches(stopping, http.HandlerFunc(r.serve)), ErrorLog: gateway.Quiet, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaders,
 		// Its end closes the connections that have been upgraded.
 		BaseContext: func(net.Listener) context.Context { return ctx },
 		TLSConfig: &tls.Config{
@@ -72,6 +75,7 @@ func Start(config Config) *Reader {
 			ClientAuth: tls.RequestClientCert, SessionTicketsDisabled: true,
 		},
 	}
+	r.server.RegisterOnShutdown(endWatches)
 	r.serving.Go(func() { _ = r.server.ServeTLS(r.listener, "", "") })
 	return r
 }
@@ -79,9 +83,12 @@ func Start(config Config) *Reader {
 // Take serves a connection whose TLS hello is still to be read.
 func (r *Reader) Take(conn net.Conn) { r.listener.give(conn) }
 
-// Close ends every connection.
+// Close ends the watches, lets other requests finish for a time, and ends every connection.
 func (r *Reader) Close() {
-	// First, so that no caller takes a request that is cut off for one that was answered.
+	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
+	defer cancel()
+	_ = r.server.Shutdown(ctx)
+	// Before the rest, so that no caller takes a request that is cut off for one that was answered.
 	_ = r.server.Close()
 	r.stop()
 	r.listener.Close()

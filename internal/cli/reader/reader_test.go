@@ -150,3 +150,28 @@ func TestIdleCallersAreForgottenAndBusyOnesAreNot(t *testing.T) {
 		}
 	})
 }
+
+func TestAStopFinishesRequestsAndEndsWatchesCleanly(t *testing.T) {
+	slow := func(server string, w http.ResponseWriter, r *http.Request) {
+		if r.URL.Query().Has("watch") {
+			w.Header().Set("Content-Type", "application/json")
+			w.(http.Flusher).Flush()
+			<-r.Context().Done()
+			return
+		}
+		time.Sleep(2 * time.Second)
+		describe(server, w, r)
+	}
+	simulate(t, trust.SharedName, slow, func(r *rig) {
+		c := r.client(alice)
+		watch, began := must(c.open(http.MethodGet, "/api/v1/pods?watch=true&resourceVersion=1")), time.Now()
+		defer watch.Body.Close()
+		time.AfterFunc(100*time.Millisecond, r.Close)
+		written := make(chan string)
+		go func() { written <- c.expect(http.MethodPost, "200 home") }()
+		if _, err := io.ReadAll(watch.Body); err != nil || time.Since(began) < time.Second {
+			t.Errorf("after %v, the watch ended with %v", time.Since(began), err)
+		}
+		<-written
+	})
+}

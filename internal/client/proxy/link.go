@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"sync"
@@ -35,16 +36,20 @@ type link struct {
 	mu sync.Mutex
 	// abort is set while the link is being opened.
 	abort context.CancelFunc
-	// timer closes the link for the action in planned.
+	// timer closes the link for the reason in planned.
 	timer   *time.Timer
-	planned pool.Action
+	planned cut
 	closed  bool
 	// finish is called once both directions have ended.
 	finish func()
 }
 
 func (l *link) start(ctx context.Context, done func()) {
-	stop := context.AfterFunc(ctx, l.close)
+	stop := context.AfterFunc(ctx, func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.planLocked(stopped, lull, stopTimeout)
+	})
 	l.finish = func() {
 		stop()
 		l.close()
@@ -96,24 +101,25 @@ func (l *link) cancelLocked() {
 func (l *link) Reconsider(action pool.Action) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	delay, timeout := rand.N(leaveSpread), lullTimeout //nolint:gosec // Spreads load; guards nothing.
 	switch {
 	case l.abort != nil && action >= pool.MoveReads:
 		l.abort()
-		return
-	case l.abort != nil || l.closed:
-		return
+	case l.abort != nil || l.planned == stopped:
 	case action >= pool.MoveReads:
 		// Closing cannot be taken back, so a server that answers just after the verdict keeps its connections.
-		delay, timeout = lull, lull
+		l.planLocked(serverFailed, lull, lull)
 	case action == pool.Leave:
+		l.planLocked(serverLeft, rand.N(leaveSpread), lullTimeout) //nolint:gosec // Spreads load; guards nothing.
 	case l.proxy.Rebalance > 0 && l.proxy.Pool.Pick(pool.Choice{Stream: l.stream}) != l.server:
-		delay = rand.N(l.proxy.Rebalance) //nolint:gosec // As above.
+		l.planLocked(rebalanced, rand.N(l.proxy.Rebalance), lullTimeout) //nolint:gosec // As above.
 	default:
 		l.cancelLocked()
-		return
 	}
-	if l.timer != nil && action == l.planned {
+}
+
+// planLocked closes the link at the first lull after the delay, and waits for one no longer than the timeout.
+func (l *link) planLocked(why cut, delay, timeout time.Duration) {
+	if l.closed || l.timer != nil && why == l.planned {
 		return
 	}
 	l.cancelLocked()
@@ -128,8 +134,12 @@ func (l *link) Reconsider(action pool.Action) {
 		}
 		l.mu.Unlock()
 		if current && wait <= 0 {
+			l.proxy.counters.cut[why].Add(1)
+			if why == serverFailed {
+				l.proxy.cutting(fmt.Errorf("apiserver %s has failed", l.server.Target().HostPort))
+			}
 			l.close()
 		}
 	})
-	l.timer, l.planned = timer, action
+	l.timer, l.planned = timer, why
 }

@@ -34,7 +34,7 @@ func (l *link) open(ctx context.Context, hello []byte, timeout time.Duration) (e
 		}
 	}()
 
-	dialing, done := context.WithTimeout(ctx, answerTimeout)
+	dialing, done := context.WithTimeout(context.WithValue(ctx, forClient{}, true), answerTimeout)
 	defer done()
 	conn, err := l.proxy.Dial(dialing, "tcp", l.server.Target().HostPort)
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -30,6 +31,8 @@ const (
 	answerTimeout = 2 * time.Second
 	// handshakeTimeout is client-go's. A client has as long to say hello, and the last server to answer.
 	handshakeTimeout = 10 * time.Second
+	// stopTimeout is how long a connection has to come to a lull when the proxy stops.
+	stopTimeout = time.Second
 )
 
 // Proxy is configured by its fields.
@@ -47,9 +50,10 @@ type Proxy struct {
 	Own     func(net.Conn)
 	OwnName string
 
-	cannotAccept, refusing func(error)
-	pings                  *http.Transport
-	readyz                 readyz.Reader
+	cannotAccept, refusing, cutting func(error)
+	counters                        counters
+	pings                           *http.Transport
+	readyz                          readyz.Reader
 }
 
 // halfCloser is a connection whose directions end one at a time.
@@ -58,52 +62,90 @@ type halfCloser interface {
 	CloseWrite() error
 }
 
-// Serve accepts connections until ctx ends, then closes them all and returns.
+// Serve accepts connections until ctx ends, then closes each at a lull and returns.
 func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 	ctx = klog.NewContext(ctx, p.Log)
-	p.cannotAccept = ratelog.New(ctx, "Cannot accept a connection; raise the limit on open files")
+	p.cannotAccept = ratelog.New(ctx, "Cannot accept a connection")
 	p.refusing = ratelog.New(ctx, "Refusing connections")
+	p.cutting = ratelog.New(ctx, "Closing connections")
 	if p.Dial == nil {
-		p.Dial = (&net.Dialer{Control: setUserTimeout, KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 3}}).DialContext
+		p.Dial = (&net.Dialer{
+			ControlContext:  controlSocket,
+			KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 3},
+		}).DialContext
 	}
 	p.pings = &http.Transport{TLSClientConfig: p.TLS, DialContext: p.Dial, TLSHandshakeTimeout: handshakeTimeout, IdleConnTimeout: 90 * time.Second}
 	defer p.pings.CloseIdleConnections()
 	var open sync.WaitGroup
 	defer open.Wait()
-	defer context.AfterFunc(ctx, func() { listener.Close() })()
+	// Connections that are being opened outlast ctx a little.
+	opening, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	context.AfterFunc(ctx, func() {
+		listener.Close()
+		time.AfterFunc(stopTimeout, giveUp)
+	})
 	for {
 		client, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
-			// Out of file descriptors, most likely. Open connections carry on, and some will end.
+			// The whole machine is out of files, most likely. Open connections carry on, and some will end.
 			p.cannotAccept(err)
 			time.Sleep(20 * time.Millisecond)
 			continue
 		}
+		if tcp, is := client.(*net.TCPConn); is {
+			raw, _ := tcp.SyscallConn() // It is open.
+			if err := affordable(raw); err != nil {
+				p.refuse(err)
+				reset(client)
+				continue
+			}
+		}
 		open.Go(func() {
-			stop := context.AfterFunc(ctx, func() { client.Close() })
+			stop := context.AfterFunc(opening, func() { client.Close() })
 			defer stop()
 			// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
 			if hello, err := readHello(client); err == nil {
-				if p.Own != nil && strings.EqualFold(serverName(ctx, hello), p.OwnName) {
+				if p.Own != nil && strings.EqualFold(serverName(opening, hello), p.OwnName) {
 					p.Own(&replayConn{Conn: client, unread: hello})
 					return
 				}
-				if l := p.connect(ctx, client.(halfCloser), hello); l != nil {
+				if l := p.connect(opening, client.(halfCloser), hello); l != nil {
 					// On new goroutines, which leave behind the stack that dialling grew.
 					open.Add(1)
 					l.start(ctx, open.Done)
 					return
 				}
 			}
-			// A reset, because a kubelet waits for a connection that hangs before it starts static pods.
-			if tcp, is := client.(*net.TCPConn); is {
-				_ = tcp.SetLinger(0)
-			}
-			client.Close()
+			reset(client)
 		})
 	}
+}
+
+// reset ends a connection so that its client knows at once. A kubelet waits for one that hangs before it starts static pods.
+func reset(client net.Conn) {
+	if tcp, is := client.(*net.TCPConn); is {
+		_ = tcp.SetLinger(0)
+	}
+	client.Close()
+}
+
+func (p *Proxy) refuse(problem error) {
+	p.counters.refused.Add(1)
+	p.refusing(problem)
+}
+
+// forClient marks the context of a dial that must leave the spare files alone.
+type forClient struct{}
+
+func controlSocket(ctx context.Context, _, _ string, raw syscall.RawConn) error {
+	if ctx.Value(forClient{}) != nil {
+		if err := affordable(raw); err != nil {
+			return err
+		}
+	}
+	return prepareSocket(raw)
 }
 
 // connect offers the client's first bytes to one server after another, until
@@ -132,6 +174,6 @@ func (p *Proxy) connect(ctx context.Context, client halfCloser, hello []byte) *l
 			paused = cmp.Or(paused, s)
 		}
 	}
-	p.refusing(problem)
+	p.refuse(problem)
 	return nil
 }

@@ -16,7 +16,6 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/testutil/testxds"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
@@ -136,22 +135,24 @@ func TestRefusesWithNoServer(t *testing.T) {
 	}
 }
 
-func TestSurvivesRunningOutOfFiles(t *testing.T) {
+func TestOutOfFilesItResetsNewConnectionsAndKeepsTheOpenOnes(t *testing.T) {
 	r := start(t, backend(t, "a", balancer.Healthy))
 	open, _ := r.greet()
-	socket, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
 	var limit syscall.Rlimit
-	err = errors.Join(err, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
-	if err = errors.Join(err, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max})); err != nil {
+	err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit)
+	if err = errors.Join(err, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 128, Max: limit.Max})); err != nil {
 		t.Fatal(err)
 	}
-	defer syscall.Close(socket)
 	restore := func() { _ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit) }
 	defer restore()
-	_, port := address.Split(r.address)
-	_ = syscall.Connect(socket, &syscall.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: int(port)})
-	if complaint := <-r.complaints; !strings.Contains(complaint, "too many open files") {
-		t.Errorf("it logged %s", complaint)
+	for range 200 {
+		// greet fails the test if a connection hangs.
+		if conn, name := r.greet(); name == "" && conn != nil {
+			conn.Close()
+		}
+	}
+	if complaint := <-r.complaints; !strings.Contains(complaint, "raise the limit of 128") || r.counters.refused.Load() < 150 {
+		t.Errorf("it refused %d, and logged %s", r.counters.refused.Load(), complaint)
 	}
 	r.expectEcho(open)
 	restore()

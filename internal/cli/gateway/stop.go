@@ -1,0 +1,31 @@
+package gateway
+
+import (
+	"context"
+	"net/http"
+	"time"
+)
+
+// youngWatch is the age below which a reflector takes the end of a quiet watch for a fault, and lists again.
+const youngWatch = 1100 * time.Millisecond
+
+// EndWatches ends each watch cleanly once stopping has ended. A reflector resumes after that, where a reset would make it list.
+func EndWatches(stopping context.Context, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !isWatch(r) {
+			next.ServeHTTP(w, r)
+			return
+		}
+		old := time.Now().Add(youngWatch)
+		ctx, end := context.WithCancel(r.Context())
+		defer end()
+		defer context.AfterFunc(stopping, func() { time.AfterFunc(time.Until(old), end) })()
+		defer func() {
+			// This is how a ReverseProxy asks for the reset.
+			if p := recover(); p != nil && (p != http.ErrAbortHandler || stopping.Err() == nil) { //nolint:errorlint // net/http compares it so.
+				panic(p)
+			}
+		}()
+		next.ServeHTTP(w, r.WithContext(ctx))
+	})
+}

@@ -1,0 +1,47 @@
+// Package observe has the metrics that clientlb and apilb proxy share.
+package observe
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/program/metric"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+// Client is one client's metrics.
+type Client struct{ failovers *prometheus.CounterVec }
+
+// New returns metrics that have counted nothing.
+func New() *Client {
+	return &Client{prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "apilb_client_failovers_total", Help: "Times that the client left a server that it was using. The cause is rejecting, shedding, slow, suspect, " +
+			"unready, unreachable, untrusted, no_storage or silent if it found out itself, and else withdrawn, draining, degraded or unhealthy.",
+	}, []string{"cause"})}
+}
+
+// Failover is for a pool's OnFailover.
+func (c *Client) Failover(_, cause string) { c.failovers.WithLabelValues(cause).Inc() }
+
+// Collectors read the pool, and whether its feed is connected, when scraped.
+func (c *Client) Collectors(p *pool.Pool, f func() *feed.Feed) []prometheus.Collector {
+	return []prometheus.Collector{
+		c.failovers,
+		metric.Gauge("apilb_client_server_healthy", "Whether a server is healthy in the client's view.",
+			PerServer(p, func(s pool.Status) float64 { return metric.Bool(s.Health == balancer.Healthy) }), "server"),
+		metric.Gauge("apilb_client_xds_connected", "Whether the client has a stream from the control plane.",
+			func(emit metric.Emit) { emit(metric.Bool(f().Status().Connected)) }),
+	}
+}
+
+// PerServer is the source of a metric whose label is a server's address.
+func PerServer(p *pool.Pool, value func(pool.Status) float64) metric.Source {
+	return func(emit metric.Emit) {
+		for _, s := range p.Status() {
+			if !s.Withdrawn {
+				emit(value(s), s.Target.HostPort)
+			}
+		}
+	}
+}
