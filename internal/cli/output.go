@@ -9,7 +9,7 @@ import (
 	"strings"
 	"unicode"
 
-	"sigs.k8s.io/yaml"
+	"github.com/apilb/apilb/internal/files/textfile"
 )
 
 // parseOutput reads -o, whose first choice is the default.
@@ -26,8 +26,8 @@ func parseOutput(text string, choices ...string) (string, error) {
 func printDocument(out io.Writer, text []byte, format string) (err error) {
 	var indented bytes.Buffer
 	if format == "yaml" {
-		text, err = yaml.JSONToYAML(text)
-	} else if err = json.Indent(&indented, text, "", "  "); err == nil {
+		text, err = textfile.JSONToYAML(text)
+	} else if err = json.Indent(&indented, textfile.EscapeJSON(text), "", "  "); err == nil {
 		text = append(indented.Bytes(), '\n')
 	}
 	if err == nil {

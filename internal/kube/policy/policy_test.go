@@ -37,10 +37,53 @@ func TestInvalidPolicies(t *testing.T) {
 		"drain it":                  "version: 1\nservers: {a: {weight: 0}}",
 		"must be a whole number":    "version: 1\nservers: {a: {weight: 1.5}}",
 		"listed twice":              "version: 1\nservers: {a: {}, A: {}}",
-		"larger than the limit":     strings.Repeat("#", maxText+1),
+		"line 2: a second document": "version: 1\n---\nservers: {a: {drain: true}}",
+		`line 3: YAML takes an address in brackets for a list: put it in quotes, as "[fd00::12]:6443"`: "version: 1\nservers:\n  [fd00::12]:6443: {drain: true}",
+		`as "[fd00::12]"`:                  "version: 1\nservers: {[fd00::12]: {drain: true}}",
+		`"servers.a.drain" is given twice`: "version: 1\nservers: {a: {drain: true, Drain: false}}",
+		`"servers.a" is given twice`:       `{"version": 1, "servers": {"a": {"drain": true}, "a": {"weight": 5}}}`,
+		"must be true or false":            "version: 1\nservers: {a: {drain}}",
+		"larger than the limit":            strings.Repeat("#", maxText+1),
 	} {
 		if _, err := Parse(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestAValueMeansWhatItSays(t *testing.T) {
+	for _, text := range []string{
+		"version: 1\nservers: {a: {weight: 050, drain: true}}", `{"version": "1", "servers": {"a": {"weight": " 50", "drain": "True"}}}`,
+		"version: '1'\nservers: {a: {weight: \"50\", drain: yes}}", "version: 1.0\nservers: {a: {weight: 0x32, drain: ON}}",
+		"---\n# Ours\n---\nversion: 1\nservers: {a: {weight: 5e1, drain: y}}\n---\n",
+		"version: 1\nservers:\n  b: &b {weight: 5_0}\n  a: {<<: *b, drain: true}\n  c: *b\n  d:\n  e: {weight: , drain: ~}",
+	} {
+		p, err := Parse(text)
+		if weight, drain := p.For("a:1", ""); err != nil || weight != 50 || !drain {
+			t.Errorf("%q: got weight %d, drain %t, %v", text, weight, drain, err)
+		}
+	}
+	for _, node := range []string{"no", "on", "null", "010", "1e3", "1.10", "0x1f", "2026-01-02"} {
+		p, _ := Parse("version: 1\nservers:\n  " + node + ": {drain: true}")
+		written, _ := p.Marshal()
+		p, err := Parse(written)
+		if _, drain := p.For("a:1", node); err != nil || !drain {
+			t.Errorf("the node %s is not drained by %q: %v", node, written, err)
+		}
+	}
+}
+
+func TestUnmatched(t *testing.T) {
+	nodes := map[string]string{"192.0.2.12:6443": "cp-2", "[fd00::12]:6443": ""}
+	for entry, want := range map[string]string{
+		`"192.0.2.12:443": {drain: true}`: `Did you mean "192.0.2.12:6443"?`, "https://cp-2: {weight: 5}": `Did you mean "192.0.2.12:6443"?`,
+		"fd00::12:6443: {drain: true}": `Did you mean "[fd00::12]:6443"?`, "cp-9: {drain: true}": `"cp-9" matches no server`,
+		"CP-2: {drain: true}": "", "192.0.2.12: {drain: true}": "", "fd00::12: {weight: 5}": "", "cp-9: {drain: false}": "",
+	} {
+		p, err := Parse("version: 1\nservers:\n  " + entry)
+		got := strings.Join(p.Unmatched(nodes), "\n")
+		if err != nil || (got == "") != (want == "") || !strings.Contains(got, want) || p.Unmatched(nil) != nil {
+			t.Errorf("%s: got %q, %v; want %q", entry, got, err, want)
 		}
 	}
 }
