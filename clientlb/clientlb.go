@@ -56,7 +56,7 @@ type Balancer struct {
 // program can still release its leases while it shuts down.
 func New(ctx context.Context, config *rest.Config, options Options) (*Balancer, error) {
 	options.Bootstrap = cmp.Or(options.Bootstrap, os.Getenv(bootstrap.Env))
-	b, err := start(ctx, config, options)
+	b, err := start(ctx, kubeconfig.Resolved{Config: config}, options)
 	if err != nil {
 		return nil, fmt.Errorf("clientlb: %w", err)
 	}
@@ -67,6 +67,9 @@ func New(ctx context.Context, config *rest.Config, options Options) (*Balancer, 
 // extension of the chosen cluster. Options win over the extension, and the
 // extension over the environment. If an override such as --server names another
 // server than the cluster's, only the options apply.
+//
+// Its clients follow a new CA or client certificate in the kubeconfig itself.
+// Those of New follow only the files that the config names.
 func NewFromClientConfig(ctx context.Context, clientConfig clientcmd.ClientConfig, options Options) (*Balancer, error) {
 	resolved, err := kubeconfig.Resolve(clientConfig)
 	if err != nil {
@@ -78,18 +81,18 @@ func NewFromClientConfig(ctx context.Context, clientConfig clientcmd.ClientConfi
 	if !resolved.Overridden {
 		options.Bootstrap = cmp.Or(options.Bootstrap, resolved.XDSBootstrap, os.Getenv(bootstrap.Env))
 	}
-	b, err := start(ctx, resolved.Config, options)
+	b, err := start(ctx, resolved, options)
 	if err != nil {
 		return nil, fmt.Errorf("clientlb: %w", err)
 	}
 	return b, nil
 }
 
-func start(ctx context.Context, config *rest.Config, options Options) (*Balancer, error) {
-	if config == nil {
+func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*Balancer, error) {
+	if cluster.Config == nil {
 		return nil, errors.New("the *rest.Config is nil")
 	}
-	origin, err := trust.OriginOf(config)
+	origin, err := cluster.Origin()
 	if err != nil {
 		return nil, fmt.Errorf("the config's host: %w", err)
 	}
@@ -120,7 +123,7 @@ func start(ctx context.Context, config *rest.Config, options Options) (*Balancer
 	b.transport = transport.New(b.pool, origin, transport.Options{
 		AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown, Log: poolConfig.Log, MinVersion: minVersion,
 	})
-	b.config = b.transport.Config(config)
+	b.config = b.transport.Config(cluster.Config)
 	if options.Bootstrap != "" && !origin.Verified() {
 		poolConfig.Log.Error(trust.ErrUnverifiable, "Not using the control plane")
 	} else if options.Bootstrap != "" {

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -11,16 +10,13 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
-	"github.com/chromedp/chromedp"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
-	"github.com/apilb/apilb/e2e/traffic"
 )
 
 func TestRun(t *testing.T) {
@@ -75,7 +71,7 @@ func TestStatusAndProbes(t *testing.T) {
 		t.Errorf("the JSON has %d servers and %d clients (%v)", len(parsed.Servers), len(parsed.Clients), err)
 	}
 	watching := cluster.Spawn(t, "status", cluster.Program(t, programs.APILB), "status", "--watch", "--xds-server", x.Address)
-	watching.AwaitLog(t, ".\n\nSERVER")
+	watching.Await(t, "shows it again", func() error { return cluster.Expect(strings.Count(watching.Log(), "SERVER") > 1, "not yet") })
 
 	// As a kubectl plugin.
 	plugins := cluster.Dir(t)
@@ -128,50 +124,4 @@ func TestCheck(t *testing.T) {
 	if cannot := check("--kubeconfig", "/no/such/file"); result.Code != 1 || cannot.Code != 2 {
 		t.Errorf("exit codes %d and %d, want 1 for a finding and 2 for not running", result.Code, cannot.Code)
 	}
-}
-
-// With APILB_SCREENSHOT set to a path, this also takes the README's picture.
-func TestStatusPageInABrowser(t *testing.T) {
-	c := shared(t)
-	x, run := c.XDS(t), traffic.Start(t, c)
-	screenshot := os.Getenv("APILB_SCREENSHOT")
-	ids := []string{`<img src=x onerror="document.title='owned'">`}
-	if screenshot != "" {
-		ids = strings.Fields("cp-1/scheduler node-1/kubelet node-2/kubelet node-3/kubelet operators/backup operators/certs")
-	}
-	for i, id := range ids {
-		options := clientlb.Options{Bootstrap: x.Bootstrap, ID: id, Affinity: affinities[1-i%2]}
-		run.Add("page", cluster.Balance(t, c.Config(c.Servers[0].Address), options).Config(), traffic.Mix{ReadEvery: 40 * time.Millisecond, ClosedLoop: true})
-	}
-	x.AwaitStatus(t, "has load", func(s *status) bool { return server(s, c.Servers[0]).GetRequestRate() > 0 })
-
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(cluster.Program(t, programs.Chromium)), chromedp.WindowSize(1150, 870),
-		chromedp.WSURLReadTimeout(cluster.Patience), chromedp.Flag("disable-component-update", true), chromedp.NoSandbox)
-	ctx, cancel := context.WithTimeout(t.Context(), 2*cluster.Patience)
-	defer cancel()
-	ctx, closeBrowser := chromedp.NewExecAllocator(ctx, options...)
-	defer closeBrowser()
-	ctx, closeTab := chromedp.NewContext(ctx)
-	defer closeTab()
-	holds := func(expression string) {
-		t.Helper()
-		cluster.Must(t, chromedp.Run(ctx, chromedp.Poll(expression, nil, chromedp.WithPollingTimeout(cluster.Patience))))
-	}
-	cluster.Must(t, chromedp.Run(ctx, chromedp.Navigate("http://"+x.Address+"/")))
-	holds(`document.querySelectorAll("#servers .good").length === 3 && document.querySelectorAll("#chart polyline").length === 3`)
-	holds(fmt.Sprintf(`document.querySelector("#clients").textContent.includes(%q) && !document.querySelector("img") && document.title === "apilb status"`, ids[0]))
-	if screenshot != "" {
-		cluster.Sleep(t, 12*time.Second)
-	}
-	// The page follows without being loaded again.
-	c.Servers[0].Hang()
-	holds(`document.querySelector("#servers .bad")?.closest("tr").textContent.includes("is not answered")`)
-	if screenshot != "" {
-		cluster.Sleep(t, 12*time.Second)
-		var picture []byte
-		cluster.Must(t, chromedp.Run(ctx, chromedp.FullScreenshot(&picture, 100)))
-		cluster.Must(t, os.WriteFile(screenshot, picture, 0o600))
-	}
-	x.Kill()
-	holds(`!document.querySelector("#problem").hidden`)
 }

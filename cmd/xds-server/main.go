@@ -18,6 +18,7 @@ import (
 	_ "k8s.io/client-go/plugin/pkg/client/auth"
 	"k8s.io/klog/v2"
 
+	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/program/process"
 	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/internal/program/version"
@@ -88,8 +89,8 @@ func run(ctx context.Context, o *options) error {
 		apilbv1.RegisterStatusServiceServer(g, plane)
 	}
 	if o.authenticates() {
-		ports.Auth = authn.New(plane.Client.AuthenticationV1().TokenReviews(), o.tokenAudience,
-			ratelog.New(ctx, "Cannot review a token; allow create on tokenreviews"))
+		logError := ratelog.New(ctx, "Cannot review a token")
+		ports.Auth = authn.New(plane.Client.AuthenticationV1().TokenReviews(), o.tokenAudience, func(err error) { logError(kube.Diagnose(err)) })
 	}
 
 	// The control plane goes on probing through the shutdown delay.

@@ -21,6 +21,7 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 	kubeconfig := func(cluster string) string {
 		return file("current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\nclusters: [{name: c, cluster: {" + cluster + "}}]")
 	}
+	t.Setenv("XDG_CACHE_HOME", t.TempDir())
 	torn := file("clusters: [")
 	for flags, want := range map[string]string{
 		"--kubeconfig /no/such/file":                          "/no/such/file",
@@ -34,7 +35,7 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 		"--discovery static":                 "--static-servers or --static-file",
 		"--discovery dns --dns-name example": "NAME:PORT",
 		"--write-endpoints":                  "would read back",
-		"--listen 18000":                     "HOST:PORT",
+		"--listen nowhere":                   "HOST:PORT",
 		"--listen :18000":                    "--insecure-allow-plaintext",
 		"--listen :18000 --tls-cert-file a":  "clients need credentials",
 		"--token-audience apilb":             "need TLS",

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -14,12 +15,14 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/program/logging"
 	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/internal/server/controlplane"
+	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/serving"
 	"github.com/apilb/apilb/pkg/balancer"
 )
@@ -48,12 +51,12 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	o.affinity = balancer.AffinityClient
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "Path of the kubeconfig. Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.")
 	flags.StringVar(&o.context, "context", "", "The kubeconfig context to use.")
-	flags.StringVar(&o.listen, "listen", "127.0.0.1:18000", "Address for xDS, the status page, /metrics, /livez and /readyz.")
+	address.ListenVar(flags, &o.listen, "listen", "127.0.0.1:18000", "Address for xDS, the status page, /metrics, /livez and /readyz.")
 	flags.StringVar(&o.advertise, "advertise-address", "", "Host, or host and port, at which clients reach this replica. Replicas that set it tell clients of each other.")
 	flags.Var(&o.affinity, "affinity", "Affinity of clients that set no affinity, unless the policy sets one: one of "+balancer.AffinityChoices()+".")
-	flags.StringToStringVar(&o.addressMap, "address-map", nil, "Rewrites advertised addresses, for probes and for clients: ADVERTISED=REACHABLE, each a host or a host and port.")
+	address.MapVar(flags, &o.addressMap, "address-map", "Rewrites advertised addresses, for probes and for clients: ADVERTISED=REACHABLE, each a host or a host and port.")
 	flags.StringVar(&o.namespace, "namespace", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
-	flags.StringVar(&o.stateFile, "state-file", "", "File in which to keep the last members, to start from when the kubeconfig's server is down.")
+	flags.StringVar(&o.stateFile, "state-file", "", "File in which to keep the last members, to start from when the kubeconfig's server is down. Defaults to one in the user's cache folder.")
 	flags.BoolVar(&o.writeBack, "write-endpoints", false, "Keep the kubernetes Service's endpoints equal to the healthy apiservers. For --endpoint-reconciler-type=none.")
 	o.discovery.addFlags(flags)
 	o.etcd.addFlags(flags)
@@ -64,8 +67,8 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.tokenAudience, "token-audience", "", "Accept clients with a ServiceAccount token for this audience.")
 	flags.BoolVar(&o.allowPlaintext, "insecure-allow-plaintext", false, "Serve without TLS or credentials on an address other than loopback.")
 	flags.IntVar(&o.maxClients, "max-clients", 20000, "The most xDS clients to serve. More are refused, and try another replica.")
-	flags.StringVar(&o.probeAddress, "health-probe-bind-address", "", "A further, plaintext, address for /livez and /readyz.")
-	flags.StringVar(&o.metricsAddress, "metrics-bind-address", "", "A further, plaintext, address for /metrics, which needs no credentials there.")
+	address.ListenVar(flags, &o.probeAddress, "health-probe-bind-address", "", "A further, plaintext, address for /livez and /readyz.")
+	address.ListenVar(flags, &o.metricsAddress, "metrics-bind-address", "", "A further, plaintext, address for /metrics, which needs no credentials there.")
 	flags.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the --listen address.")
 	flags.DurationVar(&o.shutdownDelay, "shutdown-delay-duration", 0, "How long to go on serving after SIGTERM, with /readyz failing.")
 	o.logging.AddFlags(flags)
@@ -77,12 +80,11 @@ func (o *options) authenticates() bool { return o.tls.CA != "" || o.tokenAudienc
 func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 	// The spare connections let clients past the limit be told so.
 	config := serving.Config{Profiling: o.profiling, ShutdownDelay: o.shutdownDelay, MaxConnections: o.maxClients + 1000}
-	host, _, err := net.SplitHostPort(o.listen)
-	if err != nil {
-		return config, fmt.Errorf("--listen: %q is not HOST:PORT, such as 127.0.0.1:18000", o.listen)
-	}
-	local, secure := address.IsLoopback(host), o.tls.Cert != "" || o.tls.Key != ""
+	var err error
+	local, secure := address.IsLoopback(address.HostOf(o.listen)), o.tls.Cert != "" || o.tls.Key != ""
 	switch {
+	case o.listen == "":
+		return config, errors.New("--listen needs an address, such as 127.0.0.1:18000")
 	case o.maxClients < 1 || o.shutdownDelay < 0:
 		return config, errors.New("--max-clients must be at least 1, and --shutdown-delay-duration must not be negative")
 	case !secure && o.authenticates():
@@ -103,7 +105,7 @@ func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, error) {
 	config := controlplane.Config{
 		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile,
-		WriteBack: o.writeBack, MaxClients: o.maxClients, Log: log,
+		Listed: o.discovery.kind == discovery.KindStatic, WriteBack: o.writeBack, MaxClients: o.maxClients, Log: log,
 	}
 	var err error
 	if problems := validation.IsDNS1123Label(o.namespace); len(problems) > 0 {
@@ -113,11 +115,8 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 		return config, fmt.Errorf("--address-map: %w", err)
 	}
 	if o.advertise != "" {
-		if host, err := address.Host(o.advertise); err == nil {
-			_, port, _ := net.SplitHostPort(o.listen)
-			o.advertise = net.JoinHostPort(host, port)
-		}
-		if config.Advertise, err = address.HostPort(o.advertise); err != nil {
+		_, port := address.Split(o.listen)
+		if config.Advertise, err = address.WithPort(o.advertise, port); err != nil {
 			return config, fmt.Errorf("--advertise-address: %w", err)
 		}
 		if ip := net.ParseIP(address.HostOf(config.Advertise)); ip.IsUnspecified() {
@@ -132,6 +131,21 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 	}
 
 	resolved, err := kubeconfig.Resolve(kubeconfig.Load(o.kubeconfig, &clientcmd.ConfigOverrides{CurrentContext: o.context}))
+	if err != nil {
+		return config, err
+	}
+	origin, err := resolved.Origin()
+	if err != nil {
+		return config, fmt.Errorf("the kubeconfig's server: %w", err)
+	}
 	config.Cluster, config.Alternates = resolved.Config, resolved.Servers()
-	return config, err
+	if config.StateFile == "" {
+		if config.StateFile, err = statefile.DefaultPath("xds-server", o.listen+" "+origin.String()); err != nil {
+			log.Error(err, "Not saving the members; set --state-file")
+		}
+	}
+	if _, err := os.Stat(config.StateFile); err != nil {
+		config.Source = withRecall(config.Source, origin, resolved.XDSBootstrap)
+	}
+	return config, nil
 }

@@ -30,19 +30,16 @@ type discoveryOptions struct {
 func (o *discoveryOptions) addFlags(flags *pflag.FlagSet) {
 	o.kind = discovery.KindEndpointSlice
 	flags.Var(&o.kind, "discovery", "Where to find the apiservers: one of "+discovery.Choices+".")
-	flags.StringSliceVar(&o.servers, "static-servers", nil, "For --discovery=static: the apiservers' addresses.")
+	address.ListVar(flags, &o.servers, "static-servers", "For --discovery=static: the apiservers' addresses.")
 	flags.StringVar(&o.file, "static-file", "", "For --discovery=static: a file with one apiserver a line. Reloaded when it changes.")
 	flags.StringVar(&o.dnsName, "dns-name", "", "For --discovery=dns: NAME:PORT for A and AAAA records, or _SERVICE._tcp.NAME for SRV.")
-	flags.StringVar(&o.dnsServer, "dns-server", "", "Host and port of the DNS server that resolves apiservers' names. Defaults to the system's.")
+	address.DialVar(flags, &o.dnsServer, "dns-server", "", "Host and port of the DNS server that resolves apiservers' names. Defaults to the system's.")
 	flags.StringVar(&o.nodeSelector, "node-selector", "", "Label selector of the Nodes among which to look for an apiserver's node and zone.")
 }
 
 func (o *discoveryOptions) check(writeBack bool) error {
 	if _, err := labels.Parse(o.nodeSelector); err != nil {
 		return fmt.Errorf("--node-selector: %w", err)
-	}
-	if _, err := address.HostPort(o.dnsServer); err != nil && o.dnsServer != "" {
-		return fmt.Errorf("--dns-server: %w", err)
 	}
 	switch static := o.kind == discovery.KindStatic; {
 	case static && (len(o.servers) > 0) == (o.file != ""):
@@ -114,7 +111,7 @@ type etcdOptions struct {
 }
 
 func (o *etcdOptions) addFlags(flags *pflag.FlagSet) {
-	flags.StringSliceVar(&o.servers, "etcd-servers", nil, `URLs of any etcd members. If set, the members are published as the cluster "etcd".`)
+	address.ListVar(flags, &o.servers, "etcd-servers", `URLs of any etcd members. If set, the members are published as the cluster "etcd".`)
 	flags.StringVar(&o.tls.CA, "etcd-cafile", "", "CA of the etcd members' certificates.")
 	flags.StringVar(&o.tls.Cert, "etcd-certfile", "", "Client certificate for etcd.")
 	flags.StringVar(&o.tls.Key, "etcd-keyfile", "", "Key of the client certificate for etcd.")

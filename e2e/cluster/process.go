@@ -259,10 +259,10 @@ func (r Result) OK(t T) string {
 	return r.Stdout
 }
 
-// APILB runs the apilb command.
+// APILB runs the apilb command, which remembers nothing from earlier runs.
 func APILB(t T, args ...string) Result {
 	t.Helper()
-	return Command(t, append([]string{Program(t, programs.APILB)}, args...)...)
+	return Command(t, append([]string{"XDG_CACHE_HOME=" + Dir(t), Program(t, programs.APILB)}, args...)...)
 }
 
 // CPU returns the processor time that the program has used.

@@ -13,7 +13,6 @@ import (
 
 type checkOptions struct {
 	cluster clusterFlags
-	xds     xdsFlags
 	checker check.Checker
 	output  string
 }
@@ -42,7 +41,7 @@ func checkCommand() *cobra.Command {
 	}
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return cannotRun(err) })
 	o.cluster.add(cmd.Flags())
-	o.xds.add(cmd.Flags())
+	o.cluster.xds.add(cmd.Flags())
 	addNamespace(cmd.Flags(), &o.checker.Namespace)
 	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: json or yaml.")
 	complete(cmd, "output", "json, yaml")
@@ -53,9 +52,9 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	c := &o.checker
 	output, outputErr := parseOutput(o.output, "text", "json", "yaml")
 	resolved, configErr := o.cluster.resolve()
-	_ = o.xds.follow(&o.cluster) // Its error is configErr.
+	_ = o.cluster.xds.follow(&o.cluster) // Its error is configErr.
 	var xdsErr, mapErr error
-	c.XDS, xdsErr = o.xds.config()
+	c.XDS, xdsErr = o.cluster.xds.config()
 	c.AddressMap, mapErr = parseAddressMap(o.cluster.addressMap)
 	if err := errors.Join(outputErr, configErr, xdsErr, mapErr); err != nil {
 		return nil, err

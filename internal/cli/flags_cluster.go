@@ -15,9 +15,12 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/cli/reach"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // apiTimeout bounds a short command's requests, unless --request-timeout does.
@@ -28,7 +31,10 @@ type clusterFlags struct {
 	path       string
 	overrides  clientcmd.ConfigOverrides
 	addressMap map[string]string
-	resolved   func() (kubeconfig.Resolved, error)
+	xds        xdsFlags
+	// purpose names this process among xds-server's clients.
+	purpose  string
+	resolved func() (kubeconfig.Resolved, error)
 }
 
 // addChoice adds only the flags that choose a cluster.
@@ -46,7 +52,7 @@ func (f *clusterFlags) add(flags *pflag.FlagSet) {
 }
 
 func addAddressMap(flags *pflag.FlagSet, into *map[string]string) {
-	flags.StringToStringVar(into, "address-map", nil, "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
+	address.MapVar(flags, into, "address-map", "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
 }
 
 func addNamespace(flags *pflag.FlagSet, into *string) {
@@ -65,12 +71,42 @@ func (f *clusterFlags) resolve() (kubeconfig.Resolved, error) {
 	return f.resolved()
 }
 
-func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*clientlb.Balancer, error) {
-	if _, err := parseAddressMap(f.addressMap); err != nil {
+// addBalancing adds the flags that say where xds-server is, and how to choose among apiservers.
+func (f *clusterFlags) addBalancing(cmd *cobra.Command, options *clientlb.Options) {
+	f.xds.add(cmd.Flags())
+	// Of two flags with one name, the first stays.
+	library := pflag.NewFlagSet("", pflag.ContinueOnError)
+	options.AddFlags(library)
+	cmd.Flags().AddFlagSet(library)
+	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
+}
+
+// xdsServers returns the xds-servers that the flags, the kubeconfig or the environment name, or else the default.
+func (f *clusterFlags) xdsServers() (bootstrap.Config, error) {
+	if err := f.xds.follow(f); err != nil {
+		return bootstrap.Config{}, err
+	}
+	return f.xds.config()
+}
+
+// balance is how every command reaches the cluster. Of the options it takes those that have flags, and the logger.
+func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*reach.Cluster, error) {
+	config := reach.Config{Servers: options.Servers, Affinity: options.Affinity, Purpose: f.purpose, Log: options.Logger}
+	var err error
+	if config.AddressMap, err = parseAddressMap(f.addressMap); err != nil {
 		return nil, err
 	}
-	options.AddressMap = f.addressMap
-	return clientlb.NewFromClientConfig(ctx, f.clientConfig(), options)
+	if config.Cluster, err = f.resolve(); err != nil {
+		return nil, err
+	}
+	// --server means that server alone, unless a flag beside it says otherwise.
+	if f.xds.bootstrap = cmp.Or(f.xds.bootstrap, options.Bootstrap); !config.Cluster.Overridden || f.xds.flagged() {
+		if config.XDS, err = f.xdsServers(); err != nil {
+			return nil, err
+		}
+		config.Guessed = !f.xds.given()
+	}
+	return reach.Open(ctx, config)
 }
 
 func parseAddressMap(entries map[string]string) (address.Map, error) {
@@ -83,12 +119,14 @@ func parseAddressMap(entries map[string]string) (address.Map, error) {
 
 // connect returns a balanced client for a short command, and what closes it.
 func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func(), error) {
+	f.purpose = cmd.Name()
 	lb, err := f.balance(cmd.Context(), clientlb.Options{Logger: logr.New(&notices{out: cmd.ErrOrStderr()})})
 	if err != nil {
 		return nil, nil, err
 	}
 	config := lb.Config()
-	config.Timeout = cmp.Or(config.Timeout, apiTimeout)
+	// client-go's own limit of five requests a second would be most of a short command's time.
+	config.Timeout, config.QPS = cmp.Or(config.Timeout, apiTimeout), -1
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, nil, errors.Join(err, lb.Close())

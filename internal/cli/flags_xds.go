@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 )
 
@@ -22,7 +23,7 @@ type xdsFlags struct {
 }
 
 func (f *xdsFlags) add(flags *pflag.FlagSet) {
-	flags.StringSliceVar(&f.servers, "xds-server", nil, "Host and port of an xds-server. May be repeated. Defaults to "+defaultXDSServer+".")
+	address.ListVar(flags, &f.servers, "xds-server", "Host and port of an xds-server. May be repeated. Defaults to "+defaultXDSServer+".")
 	flags.StringVar(&f.bootstrap, "xds-bootstrap", "", "An xDS bootstrap file, in place of the other --xds flags. Defaults to the kubeconfig's xdsBootstrap, where one is read, then $"+bootstrap.Env+".")
 	flags.StringVar(&f.creds.Files.CA, "xds-ca-file", "", "CA of xds-server's certificate. Turns on TLS.")
 	flags.StringVar(&f.creds.Files.Cert, "xds-cert-file", "", "Client certificate for xds-server.")
@@ -34,7 +35,7 @@ func (f *xdsFlags) add(flags *pflag.FlagSet) {
 // follow takes the bootstrap from the cluster's kubeconfig extension, unless a
 // flag says otherwise. A kubeconfig that was not asked for need not load.
 func (f *xdsFlags) follow(cluster *clusterFlags) error {
-	if len(f.servers) > 0 || f.bootstrap != "" || f.creds != (bootstrap.Server{}) {
+	if f.flagged() {
 		return nil
 	}
 	resolved, err := cluster.resolve()
@@ -43,6 +44,10 @@ func (f *xdsFlags) follow(cluster *clusterFlags) error {
 	}
 	f.bootstrap = resolved.XDSBootstrap
 	return nil
+}
+
+func (f *xdsFlags) flagged() bool {
+	return len(f.servers) > 0 || f.bootstrap != "" || f.creds != (bootstrap.Server{})
 }
 
 // given reports whether the user said where xds-server is.

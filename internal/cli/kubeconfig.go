@@ -18,7 +18,6 @@ import (
 
 type kubeconfigOptions struct {
 	cluster   clusterFlags
-	xds       xdsFlags
 	sidecar   string
 	sidecarCA string
 	dryRun    bool
@@ -37,8 +36,8 @@ func kubeconfigCommand() *cobra.Command {
 		RunE:    func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
 	o.cluster.add(cmd.Flags())
-	o.xds.add(cmd.Flags())
-	cmd.Flags().StringVar(&o.sidecar, "sidecar", "", "Host and port of a sidecar to point at.")
+	o.cluster.xds.add(cmd.Flags())
+	address.DialVar(cmd.Flags(), &o.sidecar, "sidecar", "", "Host and port of a sidecar to point at.")
 	cmd.Flags().StringVar(&o.sidecarCA, "sidecar-ca", "", "The ca.crt in apilb proxy's --serving-dir. With it, the proxy reads the requests, and keeps the promises of clientlb.")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers that would be listed, and change nothing.")
 	return cmd
@@ -91,10 +90,7 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 }
 
 func (o *kubeconfigOptions) printForSidecar(cmd *cobra.Command) (err error) {
-	var sidecar kubeconfig.Sidecar
-	if sidecar.HostPort, err = address.HostPort(o.sidecar); err != nil {
-		return fmt.Errorf("--sidecar: %w", err)
-	}
+	sidecar := kubeconfig.Sidecar{HostPort: o.sidecar}
 	if o.sidecarCA != "" {
 		sidecar.Name = servingca.Name
 		if sidecar.CA, err = servingca.ReadCA(o.sidecarCA); errors.Is(err, fs.ErrNotExist) {
@@ -111,12 +107,12 @@ func (o *kubeconfigOptions) printForSidecar(cmd *cobra.Command) (err error) {
 }
 
 func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
-	if err := o.xds.follow(&o.cluster); err != nil {
+	if err := o.cluster.xds.follow(&o.cluster); err != nil {
 		return nil, err
 	}
 	var found []string
-	if o.xds.given() {
-		config, err := o.xds.config()
+	if o.cluster.xds.given() {
+		config, err := o.cluster.xds.config()
 		if err != nil {
 			return nil, err
 		}

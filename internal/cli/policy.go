@@ -21,13 +21,12 @@ const serverHelp = "SERVER is an apiserver's advertised address, its host alone,
 // editor changes what the policy says of one server.
 type editor struct {
 	cluster   clusterFlags
-	xds       xdsFlags
 	namespace string
 }
 
 func (e *editor) add(cmd *cobra.Command) {
 	e.cluster.add(cmd.Flags())
-	e.xds.add(cmd.Flags())
+	e.cluster.xds.add(cmd.Flags())
 	addNamespace(cmd.Flags(), &e.namespace)
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 		var names []string
@@ -41,10 +40,10 @@ func (e *editor) add(cmd *cobra.Command) {
 }
 
 func (e *editor) ask(ctx context.Context) (fleet.View, error) {
-	if err := e.xds.follow(&e.cluster); err != nil {
+	if err := e.cluster.xds.follow(&e.cluster); err != nil {
 		return fleet.View{}, err
 	}
-	config, err := e.xds.config()
+	config, err := e.cluster.xds.config()
 	if err != nil {
 		return fleet.View{}, err
 	}

@@ -40,6 +40,7 @@ func registerCommand() *cobra.Command {
 	}
 	flags, member := cmd.Flags(), &o.holder.Member
 	o.cluster.add(flags)
+	o.cluster.xds.add(flags)
 	addNamespace(flags, &o.holder.Namespace)
 	flags.StringVar(&member.Address, "advertise-address", "", "The apiserver's IP address and port, as clients reach it. Defaults to the kubeconfig's server.")
 	flags.StringVar(&member.Node, "node", "", "The apiserver's node. Defaults to $NODE_NAME, or else xds-server looks it up.")
@@ -74,7 +75,11 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 		return fmt.Errorf("--advertise-address: %w", err)
 	}
 	member.Address, member.Node = server.HostPort, cmp.Or(member.Node, os.Getenv("NODE_NAME"))
-	direct, err := health.NewDirect(resolved.Config)
+	origin, err := resolved.Origin()
+	if err != nil {
+		return err
+	}
+	direct, err := health.NewDirectFrom(origin, resolved.Config)
 	if err != nil {
 		return err
 	}
@@ -86,7 +91,8 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 	}
 
 	ctx := klog.NewContext(process.UntilSignal(cmd.Context()), log)
-	lb, err := o.cluster.balance(ctx, clientlb.Options{})
+	o.cluster.purpose = cmd.Name()
+	lb, err := o.cluster.balance(ctx, clientlb.Options{Logger: log})
 	if err != nil {
 		return err
 	}

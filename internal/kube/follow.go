@@ -28,7 +28,7 @@ type Follower[T runtime.Object] struct {
 	// Trim, if set, drops what is not needed from an object before it is stored.
 	Trim     func(T)
 	OnChange func([]T)
-	// OnError gets each failure to list.
+	// OnError gets each failure to list, with its remedy.
 	OnError func(error)
 }
 
@@ -74,7 +74,7 @@ func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f F
 		// server has that, and client-go would take most of a minute to give up on it.
 		reflector := cache.NewReflector(source, f.Example, s, 0)
 		if err := reflector.ListAndWatchWithContext(ctx); err != nil && ctx.Err() == nil {
-			f.OnError(err)
+			f.OnError(Diagnose(err))
 		}
 	}, time.Second, 1, true)
 }

@@ -102,7 +102,7 @@ func (b *Balancer) wrap(next http.RoundTripper) http.RoundTripper {
 // routeOf shares one route between the clients that client-go gave the same
 // transport, so that they share connections as they would have without us.
 func (b *Balancer) routeOf(next http.RoundTripper) *route {
-	route := &route{Route: trust.NewRoute(next, b.origin.Server)}
+	route := &route{Route: b.origin.Route(next)}
 	if !route.Traced() {
 		return route
 	}

@@ -1,6 +1,7 @@
 package trust
 
 import (
+	"cmp"
 	"crypto/tls"
 	"net/http"
 	"reflect"
@@ -20,19 +21,31 @@ const caPoll = 10 * time.Second
 // A copy shares the parent's dialer, proxy and certificate callback, so
 // certificate rotation and exec plugins close its connections too. The CA is
 // the one thing that client-go replaces instead of sharing, so the copies are
-// made again whenever the parent's transport changes.
+// made again whenever the parent's transport changes, or the credentials do.
 type siblings struct {
-	parent http.RoundTripper
+	parent      http.RoundTripper
+	credentials *Credentials
 
 	mu     sync.Mutex
 	base   *http.Transport
 	polled time.Time
 	byName map[string]*http.Transport
+	// generation is that of the credentials in byName.
+	generation int64
 }
 
-func (s *siblings) named(name string) *http.Transport {
+// named returns a transport that verifies the name, or what the parent does if that is empty.
+func (s *siblings) named(name string) http.RoundTripper {
+	generation := s.credentials.generation()
+	if name == "" && generation == 0 {
+		return s.parent
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if generation > s.generation {
+		s.closeIdleLocked()
+		s.generation, s.byName = generation, map[string]*http.Transport{}
+	}
 	if time.Since(s.polled) > caPoll {
 		s.polled = time.Now()
 		// client-go looks at its CA file only on the way to a request. One with
@@ -49,7 +62,8 @@ func (s *siblings) named(name string) *http.Transport {
 		if t.TLSClientConfig == nil {
 			t.TLSClientConfig = &tls.Config{MinVersion: tls.VersionTLS12}
 		}
-		t.TLSClientConfig.ServerName = name
+		t.TLSClientConfig.ServerName = cmp.Or(name, t.TLSClientConfig.ServerName)
+		s.credentials.renew(t.TLSClientConfig)
 		if t.TLSNextProto["h2"] != nil {
 			// The copied hook would put connections in the parent's HTTP/2 pool,
 			// mixing those verified under different names.

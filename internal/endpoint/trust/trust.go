@@ -146,8 +146,9 @@ func (r *Route) send(name string, build func() (*http.Request, error)) (*http.Re
 		defer r.upgraderMu.Unlock()
 		r.upgrader.ServerName = name
 		defer func() { r.upgrader.ServerName = "" }()
-	} else if name != "" {
-		return r.siblings.named(name).RoundTrip(req)
+	} else if r.siblings != nil {
+		resp, err := r.siblings.named(name).RoundTrip(req)
+		return resp, r.blameProxy(req, err)
 	}
 	return r.next.RoundTrip(req)
 }

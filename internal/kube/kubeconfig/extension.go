@@ -39,6 +39,9 @@ type Resolved struct {
 	Cluster     *clientcmdapi.Cluster
 	// Overridden means that --server named another server than the cluster's.
 	Overridden bool
+
+	userName string
+	user     clientcmdapi.AuthInfo
 }
 
 // Servers returns the cluster's server and its alternates, or nil if it has no alternates.
@@ -70,6 +73,7 @@ func Resolve(clientConfig clientcmd.ClientConfig) (Resolved, error) {
 		return Resolved{Config: config, Overridden: true}, nil
 	}
 	config.Host = strings.TrimSpace(config.Host)
+	r.userName, r.user = chosenUser(clientConfig)
 	where := fmt.Sprintf("kubeconfig %s: cluster %q", r.Cluster.LocationOfOrigin, r.ClusterName)
 	if _, err := address.ParseServer(config.Host); err != nil {
 		return Resolved{}, fmt.Errorf("%s: server: %w", where, err)

@@ -1,11 +1,14 @@
 package health
 
 import (
+	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"sync"
 	"syscall"
 
@@ -27,6 +30,7 @@ const ReadPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/ku
 // and under the rules of package trust.
 type Direct struct {
 	transport http.RoundTripper
+	route     *trust.Route
 	readyz    readyz.Reader
 }
 
@@ -36,6 +40,11 @@ func NewDirect(config *rest.Config) (*Direct, error) {
 	if err != nil {
 		return nil, err
 	}
+	return NewDirectFrom(origin, config)
+}
+
+// NewDirectFrom is NewDirect for a caller that has the config's origin.
+func NewDirectFrom(origin trust.Origin, config *rest.Config) (*Direct, error) {
 	if !origin.Verified() {
 		return nil, trust.ErrUnverifiable
 	}
@@ -43,11 +52,19 @@ func NewDirect(config *rest.Config) (*Direct, error) {
 	// A probe that times out on HTTP/1.1 takes its connection with it. On
 	// HTTP/2 the next probes would go down the same dead one.
 	config.NextProtos = []string{"http/1.1"}
+	d := &Direct{}
 	config.WrapTransport = clientgotransport.Wrappers(func(next http.RoundTripper) http.RoundTripper {
-		return advertised{trust.NewRoute(next, origin.Server)}
+		d.route = origin.Route(next)
+		return advertised{d.route}
 	}, config.WrapTransport)
-	rt, err := rest.TransportFor(config)
-	return &Direct{transport: rt}, err
+	var err error
+	d.transport, err = rest.TransportFor(config)
+	return d, err
+}
+
+// Proxy returns the host and port of the proxy through which a server is asked, or "".
+func (d *Direct) Proxy(hostPort string) string {
+	return d.route.Proxy(&http.Request{URL: &url.URL{Scheme: "https", Host: hostPort}})
 }
 
 type advertised struct{ route *trust.Route }
@@ -80,8 +97,13 @@ func (d *Direct) Ask(ctx context.Context, hostPort string, q detector.Question) 
 // Checks returns the checks for apiservers. /readyz repeats its last word on etcd and
 // cannot tell a slow one. So it is asked without etcd, and the second check is a consistent read.
 func (d *Direct) Checks(log logr.Logger) []Check {
-	var warn sync.Once
+	var warn, warnOfProxy sync.Once
 	live := func(ctx context.Context, hostPort string) Result {
+		if proxy := d.Proxy(hostPort); proxy != "" {
+			warnOfProxy.Do(func() {
+				log.Info("Probing through a proxy, whose faults will count as the server's; list all the apiservers in NO_PROXY", "server", hostPort, "proxy", proxy)
+			})
+		}
 		result, _ := d.Ask(ctx, hostPort, detector.Live)
 		return result
 	}
@@ -113,11 +135,20 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 
 // FailureOf describes an error in reaching a server, in words that stay the same from one try to the next.
 func FailureOf(err error) Result {
+	proxy, proxied := errors.AsType[trust.ProxyError](err)
+	misnamed, isMisnamed := errors.AsType[x509.HostnameError](err)
+	invalid, isInvalid := errors.AsType[x509.CertificateInvalidError](err)
 	switch {
+	case isMisnamed:
+		return Result{Failure: "its certificate lacks the name " + cmp.Or(misnamed.Host, trust.SharedName), Certain: true}
+	case isInvalid && invalid.Reason == x509.Expired:
+		return Result{Failure: "its certificate has expired, or a clock is wrong", Certain: true}
+	case trust.Refused(err):
+		return Result{Failure: "its certificate is not from a CA that the prober has", Certain: true}
+	case proxied:
+		return Result{Failure: "not reached through the proxy " + proxy.Proxy + "; see HTTPS_PROXY and NO_PROXY"}
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return Result{Failure: "connection refused", Certain: true}
-	case trust.Refused(err):
-		return Result{Failure: "its certificate is not from the cluster's CA, or lacks the name " + trust.SharedName, Certain: true}
 	}
 	if errno, is := errors.AsType[syscall.Errno](err); is {
 		return Result{Failure: errno.Error()}

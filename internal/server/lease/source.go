@@ -20,7 +20,7 @@ func Source(client kubernetes.Interface, namespace string, role Role) discovery.
 		kube.Follow(ctx, client.CoordinationV1().Leases(namespace), kube.Follower[*coordinationv1.Lease]{
 			Example: &coordinationv1.Lease{},
 			Labels:  roleLabel + "=" + string(role),
-			OnError: ratelog.New(ctx, "Cannot read Leases; allow list and watch on them in namespace "+namespace),
+			OnError: ratelog.New(ctx, "Cannot read the Leases in namespace "+namespace),
 			OnChange: func(all []*coordinationv1.Lease) {
 				var members []discovery.Member
 				for _, l := range t.live(all, time.Now()) {

@@ -1,0 +1,190 @@
+package reach
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/files/statefile"
+	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/pkg/snapshot"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+const (
+	// relearnEvery is the most often that a user's commands read the EndpointSlice.
+	relearnEvery = 10 * time.Minute
+	// learnTimeout bounds one attempt to learn the members, and so what it can add to a command's time.
+	learnTimeout = 2 * time.Second
+)
+
+// memory is a cluster's members, in a state file in the user's cache folder. The zero value keeps nothing.
+type memory struct{ path, owner string }
+
+func memoryOf(origin trust.Origin) memory {
+	path, _ := statefile.DefaultPath("members", origin.String()) // With no home, there is no memory.
+	return memory{path, origin.String()}
+}
+
+// store logs nothing: the file is a cache that the user never asked for.
+func (m memory) store() *statefile.Store { return statefile.New(m.path, m.owner, logr.Discard()) }
+
+func (m memory) members() []snapshot.Member { return m.store().Load().Snapshot.Members }
+
+func (m memory) due() bool {
+	info, err := os.Stat(m.path)
+	return err != nil || time.Since(info.ModTime()).Abs() >= relearnEvery
+}
+
+func (m memory) save(members []snapshot.Member) {
+	store := m.store()
+	state := store.Load()
+	state.Snapshot.Members = members
+	store.Save(state)
+	// With its context ended, it writes once.
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	store.Run(ctx)
+}
+
+// Recall returns a cluster's members without asking an apiserver: from an
+// xds-server if one answers, or else as this user's commands last learned them.
+func Recall(ctx context.Context, origin trust.Origin, xds bootstrap.Config) []snapshot.Member {
+	if members := Ask(ctx, xds); len(members) > 0 {
+		return members
+	}
+	return memoryOf(origin).members()
+}
+
+// Ask returns the members that the quickest xds-server knows, or none.
+func Ask(ctx context.Context, xds bootstrap.Config) []snapshot.Member {
+	return first(ctx, xds.Servers, func(ctx context.Context, server bootstrap.Server) (members []snapshot.Member) {
+		conn, err := server.Dial()
+		if err != nil {
+			return nil
+		}
+		defer conn.Close()
+		status, _ := apilbv1.NewStatusServiceClient(conn).GetStatus(ctx, &apilbv1.GetStatusRequest{})
+		for _, s := range status.GetServers() {
+			m := memberAt(s.GetName())
+			m.Address = s.GetAddress()
+			members = append(members, m)
+		}
+		return members
+	})
+}
+
+// first asks all at once, and returns the first answer that is not empty.
+func first[T any](ctx context.Context, all []T, ask func(context.Context, T) []snapshot.Member) []snapshot.Member {
+	ctx, cancel := context.WithTimeout(ctx, learnTimeout)
+	defer cancel()
+	answers := make(chan []snapshot.Member, len(all))
+	var asking sync.WaitGroup
+	for _, one := range all {
+		asking.Go(func() {
+			if members := ask(ctx, one); len(members) > 0 {
+				answers <- members
+				cancel()
+			}
+		})
+	}
+	asking.Wait()
+	close(answers)
+	return <-answers
+}
+
+// isOurs reports whether members are this cluster's and can be reached from here:
+// one is the kubeconfig's own server, or proves itself by the kubeconfig's CA.
+func (c *Cluster) isOurs(ctx context.Context, members []snapshot.Member) bool {
+	if len(members) == 0 {
+		return false
+	}
+	if slices.ContainsFunc(members, func(m snapshot.Member) bool { return c.config.AddressMap.Apply(m.Address) == c.origin.HostPort }) {
+		return true
+	}
+	// The handshake is the proof, and no credential plugin should run for it.
+	direct, err := health.NewDirect(rest.AnonymousClientConfig(c.config.Cluster.Config))
+	return err == nil && nil != first(ctx, members, func(ctx context.Context, m snapshot.Member) []snapshot.Member {
+		if _, err := direct.Ask(ctx, c.config.AddressMap.Apply(m.Address), detector.Live); err != nil {
+			return nil
+		}
+		return members
+	})
+}
+
+// learn keeps the memory current from the EndpointSlice, while no xds-server does. It asks only
+// after the caller has, so that a command which never uses the cluster needs no credentials.
+func (c *Cluster) learn(ctx context.Context, f *feed.Feed) {
+	select {
+	case <-c.used:
+	case <-ctx.Done():
+	}
+	select {
+	case <-c.used:
+	default:
+		return
+	}
+	for c.memory.path != "" {
+		if !f.Status().Connected && c.memory.due() {
+			// A short command would otherwise end before it had learned anything.
+			c.learnOnce(context.WithoutCancel(ctx), f == nil)
+		}
+		select {
+		case <-time.After(relearnEvery):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (c *Cluster) learnOnce(ctx context.Context, use bool) {
+	ctx, cancel := context.WithTimeout(ctx, learnTimeout)
+	defer cancel()
+	client, err := kubernetes.NewForConfig(c.Config())
+	if err != nil {
+		return
+	}
+	published, err := discovery.Published(ctx, client)
+	if err != nil && !apierrors.IsForbidden(err) && !apierrors.IsNotFound(err) && !errors.Is(err, discovery.ErrNoEndpoints) {
+		return
+	}
+	var members []snapshot.Member
+	for _, m := range published {
+		members = append(members, memberAt(m.Address))
+	}
+	if !c.isOurs(ctx, members) {
+		members = nil
+	}
+	members = append(members, Absent(c.memory.members(), members, func(m snapshot.Member) string { return m.Name })...)
+	if len(members) == 0 {
+		// That there was nothing to learn is worth remembering too.
+		members = []snapshot.Member{memberAt(c.origin.HostPort)}
+	}
+	if c.memory.save(members); use {
+		c.standBy(members)
+	}
+}
+
+// Absent returns the earlier servers that may only be restarting: those that are not
+// among the present ones, unless as many new ones have come to take their places.
+func Absent[T any](earlier, present []T, key func(T) string) []T {
+	if len(present) >= len(earlier) {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(earlier), func(old T) bool {
+		return slices.ContainsFunc(present, func(s T) bool { return key(s) == key(old) })
+	})
+}

@@ -1,0 +1,194 @@
+// Package reach connects apilb's own programs to a cluster while any one of its
+// apiservers works, with a kubeconfig that names only one.
+//
+// It follows an xds-server if there is one. Otherwise requests go to the
+// kubeconfig's servers, with the members that were learned last time on standby.
+package reach
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/transport"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/kube/kubeconfig"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/internal/xds/xdsnode"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+)
+
+// The first request waits for xds-server's word: briefly if there are other servers to fall back on, and longer if not.
+const briefWait, longWait = 250 * time.Millisecond, 2 * time.Second
+
+// Config says what is known of a cluster.
+type Config struct {
+	Cluster kubeconfig.Resolved
+	// XDS may have no servers. Guessed means that the user did not name them, so they may be another cluster's.
+	XDS     bootstrap.Config
+	Guessed bool
+	// Servers, if set, replace the kubeconfig's alternates, and no others are remembered.
+	Servers    []string
+	AddressMap address.Map
+	Affinity   balancer.Affinity
+	// Purpose tells this process from the machine's others, in apilb status. It has no effect on
+	// the choice of server, so that one command finds what the last has left in a server's caches.
+	Purpose string
+	Log     logr.Logger
+}
+
+// Cluster is a way to the apiservers, until Close.
+type Cluster struct {
+	config     Config
+	origin     trust.Origin
+	configured []address.Server
+	client     balancer.Client
+	memory     memory
+	pool       *pool.Pool
+	transport  *transport.Balancer
+	balanced   *rest.Config
+
+	// ready is closed once requests may go, and used once one has been answered.
+	ready, used chan struct{}
+	markUsed    func()
+	stop        context.CancelFunc
+	running     sync.WaitGroup
+}
+
+// Open returns at once, so that asking xds-server overlaps with what the caller does before its first request.
+func Open(ctx context.Context, config Config) (*Cluster, error) {
+	origin, err := config.Cluster.Origin()
+	if err != nil {
+		return nil, fmt.Errorf("the kubeconfig's server: %w", err)
+	}
+	c := &Cluster{config: config, origin: origin, ready: make(chan struct{}), used: make(chan struct{})}
+	c.markUsed = sync.OnceFunc(func() { close(c.used) })
+	servers := address.Items(config.Servers)
+	if len(servers) == 0 {
+		if servers = config.Cluster.Servers(); origin.Verified() && !config.Cluster.Overridden {
+			c.memory = memoryOf(origin)
+		}
+	}
+	if c.configured, err = address.ParseAlternates(origin.Server, servers); err != nil {
+		return nil, fmt.Errorf("--apiserver-endpoints: %w", err)
+	}
+	if len(config.XDS.Servers) > 0 && !origin.Verified() && !config.Guessed {
+		config.Log.Error(trust.ErrUnverifiable, "Not using the control plane")
+	}
+	if !origin.Verified() || config.Guessed && c.memory.path == "" {
+		c.config.XDS.Servers = nil
+	}
+	c.client = xdsnode.Locate(balancer.Client{}, config.XDS.Zone)
+	c.pool = pool.New(pool.Config{
+		Client: c.client, Affinity: config.Affinity, Primary: origin.Server, Servers: c.configured, AddressMap: config.AddressMap, Log: config.Log,
+	})
+	c.transport = transport.New(c.pool, origin, transport.Options{Log: config.Log, OutcomeUnknown: func(method, server string, cause error) error {
+		return &clientlb.OutcomeUnknownError{Method: method, Server: server, Err: cause}
+	}})
+	c.balanced = c.transport.Config(config.Cluster.Config)
+	c.balanced.Wrap(func(next http.RoundTripper) http.RoundTripper { return gate{c, next} })
+
+	ctx, c.stop = context.WithCancel(context.WithoutCancel(ctx))
+	c.running.Go(func() { c.run(ctx) })
+	return c, nil
+}
+
+// Config returns a new copy of the balanced config.
+func (c *Cluster) Config() *rest.Config { return rest.CopyConfig(c.balanced) }
+
+// Close waits until what has been learned is saved. It always returns nil.
+func (c *Cluster) Close() error {
+	c.stop()
+	c.running.Wait()
+	c.pool.Close()
+	c.transport.CloseIdleConnections()
+	return nil
+}
+
+func (c *Cluster) run(ctx context.Context) {
+	known := c.memory.members()
+	c.standBy(known)
+	wait := longWait
+	if len(known) > 1 || len(c.configured) > 1 {
+		wait = briefWait
+	}
+	open := sync.OnceFunc(func() { close(c.ready) })
+	defer open()
+	defer time.AfterFunc(wait, open).Stop()
+
+	var f *feed.Feed
+	if len(c.config.XDS.Servers) > 0 && (!c.config.Guessed || c.isOurs(ctx, Ask(ctx, c.config.XDS))) {
+		identity := xdsnode.Identity{Client: c.client, Kind: "clientlb", Affinity: c.config.Affinity}
+		identity.ID = fmt.Sprintf("%s/%s[%d]", identity.ID, c.config.Purpose, os.Getpid())
+		f = feed.Start(ctx, c.pool, feed.Config{
+			Bootstrap: c.config.XDS, Identity: identity, Cluster: snapshot.APIServers, Log: c.config.Log, State: c.memory.store(),
+		})
+		defer f.Stop()
+		// After one replica has failed, another may yet answer.
+		settled := func() bool {
+			status := f.Status()
+			return status.Connected || status.Err != nil && (wait == briefWait || len(c.config.XDS.Servers) == 1)
+		}
+		for end := time.Now().Add(wait); ctx.Err() == nil && !settled() && time.Now().Before(end); {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	open()
+	c.learn(ctx, f)
+	<-ctx.Done()
+}
+
+// standBy ranks members below the configured servers. Nobody has said that they
+// are well, or that the user wants them in place of the kubeconfig's load balancer.
+func (c *Cluster) standBy(members []snapshot.Member) {
+	if len(members) == 0 {
+		return
+	}
+	var s snapshot.Snapshot
+	for _, m := range members {
+		m.Health = balancer.Standby
+		s.Members = append(s.Members, m)
+	}
+	// The pool goes by the last entry for an address.
+	for _, server := range append(slices.Clone(c.configured), c.origin.Server) {
+		s.Members = append(s.Members, memberAt(server.HostPort))
+	}
+	c.pool.Update(s)
+}
+
+func memberAt(hostPort string) snapshot.Member {
+	return snapshot.Member{Address: hostPort, Endpoint: balancer.Endpoint{Name: hostPort}}
+}
+
+// gate holds requests back until the cluster is ready.
+type gate struct {
+	cluster *Cluster
+	next    http.RoundTripper
+}
+
+func (g gate) RoundTrip(req *http.Request) (*http.Response, error) {
+	select {
+	case <-g.cluster.ready:
+	case <-req.Context().Done():
+	}
+	resp, err := g.next.RoundTrip(req)
+	if err == nil {
+		g.cluster.markUsed()
+	}
+	return resp, err
+}
+
+// WrappedRoundTripper lets client-go find the TLS config and the dialer.
+func (g gate) WrappedRoundTripper() http.RoundTripper { return g.next }
