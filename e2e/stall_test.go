@@ -15,13 +15,15 @@ func TestStallsOfEtcdCutNothing(t *testing.T) {
 	c := shared(t)
 	x, run := c.XDS(t), traffic.Start(t, c)
 	mix := traffic.Mix{ReadEvery: time.Second, WriteEvery: time.Second}
-	groups := []string{"clientlb", "clientlb, no xDS", "proxy", "proxy, no CA"}
+	groups := []string{"clientlb", "clientlb, no xDS", "proxy", "proxy, no CA", "envoy"}
 	for i, s := range c.Servers {
 		flags := []string{"--xds-server", x.Address, "--id", c.IDFor(i, true, s)}
 		run.Add(groups[0], on(t, c, x, s).Config(), mix)
 		run.Add(groups[1], on(t, c, nil, s).Config(), mix)
 		run.Add(groups[2], c.Config(cluster.Proxy(t, append(flags, "--certificate-authority", c.CAFile)...).Address), mix)
 		run.Add(groups[3], c.Config(cluster.Proxy(t, flags...).Address), mix)
+		// Less than the 2 s for which /readyz waits for etcd, and more than a busy test machine does.
+		run.Add(groups[4], c.Config(cluster.Envoy(t, append(flags, "--certificate-authority", c.CAFile, "--probe-timeout", "1900ms")...).Address), mix)
 	}
 	run.Await()
 	from := time.Now()

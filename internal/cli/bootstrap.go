@@ -63,6 +63,10 @@ func bootstrapEnvoyCommand() *cobra.Command {
 		Example: "  apilb bootstrap envoy --xds-server 127.0.0.1:18000 --listen 127.0.0.1:7445 --id node-7 > envoy.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if sidecar.caFile == "" && !cmd.Flags().Changed("probe-interval") {
+				// Each such probe leaves a line in the apiserver's log.
+				config.ProbeInterval = time.Second
+			}
 			if err := fillEnvoyConfig(&config, &sidecar); err != nil {
 				return err
 			}
@@ -75,7 +79,8 @@ func bootstrapEnvoyCommand() *cobra.Command {
 	}
 	sidecar.add(cmd)
 	address.ListenVar(cmd.Flags(), &config.Admin, "admin-address", "", "Loopback address for Envoy's admin port, which is off by default.")
-	cmd.Flags().DurationVar(&config.ProbeInterval, "probe-interval", time.Second, "Time between the sidecar's probes of one server.")
+	cmd.Flags().DurationVar(&config.ProbeInterval, "probe-interval", 250*time.Millisecond, "Time between the sidecar's probes of one server. Without --certificate-authority the default is 1s.")
+	cmd.Flags().DurationVar(&config.ProbeTimeout, "probe-timeout", 600*time.Millisecond, "How long a server may be silent before its connections are closed. Allow three round trips.")
 	cmd.Flags().StringVar(&config.Cluster, "cluster", snapshot.APIServers, "What to proxy to: kube-apiserver or etcd.")
 	complete(cmd, "cluster", snapshot.APIServers+", "+snapshot.Etcd)
 	return cmd
@@ -96,8 +101,8 @@ func fillEnvoyConfig(config *envoy.Config, sidecar *sidecarFlags) error {
 	if admin, err := netip.ParseAddrPort(config.Admin); config.Admin != "" && (err != nil || !address.IsLoopback(admin.Addr().String())) {
 		return fmt.Errorf("--admin-address: %q is not a loopback address and a port, such as 127.0.0.1:9901; the admin port has no authentication", config.Admin)
 	}
-	if config.ProbeInterval < 100*time.Millisecond {
-		return errors.New("--probe-interval must be at least 100ms")
+	if min(config.ProbeInterval, config.ProbeTimeout) < 100*time.Millisecond {
+		return errors.New("--probe-interval and --probe-timeout must each be at least 100ms")
 	}
 	if config.Cluster != snapshot.APIServers && config.Cluster != snapshot.Etcd {
 		return fmt.Errorf("--cluster: unknown cluster %q: choose %s or %s", config.Cluster, snapshot.APIServers, snapshot.Etcd)

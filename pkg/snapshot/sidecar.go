@@ -5,7 +5,9 @@ import (
 	"slices"
 
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -49,7 +51,8 @@ func (s Sidecar) Key() string {
 	return string(key)
 }
 
-// LoadAssignment returns the EDS resource.
+// LoadAssignment returns the EDS resource. While one member is healthy, it marks those
+// that are not, and a sidecar from apilb bootstrap envoy closes its connections to them.
 func (s Sidecar) LoadAssignment() *endpointv3.ClusterLoadAssignment {
 	var levels [][]Member
 	for _, i := range s.order {
@@ -66,8 +69,17 @@ func (s Sidecar) LoadAssignment() *endpointv3.ClusterLoadAssignment {
 		}
 	}
 	assignment := &endpointv3.ClusterLoadAssignment{ClusterName: s.name}
+	somewhere := slices.ContainsFunc(s.members, func(m Member) bool { return m.Health == balancer.Healthy })
 	for priority, level := range levels {
-		assignment.Endpoints = append(assignment.Endpoints, locality(uint32(priority), level))
+		group := locality(uint32(priority), level)
+		for i, m := range level {
+			if somewhere && m.Health != balancer.Healthy {
+				group.GetLbEndpoints()[i].Metadata.FilterMetadata = map[string]*structpb.Struct{
+					xdsproto.SidecarMetadata: {Fields: map[string]*structpb.Value{xdsproto.LeaveKey: structpb.NewStringValue("apilb-leave")}},
+				}
+			}
+		}
+		assignment.Endpoints = append(assignment.Endpoints, group)
 	}
 	return assignment
 }

@@ -104,3 +104,26 @@ func FuzzParseLoadAssignment(f *testing.F) {
 		}
 	})
 }
+
+func TestASidecarIsToldToLeaveOnlyWhileThereIsSomewhereToGo(t *testing.T) {
+	for want, healths := range map[string][]balancer.Health{
+		"bcd": {balancer.Healthy, balancer.Draining, balancer.Degraded, balancer.Unhealthy},
+		"":    {balancer.Draining, balancer.Draining, balancer.Degraded, balancer.Unhealthy},
+	} {
+		var s snapshot.Snapshot
+		for i, health := range healths {
+			s.Members = append(s.Members, snapshot.Member{Address: fmt.Sprintf("%c:1", 'a'+i), Endpoint: balancer.Endpoint{Health: health}})
+		}
+		got := ""
+		for _, level := range s.Sidecar(balancer.Client{}, balancer.AffinityNone).LoadAssignment().GetEndpoints() {
+			for _, e := range level.GetLbEndpoints() {
+				if e.GetMetadata().GetFilterMetadata()["apilb.sidecar"].GetFields()["leave"].GetStringValue() != "" {
+					got += e.GetEndpoint().GetAddress().GetSocketAddress().GetAddress()
+				}
+			}
+		}
+		if got != want {
+			t.Errorf("%v: told to leave %q, want %q", healths, got, want)
+		}
+	}
+}

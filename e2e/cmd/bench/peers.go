@@ -55,7 +55,7 @@ func silence(f *field, fault cluster.Fault, referenceRead, referenceAge float64)
 	f.suffer(fault, f.silence)
 	f.count(readsFailed, failedReads, 0)
 	f.count(writesFailed, failedWrites, 2)
-	f.time(slowestRead, slowest, 0.3, referenceRead, nil)
+	f.time(slowestRead, slowest, 0.3, referenceRead, limits{envoySidecar: 1.2 * f.values(slowest)[tuned]})
 	f.time(informerAge, age, 0.65, referenceAge, limits{envoySidecar: 3, proxy: f.values(age)[tuned]})
 	f.promises()
 }
@@ -64,7 +64,7 @@ func loseEtcd(f *field) {
 	f.start(6, traffic.Steady)
 	f.suffer(cluster.LoseEtcd, 30*time.Second)
 	f.count(readsFailed, failedReads, 0)
-	f.time(slowestRead, slowest, 0.3, 3.31, nil)
+	f.time(slowestRead, slowest, 0.3, 3.31, limits{envoySidecar: 1.2 * f.values(slowest)[tuned]})
 	f.time(informerAge, age, 1, 2.49, limits{envoySidecar: 4, proxy: 4})
 	f.promises()
 }
@@ -74,8 +74,11 @@ func slowEtcd(f *field) {
 	calm := time.Now()
 	cluster.Sleep(f, 4*time.Second)
 	f.suffer(cluster.SlowEtcd, 12*time.Second)
-	f.score(readP90, f.values(func(s traffic.Summary) float64 { return s.P90.Seconds() }),
-		limits{balanced: 2 * f.history.Between(balanced, calm, f.from).P90.Seconds(), reading: 2 * f.history.Between(reading, calm, f.from).P90.Seconds()})
+	twiceCalm := limits{}
+	for _, name := range []string{balanced, reading, envoySidecar} {
+		twiceCalm[name] = 2 * f.history.Between(name, calm, f.from).P90.Seconds()
+	}
+	f.score(readP90, f.values(func(s traffic.Summary) float64 { return s.P90.Seconds() }), twiceCalm)
 	f.promises()
 }
 
@@ -85,7 +88,7 @@ func etcdStall(f *field) {
 	f.from = time.Now()
 	f.c.StallEtcd(f, 5*time.Second, slices.Repeat([]time.Duration{6 * time.Second}, 4)...)
 	f.to, f.history = time.Now(), f.run.Finish()
-	none := func() limits { return limits{balanced: 0, alone: 0, proxy: 0} }
+	none := func() limits { return limits{balanced: 0, alone: 0, proxy: 0, envoySidecar: 0} }
 	f.score(writesFailed, f.values(failedWrites), none())
 	f.score("watches cut", f.values(func(s traffic.Summary) float64 { return float64(s.CutWatches) }), none())
 	f.promises()

@@ -1,7 +1,6 @@
 package envoy
 
 import (
-	"encoding/hex"
 	"slices"
 	"time"
 
@@ -15,14 +14,11 @@ import (
 	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/structpb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
-	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
-	"github.com/apilb/apilb/pkg/snapshot"
 )
 
 const (
@@ -30,7 +26,6 @@ const (
 	seedCluster   = "apilb-seeds"
 	eitherCluster = "apilb-advertised-or-seeds"
 
-	probeTimeout = 1400 * time.Millisecond
 	// Linux's numbers for the TCP_USER_TIMEOUT socket option.
 	ipprotoTCP, tcpUserTimeout = 6, 18
 )
@@ -68,48 +63,22 @@ func (c Config) advertised() *clusterv3.Cluster {
 			ConfigSourceSpecifier: &corev3.ConfigSource_Ads{Ads: &corev3.AggregatedConfigSource{}},
 			InitialFetchTimeout:   durationpb.New(time.Second),
 		}},
-		// Only a failed active check closes open connections. EDS alone does not.
-		CloseConnectionsOnHostHealthFailure: true,
-		IgnoreHealthOnHostRemoval:           true,
+		IgnoreHealthOnHostRemoval: true,
 	})
-	interval := durationpb.New(c.ProbeInterval)
-	check := &corev3.HealthCheck{
-		Timeout: durationpb.New(probeTimeout), Interval: interval, NoTrafficInterval: interval,
-		UnhealthyThreshold: wrapperspb.UInt32(1), HealthyThreshold: wrapperspb.UInt32(2),
-	}
-	cluster.HealthChecks = []*corev3.HealthCheck{check}
-	switch {
-	case c.Cluster != snapshot.APIServers:
-		check.HealthChecker = &corev3.HealthCheck_TcpHealthCheck_{TcpHealthCheck: &corev3.HealthCheck_TcpHealthCheck{}}
-	case c.CAFile == "":
-		// With no CA to verify, do no TLS at all. The kernel accepts connections for
-		// a process that hangs, but only a live one answers plain HTTP with an error.
-		payload := func(text string) *corev3.HealthCheck_Payload {
-			return &corev3.HealthCheck_Payload{Payload: &corev3.HealthCheck_Payload_Text{Text: hex.EncodeToString([]byte(text))}}
-		}
-		check.ReuseConnection = wrapperspb.Bool(false)
-		check.HealthChecker = &corev3.HealthCheck_TcpHealthCheck_{TcpHealthCheck: &corev3.HealthCheck_TcpHealthCheck{
-			Send: payload("GET / HTTP/1.0\r\n\r\n"), Receive: []*corev3.HealthCheck_Payload{payload("HTTP/1.")},
-		}}
-	default:
-		// Only the probe matches this socket. Clients' bytes pass untouched.
-		probe := &structpb.Struct{Fields: map[string]*structpb.Value{"probe": structpb.NewBoolValue(true)}}
-		cluster.TransportSocketMatches = []*clusterv3.Cluster_TransportSocketMatch{{
-			Name: "probe", Match: probe, TransportSocket: tlsSocket(tlsfiles.Files{CA: c.CAFile}, "http/1.1", trust.SharedName),
-		}}
-		check.TransportSocketMatchCriteria = probe
-		check.HealthChecker = &corev3.HealthCheck_HttpHealthCheck_{HttpHealthCheck: &corev3.HealthCheck_HttpHealthCheck{
-			// A server that is shutting down should finish what it has.
-			Host: trust.SharedName, Path: "/readyz?exclude=shutdown",
-			// 401 means only that anonymous requests are off. A server that is starting answers 403.
-			ExpectedStatuses: []*typev3.Int64Range{{Start: 200, End: 403}, {Start: 404, End: 500}},
-		}}
-	}
+	c.probe(cluster)
 	return cluster
 }
 
 // seeds are not probed: they are mostly the advertised servers again, which would get twice the probes.
-func (c Config) seeds() *clusterv3.Cluster { return passThrough(fixed(seedCluster, c.Seeds)) }
+// Only they have outlier detection. Among probed servers, one failed connect would close all of that server's connections.
+func (c Config) seeds() *clusterv3.Cluster {
+	cluster := passThrough(fixed(seedCluster, c.Seeds))
+	cluster.OutlierDetection = &clusterv3.OutlierDetection{
+		Consecutive_5Xx: wrapperspb.UInt32(1), MaxEjectionPercent: wrapperspb.UInt32(100), EnforcingSuccessRate: wrapperspb.UInt32(0),
+		Interval: durationpb.New(time.Second), BaseEjectionTime: durationpb.New(3 * time.Second), MaxEjectionTime: durationpb.New(30 * time.Second),
+	}
+	return cluster
+}
 
 func (c Config) either() *clusterv3.Cluster {
 	return &clusterv3.Cluster{
@@ -122,12 +91,8 @@ func (c Config) either() *clusterv3.Cluster {
 
 func passThrough(cluster *clusterv3.Cluster) *clusterv3.Cluster {
 	cluster.ConnectTimeout, cluster.CircuitBreakers = durationpb.New(time.Second), unlimited()
-	// Use unhealthy servers only when all are.
-	cluster.CommonLbConfig = &clusterv3.Cluster_CommonLbConfig{HealthyPanicThreshold: &typev3.Percent{Value: 1}}
-	cluster.OutlierDetection = &clusterv3.OutlierDetection{
-		Consecutive_5Xx: wrapperspb.UInt32(1), MaxEjectionPercent: wrapperspb.UInt32(100), EnforcingSuccessRate: wrapperspb.UInt32(0),
-		Interval: durationpb.New(time.Second), BaseEjectionTime: durationpb.New(3 * time.Second), MaxEjectionTime: durationpb.New(30 * time.Second),
-	}
+	// Use unhealthy servers only when all are. And take a change of health at once, or a closed connection would come back to the same server.
+	cluster.CommonLbConfig = &clusterv3.Cluster_CommonLbConfig{HealthyPanicThreshold: &typev3.Percent{Value: 1}, UpdateMergeWindow: durationpb.New(0)}
 	// These end a connection that alone has died, or that no probe covers.
 	cluster.UpstreamConnectionOptions = &clusterv3.UpstreamConnectionOptions{TcpKeepalive: &corev3.TcpKeepalive{
 		KeepaliveTime: wrapperspb.UInt32(3), KeepaliveInterval: wrapperspb.UInt32(1), KeepaliveProbes: wrapperspb.UInt32(3),

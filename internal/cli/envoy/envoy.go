@@ -39,8 +39,8 @@ type Config struct {
 	// Seeds are used while no control plane has named a healthy server.
 	Seeds []string
 	// CAFile is the cluster's CA. With it, probes ask /readyz.
-	CAFile        string
-	ProbeInterval time.Duration
+	CAFile                      string
+	ProbeInterval, ProbeTimeout time.Duration
 }
 
 // Bootstrap returns the YAML.
@@ -89,8 +89,8 @@ func (c Config) listener(upstream string) *listenerv3.Listener {
 		ClusterSpecifier: &tcpproxyv3.TcpProxy_Cluster{Cluster: upstream},
 		// The default of an hour would cut idle watches and exec sessions.
 		IdleTimeout:        durationpb.New(0),
-		MaxConnectAttempts: wrapperspb.UInt32(8),
-		// The wait lets outlier detection eject the server that just refused.
+		MaxConnectAttempts: wrapperspb.UInt32(30),
+		// Together the waits outlast a probe's interval, by when the server that refuses has been left.
 		BackoffOptions: backoff(10*time.Millisecond, 100*time.Millisecond),
 	}
 	return &listenerv3.Listener{Name: "apilb", Address: xdsproto.Address(c.Listen), FilterChains: []*listenerv3.FilterChain{{

@@ -23,7 +23,7 @@ func TestBootstrap(t *testing.T) {
 		},
 		"the cluster's CA is for probes alone": {
 			change: func(c *Config) { c.CAFile = "/ca.crt" },
-			has:    []string{"path: /readyz?exclude=shutdown", "transport_socket_matches: - match: probe: true", "filename: /ca.crt"}, lacks: []string{"tcp_health_check"},
+			has:    []string{"path: /readyz?exclude=shutdown&exclude=etcd&", "%UPSTREAM_METADATA(apilb.sidecar:leave)%", "transport_socket_matches: - match: probe: true", "filename: /ca.crt"}, lacks: []string{"tcp_health_check", "outlier"},
 		},
 		"etcd has no readyz": {
 			change: func(c *Config) { c.Cluster, c.CAFile = snapshot.Etcd, "/ca.crt" },
@@ -45,7 +45,7 @@ func TestBootstrap(t *testing.T) {
 		"a token":          {change: func(c *Config) { c.XDS[0].TokenFile = "/token" }, problem: "client certificate"},
 		"no interval":      {change: func(c *Config) { c.ProbeInterval = 0 }, problem: "would not be valid"},
 	} {
-		config := Config{XDS: []bootstrap.Server{{Address: "127.0.0.1:18000"}}, Cluster: snapshot.APIServers, Listen: "127.0.0.1:7445", ProbeInterval: time.Second}
+		config := Config{XDS: []bootstrap.Server{{Address: "127.0.0.1:18000"}}, Cluster: snapshot.APIServers, Listen: "127.0.0.1:7445", ProbeInterval: time.Second, ProbeTimeout: time.Second}
 		test.change(&config)
 		out, err := Bootstrap(config)
 		if (err != nil) != (test.problem != "") || err != nil && !strings.Contains(err.Error(), test.problem) {
