@@ -61,7 +61,7 @@ func Start(ctx context.Context, p *pool.Pool, config Config) *Feed {
 	f.update(saved.Snapshot)
 	f.client = xdsclient.New(xdsclient.Config{
 		Bootstrap: config.Bootstrap, Identity: config.Identity, Cluster: config.Cluster, Log: config.Log,
-		Replicas: saved.Replicas, Load: f.load, HomeHost: f.homeHost,
+		Replicas: saved.Replicas, Load: f.load, News: f.news, HomeHost: f.homeHost,
 		OnUpdate: func(s snapshot.Snapshot, replicas []string) {
 			f.update(s)
 			config.State.Save(statefile.State{Snapshot: s, Replicas: replicas})
@@ -148,4 +148,14 @@ func (f *Feed) load() []xdsclient.Load {
 		})
 	}
 	return loads
+}
+
+func (f *Feed) news() (home string, failovers []xdsclient.Failover) {
+	if s := f.pool.Home(); s != nil {
+		home = s.Address()
+	}
+	for _, failover := range f.pool.TakeFailovers() {
+		failovers = append(failovers, xdsclient.Failover(failover))
+	}
+	return home, failovers
 }

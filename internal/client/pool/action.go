@@ -1,8 +1,6 @@
 package pool
 
 import (
-	"time"
-
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
@@ -77,36 +75,5 @@ func (s *standing) cause() (cause, detail string) {
 		return s.member.Health.String(), "control plane: " + s.member.Reason
 	default:
 		return "", ""
-	}
-}
-
-// recentUse is how lately a server must have been used for leaving it to be a failover.
-const recentUse = time.Minute
-
-// announce tells the server's users of its standing, and the log if that is a failover.
-func (p *Pool) announce(s *Server, was *standing) {
-	now, users := s.standing.Load(), s.Users()
-	for _, u := range users {
-		u.Reconsider(now.action)
-	}
-	inUse := len(users) > 0 || p.now()-detector.Time(s.used.Load()) < recentUse
-	// Going from the configured server to the advertised ones is how a client starts.
-	starting := now.health == balancer.Standby && was.member.Address == ""
-	if was.action != Keep || now.action == Keep || !inUse || starting || p.ctx.Err() != nil {
-		return
-	}
-	if cause, _ := now.cause(); p.config.OnFailover != nil {
-		p.config.OnFailover(now.target.HostPort, cause)
-	}
-	select {
-	case p.failovers <- now:
-	default: // The log is stuck.
-	}
-}
-
-func (p *Pool) logFailovers() {
-	for s := range p.failovers {
-		cause, detail := s.cause()
-		p.config.Log.Info("Failing over", "server", s.target.HostPort, "cause", cause, "detail", detail)
 	}
 }

@@ -60,7 +60,10 @@ type Pool struct {
 	// parked means that the pool's goroutine must be woken to see new traffic.
 	parked    atomic.Bool
 	wake      chan struct{}
-	failovers chan *standing
+	failovers chan departure
+
+	recentMu sync.Mutex
+	recent   []Failover
 
 	// These belong to the pool's goroutine.
 	detector *detector.Detector
@@ -85,7 +88,7 @@ type view struct {
 func New(config Config) *Pool {
 	p := &Pool{
 		config: config, epoch: time.Now().Add(-time.Hour), servers: map[string]*Server{},
-		orders: make(chan func()), done: make(chan struct{}), wake: make(chan struct{}, 1), failovers: make(chan *standing, 64),
+		orders: make(chan func()), done: make(chan struct{}), wake: make(chan struct{}, 1), failovers: make(chan departure, maxFailovers),
 		detector: detector.New(rand.Uint64()), //nolint:gosec // Spreads load; guards nothing.
 	}
 	p.ctx, p.stop = context.WithCancel(context.Background())

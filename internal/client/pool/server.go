@@ -56,6 +56,9 @@ type use struct{ since, overdue detector.Time }
 // Target returns where the server is, and how far to trust that.
 func (s *Server) Target() trust.Target { return s.standing.Load().target }
 
+// Address returns the address that the control plane gave, or else the configured one.
+func (s *Server) Address() string { return s.standing.Load().address() }
+
 // Health returns the server's rank in this client's eyes.
 func (s *Server) Health() balancer.Health { return s.standing.Load().health }
 

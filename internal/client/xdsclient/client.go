@@ -37,6 +37,8 @@ type Config struct {
 	OnUpdate func(s snapshot.Snapshot, replicas []string)
 	// Load, if set, is reported to the control plane.
 	Load func() []Load
+	// News, if set, is reported with the load: the address of the client's own server, and its failovers since the last call.
+	News func() (home string, failovers []Failover)
 	// HomeHost, if set, returns the host of the client's own server. A replica
 	// there would die with it, so the client prefers another.
 	HomeHost func() string
@@ -62,6 +64,7 @@ type Client struct {
 	config   Config
 	replicas replicas
 	current  snapshot.Snapshot
+	outbox   outbox
 
 	mu     sync.Mutex
 	status Status

@@ -15,6 +15,7 @@ import (
 
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 // Load is the client's use of one endpoint.
@@ -56,20 +57,23 @@ func (c *Client) streamLoad(ctx context.Context, conn *grpc.ClientConn, node *co
 	if err != nil {
 		return err
 	}
+	defer c.outbox.settle(false)
 	var sending sync.WaitGroup
 	defer sending.Wait()
-	sending.Go(func() { c.sendLoad(stream, resp.GetLoadReportingInterval().AsDuration()) })
+	sending.Go(func() { c.sendLoad(stream, node, resp.GetLoadReportingInterval().AsDuration()) })
 	// Send would notice the end only at the next report.
 	for err == nil {
-		_, err = stream.Recv()
+		if _, err = stream.Recv(); err == nil {
+			c.outbox.settle(true)
+		}
 	}
 	return err
 }
 
-func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClient, interval time.Duration) {
+func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClient, node *corev3.Node, interval time.Duration) {
 	ctx, ticker := stream.Context(), time.NewTicker(max(interval, time.Second))
 	defer ticker.Stop()
-	issued := map[string]uint64{}
+	issued, told := map[string]uint64{}, ""
 	for _, load := range c.config.Load() {
 		issued[load.Address] = load.Issued
 	}
@@ -91,7 +95,11 @@ func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClien
 			LoadReportInterval:    durationpb.New(time.Since(last)),
 		}
 		issued, last = next, time.Now()
-		if stream.Send(&lrsv3.LoadStatsRequest{ClusterStats: []*endpointv3.ClusterStats{stats}}) != nil {
+		req := &lrsv3.LoadStatsRequest{ClusterStats: []*endpointv3.ClusterStats{stats}}
+		if news := c.news(); news.GetHome() != told || len(news.GetFailovers()) > 0 {
+			req.Node, told = xdsnode.WithNews(node, news), news.GetHome()
+		}
+		if stream.Send(req) != nil {
 			return
 		}
 		select {
@@ -99,6 +107,15 @@ func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClien
 		case <-ctx.Done():
 		}
 	}
+}
+
+func (c *Client) news() *apilbv1.ClientNews {
+	if c.config.News == nil {
+		return nil
+	}
+	home, failovers := c.config.News()
+	c.outbox.add(failovers)
+	return &apilbv1.ClientNews{Home: home, Failovers: c.outbox.send()}
 }
 
 func endpointStats(load Load) *endpointv3.UpstreamEndpointStats {

@@ -39,16 +39,19 @@ type State struct {
 	Replicas []string
 	// Policy is the text of xds-server's last good policy.
 	Policy string
+	// Roster is xds-server's list of expected apiservers, which has a version of its own.
+	Roster json.RawMessage
 }
 
 type file struct {
-	Version  int          `json:"version"`
-	Saved    time.Time    `json:"saved"`
-	Owner    string       `json:"owner"`
-	Affinity string       `json:"affinity,omitempty"`
-	Members  []fileMember `json:"members"`
-	Replicas []string     `json:"replicas,omitempty"`
-	Policy   string       `json:"policy,omitempty"`
+	Version  int             `json:"version"`
+	Saved    time.Time       `json:"saved"`
+	Owner    string          `json:"owner"`
+	Affinity string          `json:"affinity,omitempty"`
+	Members  []fileMember    `json:"members"`
+	Replicas []string        `json:"replicas,omitempty"`
+	Policy   string          `json:"policy,omitempty"`
+	Roster   json.RawMessage `json:"roster,omitempty"`
 }
 
 type fileMember struct {
@@ -126,7 +129,7 @@ func Parse(text []byte, owner string) (State, time.Time, error) {
 	case len(f.Members) == 0 || len(f.Members) > snapshot.MaxMembers:
 		return State{}, f.Saved, fmt.Errorf("the file lists %d members", len(f.Members))
 	}
-	state := State{Policy: f.Policy}
+	state := State{Policy: f.Policy, Roster: f.Roster}
 	var err error
 	state.Snapshot.Affinity, _ = balancer.ParseAffinity(f.Affinity)
 	for _, saved := range f.Members {
@@ -150,7 +153,8 @@ func Parse(text []byte, owner string) (State, time.Time, error) {
 
 // Marshal returns a state file's text.
 func Marshal(state State, owner string, saved time.Time) []byte {
-	f := file{Version: formatVersion, Saved: saved.UTC(), Owner: owner, Affinity: string(state.Snapshot.Affinity), Replicas: state.Replicas, Policy: state.Policy}
+	f := file{Version: formatVersion, Saved: saved.UTC(), Owner: owner, Affinity: string(state.Snapshot.Affinity), Replicas: state.Replicas}
+	f.Policy, f.Roster = state.Policy, state.Roster
 	for _, m := range state.Snapshot.Members {
 		f.Members = append(f.Members, fileMember{m.Name, m.Address, m.Node, m.Zone, m.Health == balancer.Draining})
 	}

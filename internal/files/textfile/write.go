@@ -5,7 +5,12 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 )
+
+// abandonedAfter is the age at which a temporary file cannot be that of a write in progress.
+const abandonedAfter = time.Minute
 
 // Replace writes a file so that a crash leaves either the old text or the new.
 // It keeps a symbolic link, and the mode and owner of a file that exists. A new
@@ -14,7 +19,9 @@ func Replace(path string, data []byte) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	temp, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
+	dir, prefix := filepath.Dir(path), "."+filepath.Base(path)+".apilb-tmp-"
+	sweep(dir, prefix)
+	temp, err := os.CreateTemp(dir, prefix)
 	if err != nil {
 		return err
 	}
@@ -32,4 +39,17 @@ func Replace(path string, data []byte) error {
 		return err
 	}
 	return os.Rename(temp.Name(), path)
+}
+
+// sweep removes what writers that were killed have left.
+func sweep(dir, prefix string) {
+	entries, _ := os.ReadDir(dir) // A folder may be writable and not readable.
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), prefix) {
+			continue
+		}
+		if info, err := e.Info(); err == nil && time.Since(info.ModTime()) > abandonedAfter {
+			os.Remove(filepath.Join(dir, e.Name()))
+		}
+	}
 }

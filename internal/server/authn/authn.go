@@ -9,6 +9,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -31,6 +32,8 @@ const (
 	reviewTimeout = 2 * time.Second
 	maxToken      = 16 << 10
 	maxRemembered = 50_000
+	tokenRate     = 10
+	tokenBurst    = 250
 )
 
 // What a client is told. None of these repeats the credential.
@@ -38,6 +41,8 @@ var (
 	ErrNoCredentials = errors.New("no credentials: present a client certificate, or a token if this xds-server takes them")
 	ErrRejected      = errors.New("the token is expired, invalid or for another audience")
 	ErrUnavailable   = errors.New("the token cannot be reviewed just now; try again")
+	// ErrTooMany is an ErrUnavailable.
+	ErrTooMany = fmt.Errorf("a host may present %d new tokens a second, after a burst of %d, so %w", tokenRate, tokenBurst, ErrUnavailable)
 )
 
 // Authenticator is safe for concurrent use. A nil *Authenticator lets everyone in.
@@ -90,7 +95,7 @@ func (a *Authenticator) Check(ctx context.Context, r Request) error {
 	}
 	// A known token is always reviewed again, or junk could keep a revoked one alive.
 	if age(a.good, key) >= maxTrust && !a.allow(r.Host) {
-		return ErrUnavailable
+		return ErrTooMany
 	}
 	_, err, _ := a.flights.Do(key, func() (any, error) { return nil, a.review(context.WithoutCancel(ctx), key, token) })
 	if errors.Is(err, ErrUnavailable) && age(a.good, key) < maxTrust {
@@ -103,7 +108,7 @@ func (a *Authenticator) Check(ctx context.Context, r Request) error {
 func (a *Authenticator) allow(host string) bool {
 	limiter, found := a.limiters.Get(host)
 	if !found {
-		limiter = rate.NewLimiter(10, 250)
+		limiter = rate.NewLimiter(tokenRate, tokenBurst)
 		a.limiters.Add(host, limiter)
 	}
 	return limiter.(*rate.Limiter).Allow()

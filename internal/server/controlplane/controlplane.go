@@ -7,12 +7,16 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
@@ -23,8 +27,10 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/program/version"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/server/lease"
 	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/survey"
@@ -52,7 +58,10 @@ type Config struct {
 	Namespace string
 	// Advertise, if set, is the "host:port" at which clients can reach this replica.
 	Advertise string
+	// StateFile, if set, keeps the members. The history is kept beside it.
 	StateFile string
+	// ServingTLS, if set, is from tlsfiles. Its certificate's expiry is a metric.
+	ServingTLS *tls.Config
 	// WriteBack keeps the kubernetes Service's endpoints equal to the healthy members.
 	WriteBack bool
 	// Etcd, if set, is published as a second cluster.
@@ -83,6 +92,10 @@ type ControlPlane struct {
 	apiservers, etcd *pipeline
 	surveyor         *survey.Surveyor
 	writer           *writeback.Writer
+	history          history.History
+	historyFile      history.File
+	events           *history.Events
+	failovers        *prometheus.CounterVec
 
 	mu          sync.Mutex
 	policy      policy.Policy
@@ -121,13 +134,17 @@ func New(config Config) (*ControlPlane, error) {
 		c.pool.Close()
 		return nil, fmt.Errorf("the kubeconfig: %w", err)
 	}
+	c.events, c.failovers, c.XDS.OnFailover = history.NewEvents(c.Client, config.Namespace), newFailoverCounter(), c.noteFailover
+	if config.StateFile != "" {
+		c.historyFile = history.File{Path: config.StateFile + ".history", Owner: origin.String()}
+	}
 	if config.WriteBack {
 		c.writer = writeback.New(c.Client, config.Namespace)
 	}
 	c.apiservers = c.newPipeline(snapshot.APIServers, Backend{config.Source(c.Client), direct.Checks(config.Log)}, c.currentPolicy)
 	c.apiservers.addressMap, c.apiservers.onPublish = config.AddressMap, c.onPublish
 	if !config.Listed {
-		c.apiservers.roster = roster.NewKeeper(func(roster.Entry) {})
+		c.apiservers.roster, c.apiservers.onRoster = roster.NewKeeper(c.noteDeparture), c.save
 	}
 	if config.Etcd != nil {
 		// The policy speaks of apiservers, which often share their hosts with etcd.
@@ -141,7 +158,7 @@ func New(config Config) (*ControlPlane, error) {
 func (c *ControlPlane) newPipeline(name string, backend Backend, rules func() (policy.Policy, bool)) *pipeline {
 	return &pipeline{
 		name: name, source: backend.Source, prober: health.NewProber(backend.Checks), policy: rules,
-		xds: c.XDS, log: c.config.Log.WithValues("cluster", name),
+		xds: c.XDS, history: &c.history, record: c.record, log: c.config.Log.WithValues("cluster", name),
 	}
 }
 
@@ -156,6 +173,11 @@ func (c *ControlPlane) Run(ctx context.Context) {
 	running.Go(func() { c.state.Run(ctx) })
 	running.Go(func() { c.surveyor.Run(ctx) })
 	running.Go(func() { policy.Watch(ctx, c.Client, c.config.Namespace, c.setPolicy) })
+	running.Go(func() { c.historyFile.Keep(ctx, &c.history) })
+	running.Go(func() { c.events.Run(ctx) })
+	if keeper := c.apiservers.roster; keeper != nil {
+		running.Go(func() { keeper.Share(ctx, c.Client, c.config.Namespace) })
+	}
 	if c.etcd != nil {
 		running.Go(func() { c.etcd.run(ctx) })
 	}
@@ -171,7 +193,14 @@ func (c *ControlPlane) Run(ctx context.Context) {
 // restore starts from the saved members and policy, so that the replica can
 // serve, and find the cluster, while the kubeconfig's server is down.
 func (c *ControlPlane) restore(ctx context.Context) {
+	c.historyFile.Load(ctx, &c.history)
+	c.history.Add(newChange(time.Now(), started, "", "", strings.TrimSpace("xds-server "+version.String()+" "+c.config.Advertise)))
 	saved := c.state.Load()
+	if expected, err := roster.Parse(saved.Roster); err != nil {
+		c.config.Log.Error(err, "Ignoring the saved list of expected apiservers")
+	} else if c.apiservers.roster != nil {
+		c.apiservers.roster.Restore(expected)
+	}
 	var members []discovery.Member
 	for _, m := range saved.Snapshot.Members {
 		if hostPort, err := address.HostPort(m.Name); err == nil {
@@ -206,15 +235,26 @@ func (c *ControlPlane) onPublish(s snapshot.Snapshot) {
 func (c *ControlPlane) setPolicy(p policy.Policy, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.notePolicyLocked(p, err)
 	if c.policyErr, c.policyKnown = err, true; err == nil {
 		c.policy = p
 		c.saveLocked()
 	}
 }
 
+func (c *ControlPlane) save() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.saveLocked()
+}
+
 func (c *ControlPlane) saveLocked() {
 	text, _ := c.policy.Marshal() // It was parsed, so it can be written.
-	c.state.Save(statefile.State{Snapshot: c.published, Policy: text})
+	state := statefile.State{Snapshot: c.published, Policy: text}
+	if c.apiservers.roster != nil {
+		state.Roster = c.apiservers.roster.Roster().Marshal()
+	}
+	c.state.Save(state)
 }
 
 func (c *ControlPlane) currentPolicy() (policy.Policy, bool) {

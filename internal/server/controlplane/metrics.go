@@ -6,6 +6,7 @@ import (
 	"github.com/apilb/apilb/internal/program/metric"
 	"github.com/apilb/apilb/internal/program/version"
 	"github.com/apilb/apilb/internal/server/weights"
+	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
@@ -18,6 +19,9 @@ func (c *ControlPlane) Metrics() []prometheus.Collector {
 					emit(value(s), p.name, s.GetName())
 				}
 			}
+			for _, s := range c.describeLost() {
+				emit(value(s), snapshot.APIServers, s.GetName())
+			}
 		}, "xds_cluster", "server")
 	}
 	counters := &c.XDS.Counters
@@ -27,6 +31,10 @@ func (c *ControlPlane) Metrics() []prometheus.Collector {
 			func(s *apilbv1.ServerStatus) float64 {
 				return metric.Bool(s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY)
 			}),
+		perServer("apilb_server_lost", "Whether an apiserver has left the members, and has not been replaced or forgotten.",
+			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetLost() != nil) }),
+		perServer("apilb_server_health_changed_timestamp_seconds", "When a server's health last changed.",
+			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetSince().GetSeconds()) }),
 		perServer("apilb_server_draining", "Whether the policy drains a server.",
 			func(s *apilbv1.ServerStatus) float64 { return metric.Bool(s.GetDraining()) }),
 		perServer("apilb_server_weight", "A server's weight after slow start and feedback, in the policy's units.",
@@ -48,6 +56,20 @@ func (c *ControlPlane) Metrics() []prometheus.Collector {
 		metric.Counter("apilb_xds_updates_total", "Snapshots that differed from the one before.", metric.Int(&counters.Updates)),
 		metric.Counter("apilb_xds_responses_total", "Responses sent to clients.", metric.Int(&counters.Responses)),
 		metric.Counter("apilb_xds_nacks_total", "Responses that a client rejected.", metric.Int(&counters.NACKs)),
-		metric.Counter("apilb_xds_refusals_total", "Streams ended for passing a limit.", metric.Int(&counters.Refusals)),
+		metric.Counter("apilb_xds_refusals_total", "Streams, connections and tokens refused for passing a limit.", metric.Int(&counters.Refusals)),
+		c.failovers,
+		metric.Gauge("apilb_certificate_expiry_timestamp_seconds", `When xds-server's "serving" certificate expires, and the one in its "kubeconfig".`,
+			c.certificateExpiries, "certificate"),
 	}
+}
+
+func newFailoverCounter() *prometheus.CounterVec {
+	counter := prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "apilb_xds_failovers_total", Help: "Failovers that this replica's clients have reported.",
+	}, []string{"cause"})
+	// A series that starts at 1 has no increase.
+	for cause := range failoverCauses {
+		counter.WithLabelValues(cause)
+	}
+	return counter
 }

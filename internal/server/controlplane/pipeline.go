@@ -13,11 +13,13 @@ import (
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/weights"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 // firstVerdicts is how long the first snapshot waits for probes and for the policy.
@@ -34,6 +36,11 @@ type pipeline struct {
 	xds    *xdsserver.Server
 	// roster is nil if members leave only when an operator removes them.
 	roster *roster.Keeper
+	// onRoster is called when that has changed.
+	onRoster func()
+	history  *history.History
+	// record takes a change that is also an Event.
+	record func(*apilbv1.Change)
 	// onPublish gets each snapshot that differs from the last.
 	onPublish func(snapshot.Snapshot)
 	log       logr.Logger
@@ -60,6 +67,8 @@ type server struct {
 	verdict  health.Verdict
 	draining bool
 	operator uint32
+	// causes are those that have been told of since its health last changed.
+	causes []string
 }
 
 func (p *pipeline) run(ctx context.Context) {
@@ -104,9 +113,20 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member, d
 	for _, m := range members {
 		addresses = append(addresses, p.addressMap.Apply(m.Address))
 	}
+	p.log.Info("Members changed", "addresses", addresses, "joined", missingFrom(p.members, members), "left", missingFrom(members, p.members))
 	p.members, p.found = members, cmp.Or(p.found, time.Now())
 	p.prober.Set(ctx, addresses)
-	p.log.Info("Members changed", "addresses", addresses)
+}
+
+// missingFrom returns the addresses of those members that a list lacks.
+func missingFrom(list, members []discovery.Member) []string {
+	missing := []string{}
+	for _, m := range members {
+		if !slices.ContainsFunc(list, func(listed discovery.Member) bool { return listed.Address == m.Address }) {
+			missing = append(missing, m.Address)
+		}
+	}
+	return missing
 }
 
 func (p *pipeline) step(now time.Time) {
@@ -137,13 +157,13 @@ func (p *pipeline) step(now time.Time) {
 		}
 	}
 	p.weigh(now, servers, rules.Affinity)
-	p.logVerdicts(before, servers)
+	p.noteChanges(now, before, servers)
 	p.mu.Lock()
 	p.servers = servers
 	p.mu.Unlock()
 	p.publish(servers, rules.Affinity)
-	if p.roster != nil && discovered {
-		p.roster.Observe(now, sightings(servers))
+	if p.roster != nil && discovered && p.roster.Observe(now, sightings(servers)) {
+		p.onRoster()
 	}
 }
 
@@ -197,15 +217,6 @@ func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affi
 		}
 	}
 	weights.Spill(endpoints, p.local, p.clients)
-}
-
-func (p *pipeline) logVerdicts(before, after []server) {
-	for _, s := range after {
-		i := slices.IndexFunc(before, func(old server) bool { return old.Name == s.Name })
-		if !s.verdict.Since.IsZero() && (i < 0 || !before[i].verdict.Since.Equal(s.verdict.Since) || before[i].draining != s.draining) {
-			p.log.Info("Health changed", "server", s.Name, "health", s.verdict.Health.String(), "reason", s.verdict.Reason, "draining", s.draining)
-		}
-	}
 }
 
 func (p *pipeline) publish(servers []server, affinity balancer.Affinity) {

@@ -13,6 +13,7 @@ import (
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
+	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
@@ -32,7 +33,7 @@ func TestWhatIsPublishedAndWhatAnOperatorSees(t *testing.T) {
 			t.Fatal(err)
 		}
 		found, published := make(chan []discovery.Member), make(chan snapshot.Snapshot, 1000)
-		c := &ControlPlane{XDS: xdsserver.New(1, logr.Discard())}
+		c := &ControlPlane{XDS: xdsserver.New(1, logr.Discard()), events: history.NewEvents(nil, "")}
 		p := c.newPipeline(snapshot.APIServers, Backend{Checks: []health.Check{check}, Source: func(_ context.Context, update func([]discovery.Member)) {
 			for members := range found {
 				update(members)

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -28,6 +29,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		Servers:     c.describe(c.apiservers),
 		EtcdMembers: c.describe(c.etcd),
 		LostServers: c.describeLost(),
+		History:     c.history.Newest(int(min(req.GetMaxChanges(), history.Limit))),
 
 		AdvertisedAddress: c.config.Advertise, Instance: c.instance,
 	}
@@ -113,6 +115,14 @@ func (c *ControlPlane) nameOf(cluster, address string) string {
 		for _, s := range p.view() {
 			if p.name == cluster && s.Address == address {
 				return s.Name
+			}
+		}
+	}
+	if keeper := c.apiservers.roster; keeper != nil && cluster == snapshot.APIServers {
+		// The report of a failover may come after the server has gone.
+		for name := range keeper.Roster() {
+			if c.config.AddressMap.Apply(name) == address {
+				return name
 			}
 		}
 	}

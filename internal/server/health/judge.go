@@ -3,6 +3,7 @@ package health
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/apilb/apilb/internal/detector"
@@ -28,6 +29,8 @@ type Verdict struct {
 	// Health is what the checks show: Healthy, Degraded or Unhealthy.
 	Health balancer.Health
 	Reason string
+	// Recovering means that its checks pass again, and Slow that Latency is what is held against it.
+	Recovering, Slow bool
 	// Since is when Health last changed. It is zero before the first judgement.
 	Since time.Time
 	// Published is Health without the trouble that all the servers share. Clients judge that for themselves.
@@ -157,11 +160,11 @@ func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
 	verdicts := make(map[string]Verdict, len(j.members))
 	for name, m := range j.members {
 		health, reason := m.health, m.reason
-		for _, c := range m.checks {
-			if c.down() {
-				health, reason, m.judged, m.Leader = balancer.Unhealthy, c.last.Failure, true, false
-			}
+		failure := j.failure(m)
+		if failure != "" {
+			health, reason, m.judged, m.Leader = balancer.Unhealthy, failure, true, false
 		}
+		m.Recovering, m.Slow = failure == "" && m.better != 0, health == balancer.Degraded && m.slow != 0
 		if m.judged && (health != m.Health || m.Since.IsZero()) {
 			m.Since = now
 		}
@@ -171,6 +174,19 @@ func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
 		verdicts[name] = m.Verdict
 	}
 	return verdicts
+}
+
+// failure says why a member with a check that is down fails, or returns "". The first check
+// in trouble is the cause: a server that does not answer fails its reads too, but has not lost etcd.
+func (j *Judge) failure(m *member) string {
+	if slices.ContainsFunc(m.checks, func(c checkState) bool { return c.down() }) {
+		for i, c := range m.checks {
+			if c.down() || c.since != 0 && j.clock-c.since >= minSilence {
+				return cmp.Or(c.last.Failure, j.checks[i].Name+" is not answered")
+			}
+		}
+	}
+	return ""
 }
 
 // judge makes a member fall at once, and rise only after a hold.

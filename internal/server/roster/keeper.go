@@ -86,7 +86,11 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 		k.join(now, s)
 	}
 	for name, e := range k.roster {
-		if _, present := seen[name]; present || e.Stage != Member {
+		_, present := seen[name]
+		if _, was := k.seen[name]; was && !present {
+			k.dirty = true
+		}
+		if present || e.Stage != Member {
 			delete(k.unseen, name)
 		} else {
 			k.miss(now, e)
@@ -96,7 +100,7 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 		return nil, false
 	}
 	k.roster.replace()
-	k.roster.merge(nil)
+	k.roster.trim()
 	for _, e := range k.roster.sorted() {
 		was, known := k.told[e.Name]
 		if _, present := seen[e.Name]; present {
@@ -117,14 +121,12 @@ func (k *Keeper) join(now time.Time, s Sighting) {
 	was := k.roster[s.Name]
 	e := was
 	if _, stayed := k.seen[s.Name]; e.Term == 0 || e.Stage != Member && (!stayed || k.rejoin) {
-		e = Entry{Name: s.Name, Node: was.Node, Zone: was.Zone, Term: was.Term + 1, Came: now}
+		e = Entry{Name: s.Name, Node: cmp.Or(s.Node, was.Node), Zone: cmp.Or(s.Zone, was.Zone), Term: was.Term + 1, Came: now}
 		if was.Stage == Lost {
 			e.Came, e.Replaces = was.Came, was.Replaces
 		}
 	}
-	if e.Stage == Member && (e.Term != was.Term || e.Node == "") {
-		e.Node, e.Zone = cmp.Or(s.Node, e.Node), cmp.Or(s.Zone, e.Zone)
-	}
+	e.Node, e.Zone = cmp.Or(e.Node, s.Node), cmp.Or(e.Zone, s.Zone)
 	k.roster[s.Name], k.dirty = e, k.dirty || e != was
 }
 
@@ -146,8 +148,9 @@ func (k *Keeper) miss(now time.Time, e Entry) {
 func (k *Keeper) learn(other Roster, first bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	before := maps.Clone(k.roster)
 	k.roster.merge(other)
-	k.dirty, k.rejoin = true, k.rejoin || first
+	k.dirty, k.rejoin = k.dirty || !maps.Equal(before, k.roster), k.rejoin || first
 }
 
 func (k *Keeper) wake() {

@@ -110,6 +110,10 @@ func (r Roster) merge(other Roster) {
 			r[name] = theirs
 		}
 	}
+	r.trim()
+}
+
+func (r Roster) trim() {
 	if len(r) > maxEntries {
 		all := r.sorted()
 		slices.SortStableFunc(all, func(a, b Entry) int { return cmp.Or(cmp.Compare(a.Stage, b.Stage), b.Left.Compare(a.Left)) })

@@ -37,8 +37,10 @@ type Config struct {
 	// TLS is nil for plaintext.
 	TLS  *tls.Config
 	Auth *authn.Authenticator
-	// MaxConnections bounds the main port. More wait in the kernel's queue.
+	// MaxConnections bounds the main port. More are closed at once.
 	MaxConnections int
+	// OnRefusal, if set, is told of each peer that passes a limit.
+	OnRefusal func(peer string, why error)
 	// Register adds the gRPC services.
 	Register func(*grpc.Server)
 	// Ready reports whether there is anything to serve.
@@ -58,17 +60,21 @@ type server struct {
 func Run(ctx context.Context, config Config) {
 	s := &server{Config: config}
 	g := grpc.NewServer(append(xdsserver.ServerOptions(),
-		grpc.Creds(handshaken{insecure.NewCredentials(), s.Auth}),
+		grpc.Creds(handshaken{insecure.NewCredentials(), s}),
 		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
-			if err := s.admit(ctx, info.FullMethod); err != nil {
+			end, err := s.admit(ctx, info.FullMethod)
+			if err != nil {
 				return nil, err
 			}
+			defer end()
 			return next(ctx, req)
 		}),
 		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
-			if err := s.admit(stream.Context(), info.FullMethod); err != nil {
+			end, err := s.admit(stream.Context(), info.FullMethod)
+			if err != nil {
 				return err
 			}
+			defer end()
 			return next(service, stream)
 		}),
 	)...)
@@ -88,7 +94,7 @@ func Run(ctx context.Context, config Config) {
 			h := &http.Server{Handler: handler, ReadHeaderTimeout: greetingTimeout, IdleTimeout: time.Minute, WriteTimeout: 2 * time.Minute, MaxHeaderBytes: 32 << 10}
 			if l == toHTTP {
 				h.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
-					return context.WithValue(ctx, callerKey{}, newCaller(conn, s.Auth))
+					return context.WithValue(ctx, callerKey{}, s.newCaller(conn))
 				}
 			}
 			defer h.Close()
@@ -102,8 +108,16 @@ func Run(ctx context.Context, config Config) {
 	time.Sleep(s.ShutdownDelay)
 }
 
-// admit lets health checks through, as it does /livez and /readyz.
-func (s *server) admit(ctx context.Context, method string) error {
+// admit lets a call in, and returns what ends it.
+func (s *server) admit(ctx context.Context, method string) (end func(), err error) {
+	if err := s.authenticate(ctx, method); err != nil {
+		return nil, err
+	}
+	return s.countStream(ctx)
+}
+
+// authenticate lets health checks through, as it does /livez and /readyz.
+func (s *server) authenticate(ctx context.Context, method string) error {
 	if s.Auth == nil || strings.HasPrefix(method, "/grpc.health.v1.Health/") {
 		return nil
 	}

@@ -5,10 +5,10 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/soheilhy/cmux"
-	"golang.org/x/net/netutil"
 	"google.golang.org/grpc/credentials"
 
 	"github.com/apilb/apilb/internal/server/authn"
@@ -20,7 +20,7 @@ const greetingTimeout = 10 * time.Second
 // split hands each connection to gRPC if it starts as HTTP/2 does, and to the
 // HTTP server if it starts as HTTP/1 does. Closing either listener closes the port.
 func (s *server) split() (toGRPC, toHTTP net.Listener) {
-	listener := netutil.LimitListener(retrying{s.Listener}, s.MaxConnections)
+	var listener net.Listener = &limited{Listener: s.Listener, server: s}
 	if s.TLS != nil {
 		listener = tls.NewListener(listener, s.TLS)
 	}
@@ -32,30 +32,18 @@ func (s *server) split() (toGRPC, toHTTP net.Listener) {
 	return toGRPC, toHTTP
 }
 
-// retrying hides failures to accept, on which cmux would spin or stop for good.
-type retrying struct{ net.Listener }
-
-func (l retrying) Accept() (net.Conn, error) {
-	for {
-		if conn, err := l.Listener.Accept(); err == nil || errors.Is(err, net.ErrClosed) {
-			return conn, err
-		}
-		// Out of file descriptors, most likely. Some will come free.
-		time.Sleep(50 * time.Millisecond)
-	}
-}
-
 // caller is who is at the other end of a connection from split.
 type caller struct {
-	conn net.Conn
-	auth *authn.Authenticator
+	conn    net.Conn
+	server  *server
+	streams atomic.Int32
 	// expiry closes the connection unless it authenticates. It is nil if it need not.
 	expiry *time.Timer
 }
 
-func newCaller(conn net.Conn, auth *authn.Authenticator) *caller {
-	c := &caller{conn: conn.(*cmux.MuxConn).Conn, auth: auth}
-	if auth != nil {
+func (s *server) newCaller(conn net.Conn) *caller {
+	c := &caller{conn: conn.(*cmux.MuxConn).Conn, server: s}
+	if s.Auth != nil {
 		// Strangers must not be able to keep all the connections there are.
 		c.expiry = time.AfterFunc(greetingTimeout, func() { conn.Close() })
 	}
@@ -69,7 +57,10 @@ func (c *caller) authenticate(ctx context.Context, authorization string) error {
 	if secure, is := c.conn.(*tls.Conn); is {
 		r.TLS = new(secure.ConnectionState())
 	}
-	err := c.auth.Check(ctx, r)
+	err := c.server.Auth.Check(ctx, r)
+	if errors.Is(err, authn.ErrTooMany) {
+		c.server.refused(c.conn.RemoteAddr(), err)
+	}
 	if err == nil && c.expiry != nil {
 		c.expiry.Stop()
 	}
@@ -82,9 +73,9 @@ func (*caller) AuthType() string { return "apilb" }
 // handshaken tells gRPC that split has done the handshake.
 type handshaken struct {
 	credentials.TransportCredentials
-	auth *authn.Authenticator
+	server *server
 }
 
 func (h handshaken) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	return conn, newCaller(conn, h.auth), nil
+	return conn, h.server.newCaller(conn), nil
 }

@@ -1,8 +1,6 @@
 package xdsserver
 
 import (
-	"errors"
-	"io"
 	"slices"
 	"time"
 
@@ -68,7 +66,7 @@ func (s *Server) DeltaAggregatedResources(g adsv3.AggregatedDiscoveryService_Del
 func serve[R request](st *stream, recv func() (R, error), count func(R) int, apply func(*subscription, R)) error {
 	s := st.server
 	st.connected = time.Now()
-	leave, err := admit(s, s.streams, st)
+	leave, err := admit(s, st.grpc, s.streams, st)
 	if err != nil {
 		return err
 	}
@@ -82,10 +80,10 @@ func serve[R request](st *stream, recv func() (R, error), count func(R) int, app
 	for {
 		req, err := recv()
 		if err != nil {
-			return endOf(err)
+			return s.endOf(st.grpc, err)
 		}
 		if count(req) > maxResourceNames {
-			return s.refuse("a request may name at most %d resources", maxResourceNames)
+			return s.refuse(st.grpc, "a request may name at most %d resources", maxResourceNames)
 		}
 		st.mu.Lock()
 		if !st.named {
@@ -103,7 +101,7 @@ func serve[R request](st *stream, recv func() (R, error), count func(R) int, app
 		st.mu.Unlock()
 		// The server sets the pace of plain ACKs, so they are free.
 		if !ack && !limiter.Allow() {
-			return s.refuse("a stream may send at most %d requests a second", requestRate)
+			return s.refuse(st.grpc, "a stream may send at most %d requests a second", requestRate)
 		}
 		st.flush()
 	}
@@ -129,11 +127,4 @@ func (st *stream) answeredLocked(sub *subscription, req request) bool {
 			"client", st.identity.ID, "kind", st.identity.Kind, "type", req.GetTypeUrl(), "reason", sub.rejection)
 	}
 	return false
-}
-
-func endOf(err error) error {
-	if errors.Is(err, io.EOF) {
-		return nil
-	}
-	return err
 }

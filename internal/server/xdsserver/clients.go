@@ -1,6 +1,7 @@
 package xdsserver
 
 import (
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -18,7 +19,7 @@ type Client struct {
 	UpToDate bool
 	// Rejection is the reason that it gave for a NACK that still stands.
 	Rejection string
-	// Loads are its last report, if that is still current.
+	// Loads are its last report, if that is still current. An idle client has the server that it prefers.
 	Loads []Load
 }
 
@@ -28,7 +29,11 @@ func (s *Server) Clients() []Client {
 	clients := make([]Client, 0, len(streams))
 	loads := map[origin][]Load{}
 	for _, r := range s.reports() {
-		loads[r.origin] = r.loads
+		busy := slices.DeleteFunc(slices.Clone(r.loads), func(l Load) bool { return l.Rate == 0 && l.InFlight+l.Streams == 0 })
+		if len(busy) == 0 && r.home.Address != "" {
+			busy = []Load{r.home}
+		}
+		loads[r.origin] = busy
 	}
 	for _, st := range streams {
 		c := st.describe(current)

@@ -14,8 +14,8 @@ import (
 const (
 	// maxMessage leaves room for Envoy's first request, which lists its extensions in about 60 KiB.
 	maxMessage = 512 << 10
-	// maxStreamsPerConn covers ADS, LRS, health checks and status calls.
-	maxStreamsPerConn = 32
+	// MaxStreamsPerConn covers ADS, LRS, health checks and status calls. The caller must refuse the rest.
+	MaxStreamsPerConn = 32
 	maxHeaderBytes    = 32 << 10
 	maxResourceNames  = 100
 	// A stream may send requestBurst requests at once, and requestRate a second after.
@@ -30,7 +30,8 @@ func ServerOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.ForceServerCodecV2(codec{encoding.GetCodecV2(proto.Name)}),
 		grpc.MaxRecvMsgSize(maxMessage),
-		grpc.MaxConcurrentStreams(maxStreamsPerConn),
+		// At this limit a client waits in silence, so it must not be the first that one meets.
+		grpc.MaxConcurrentStreams(2 * MaxStreamsPerConn),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		// Each connection owns a read buffer, and nearly all requests are tiny.
 		grpc.ReadBufferSize(512),

@@ -47,6 +47,8 @@ type report struct {
 	origin  origin
 	expires time.Time
 	loads   []Load
+	// home is the server that the client prefers, with no load.
+	home Load
 }
 
 // Loads returns the reports on a cluster that are still current.
@@ -81,23 +83,25 @@ type loadService struct {
 
 func (l loadService) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStatsServer) error {
 	s, r := l.server, &reporter{}
-	leave, err := admit(s, s.reporters, r)
+	leave, err := admit(s, g, s.reporters, r)
 	if err != nil {
 		return err
 	}
 	defer leave()
 	first, err := g.Recv()
 	if err != nil {
-		return endOf(err)
+		return s.endOf(g, err)
 	}
 	identity := xdsnode.Parse(first.GetNode())
 	from := origin{identity.ID, peerOf(g)}
 	interval := min(max(time.Duration(s.ClientCount())*time.Second/reportsPerSecond, minReportInterval), maxReportInterval)
-	err = g.Send(&lrsv3.LoadStatsResponse{
+	response := &lrsv3.LoadStatsResponse{
 		Clusters:                  []string{snapshot.APIServers, snapshot.Etcd},
 		LoadReportingInterval:     durationpb.New(interval),
 		ReportEndpointGranularity: true,
-	})
+	}
+	err = g.Send(response)
+	var home Load
 	limiter := rate.NewLimiter(requestRate, requestBurst)
 	for err == nil {
 		var req *lrsv3.LoadStatsRequest
@@ -105,14 +109,20 @@ func (l loadService) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStat
 			break
 		}
 		if !limiter.Allow() {
-			return s.refuse("a stream may send at most %d load reports a second", requestRate)
+			return s.refuse(g, "a stream may send at most %d load reports a second", requestRate)
 		}
 		if entries(req) > maxReportEntries {
-			return s.refuse("a load report may have at most %d entries", maxReportEntries)
+			return s.refuse(g, "a load report may have at most %d entries", maxReportEntries)
 		}
-		r.last.Store(&report{origin: from, expires: time.Now().Add(3 * interval), loads: parseReport(req, identity.Sidecar(), s.state.Load())})
+		if news := s.takeNews(req, identity.ID); news != nil {
+			home = Load{Cluster: xdsnode.Clip(req.GetClusterStats()[0].GetClusterName()), Address: xdsnode.Clip(news.GetHome())}
+			if len(news.GetFailovers()) > 0 {
+				err = g.Send(response)
+			}
+		}
+		r.last.Store(&report{origin: from, home: home, expires: time.Now().Add(3 * interval), loads: parseReport(req, identity.Sidecar(), s.state.Load())})
 	}
-	return endOf(err)
+	return s.endOf(g, err)
 }
 
 func entries(req *lrsv3.LoadStatsRequest) int {

@@ -7,11 +7,14 @@
 package xdsserver
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	adsv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
@@ -33,12 +36,14 @@ type Counters struct {
 type Server struct {
 	adsv3.UnimplementedAggregatedDiscoveryServiceServer
 	Counters Counters
+	// OnFailover, if set before the server is registered, gets each failover that a client reports.
+	OnFailover func(Failover)
 
-	log        logr.Logger
-	nackLog    *rate.Limiter
-	maxClients int
-	state      atomic.Pointer[state]
-	publishMu  sync.Mutex
+	log                 logr.Logger
+	nackLog, refusalLog *rate.Limiter
+	maxClients          int
+	state               atomic.Pointer[state]
+	publishMu           sync.Mutex
 
 	mu        sync.Mutex
 	streams   map[*stream]struct{}
@@ -49,7 +54,7 @@ type Server struct {
 // streams, and as many for load.
 func New(maxClients int, log logr.Logger) *Server {
 	s := &Server{
-		log: log, nackLog: rate.NewLimiter(1, 10), maxClients: maxClients,
+		log: log, nackLog: rate.NewLimiter(1, 10), refusalLog: rate.NewLimiter(rate.Every(10*time.Second), 10), maxClients: maxClients,
 		streams: map[*stream]struct{}{}, reporters: map[*reporter]struct{}{},
 	}
 	s.state.Store(&state{})
@@ -110,7 +115,7 @@ func (s *Server) allStreams() []*stream {
 }
 
 // admit adds a member to one of the server's sets, and returns what removes it.
-func admit[T comparable](s *Server, set map[T]struct{}, member T) (func(), error) {
+func admit[T comparable](s *Server, g grpc.ServerStream, set map[T]struct{}, member T) (func(), error) {
 	if !s.Ready() {
 		// Refusing sends the client on to a replica that has something to say.
 		return nil, status.Error(codes.Unavailable, "this xds-server has not found the apiservers yet; see its log")
@@ -118,7 +123,7 @@ func admit[T comparable](s *Server, set map[T]struct{}, member T) (func(), error
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(set) >= s.maxClients {
-		return nil, s.refuse("this xds-server is at its limit of %d clients: add replicas, or raise --max-clients", s.maxClients)
+		return nil, s.refuse(g, "this xds-server is at its limit of %d clients: add replicas, or raise --max-clients", s.maxClients)
 	}
 	set[member] = struct{}{}
 	return func() {
@@ -128,7 +133,27 @@ func admit[T comparable](s *Server, set map[T]struct{}, member T) (func(), error
 	}, nil
 }
 
-func (s *Server) refuse(format string, limit int) error {
+// Refused counts and logs a peer's passing of a limit.
+func (s *Server) Refused(peer string, why error) {
 	s.Counters.Refusals.Add(1)
-	return status.Errorf(codes.ResourceExhausted, format, limit)
+	if s.refusalLog.Allow() {
+		s.log.Error(why, "Refusing a client", "peer", peer)
+	}
+}
+
+func (s *Server) refuse(g grpc.ServerStream, format string, limit int) error {
+	why := fmt.Errorf(format, limit)
+	s.Refused(peerOf(g), why)
+	return status.Error(codes.ResourceExhausted, why.Error())
+}
+
+// endOf returns how a stream ends after a failure to receive. gRPC itself refuses a message that is too large.
+func (s *Server) endOf(g grpc.ServerStream, err error) error {
+	switch {
+	case errors.Is(err, io.EOF):
+		return nil
+	case status.Code(err) == codes.ResourceExhausted:
+		s.Refused(peerOf(g), err)
+	}
+	return err
 }

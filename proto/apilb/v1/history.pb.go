@@ -264,8 +264,71 @@ func (x *Move) GetTo() string {
 	return ""
 }
 
+// SavedHistory is the file in which a replica keeps its history, as JSON.
+type SavedHistory struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Version uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The cluster that it is about.
+	Owner         string    `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
+	Changes       []*Change `protobuf:"bytes,3,rep,name=changes,proto3" json:"changes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SavedHistory) Reset() {
+	*x = SavedHistory{}
+	mi := &file_apilb_v1_history_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SavedHistory) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SavedHistory) ProtoMessage() {}
+
+func (x *SavedHistory) ProtoReflect() protoreflect.Message {
+	mi := &file_apilb_v1_history_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SavedHistory.ProtoReflect.Descriptor instead.
+func (*SavedHistory) Descriptor() ([]byte, []int) {
+	return file_apilb_v1_history_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SavedHistory) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *SavedHistory) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *SavedHistory) GetChanges() []*Change {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
 // ClientNews is what a load report has no field for. It travels as JSON in the
-// report's node metadata, under the key "apilb.news", when there is some.
+// report's node metadata, under the key "apilb.news", when there is some. The
+// server acknowledges a report that has failovers by repeating its LoadStatsResponse.
 type ClientNews struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The address of the server that the client prefers.
@@ -277,7 +340,7 @@ type ClientNews struct {
 
 func (x *ClientNews) Reset() {
 	*x = ClientNews{}
-	mi := &file_apilb_v1_history_proto_msgTypes[2]
+	mi := &file_apilb_v1_history_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -289,7 +352,7 @@ func (x *ClientNews) String() string {
 func (*ClientNews) ProtoMessage() {}
 
 func (x *ClientNews) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_history_proto_msgTypes[2]
+	mi := &file_apilb_v1_history_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -302,7 +365,7 @@ func (x *ClientNews) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClientNews.ProtoReflect.Descriptor instead.
 func (*ClientNews) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_history_proto_rawDescGZIP(), []int{2}
+	return file_apilb_v1_history_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ClientNews) GetHome() string {
@@ -335,7 +398,7 @@ type Failover struct {
 
 func (x *Failover) Reset() {
 	*x = Failover{}
-	mi := &file_apilb_v1_history_proto_msgTypes[3]
+	mi := &file_apilb_v1_history_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -347,7 +410,7 @@ func (x *Failover) String() string {
 func (*Failover) ProtoMessage() {}
 
 func (x *Failover) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_history_proto_msgTypes[3]
+	mi := &file_apilb_v1_history_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -360,7 +423,7 @@ func (x *Failover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failover.ProtoReflect.Descriptor instead.
 func (*Failover) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_history_proto_rawDescGZIP(), []int{3}
+	return file_apilb_v1_history_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Failover) GetAge() *durationpb.Duration {
@@ -407,7 +470,11 @@ const file_apilb_v1_history_proto_rawDesc = "" +
 	"move_count\x18\a \x01(\rR\tmoveCount\".\n" +
 	"\x04Move\x12\x16\n" +
 	"\x06client\x18\x01 \x01(\tR\x06client\x12\x0e\n" +
-	"\x02to\x18\x02 \x01(\tR\x02to\"R\n" +
+	"\x02to\x18\x02 \x01(\tR\x02to\"j\n" +
+	"\fSavedHistory\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
+	"\x05owner\x18\x02 \x01(\tR\x05owner\x12*\n" +
+	"\achanges\x18\x03 \x03(\v2\x10.apilb.v1.ChangeR\achanges\"R\n" +
 	"\n" +
 	"ClientNews\x12\x12\n" +
 	"\x04home\x18\x01 \x01(\tR\x04home\x120\n" +
@@ -447,27 +514,29 @@ func file_apilb_v1_history_proto_rawDescGZIP() []byte {
 }
 
 var file_apilb_v1_history_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_apilb_v1_history_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_apilb_v1_history_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_apilb_v1_history_proto_goTypes = []any{
 	(ChangeKind)(0),               // 0: apilb.v1.ChangeKind
 	(*Change)(nil),                // 1: apilb.v1.Change
 	(*Move)(nil),                  // 2: apilb.v1.Move
-	(*ClientNews)(nil),            // 3: apilb.v1.ClientNews
-	(*Failover)(nil),              // 4: apilb.v1.Failover
-	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 6: google.protobuf.Duration
+	(*SavedHistory)(nil),          // 3: apilb.v1.SavedHistory
+	(*ClientNews)(nil),            // 4: apilb.v1.ClientNews
+	(*Failover)(nil),              // 5: apilb.v1.Failover
+	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
 }
 var file_apilb_v1_history_proto_depIdxs = []int32{
-	5, // 0: apilb.v1.Change.time:type_name -> google.protobuf.Timestamp
+	6, // 0: apilb.v1.Change.time:type_name -> google.protobuf.Timestamp
 	0, // 1: apilb.v1.Change.kind:type_name -> apilb.v1.ChangeKind
 	2, // 2: apilb.v1.Change.moves:type_name -> apilb.v1.Move
-	4, // 3: apilb.v1.ClientNews.failovers:type_name -> apilb.v1.Failover
-	6, // 4: apilb.v1.Failover.age:type_name -> google.protobuf.Duration
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	1, // 3: apilb.v1.SavedHistory.changes:type_name -> apilb.v1.Change
+	5, // 4: apilb.v1.ClientNews.failovers:type_name -> apilb.v1.Failover
+	7, // 5: apilb.v1.Failover.age:type_name -> google.protobuf.Duration
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_apilb_v1_history_proto_init() }
@@ -481,7 +550,7 @@ func file_apilb_v1_history_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_apilb_v1_history_proto_rawDesc), len(file_apilb_v1_history_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,178 @@
+package controlplane
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/server/history"
+	"github.com/apilb/apilb/internal/server/roster"
+	"github.com/apilb/apilb/internal/server/xdsserver"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
+	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+// The kinds of change.
+const (
+	started   = apilbv1.ChangeKind_CHANGE_KIND_STARTED
+	joined    = apilbv1.ChangeKind_CHANGE_KIND_JOINED
+	lost      = apilbv1.ChangeKind_CHANGE_KIND_LOST
+	stopped   = apilbv1.ChangeKind_CHANGE_KIND_STOPPED
+	removed   = apilbv1.ChangeKind_CHANGE_KIND_REMOVED
+	drained   = apilbv1.ChangeKind_CHANGE_KIND_DRAINED
+	undrained = apilbv1.ChangeKind_CHANGE_KIND_UNDRAINED
+	ruled     = apilbv1.ChangeKind_CHANGE_KIND_POLICY
+	failover  = apilbv1.ChangeKind_CHANGE_KIND_FAILOVER
+)
+
+var healthKinds = map[balancer.Health]apilbv1.ChangeKind{
+	balancer.Healthy:   apilbv1.ChangeKind_CHANGE_KIND_HEALTHY,
+	balancer.Degraded:  apilbv1.ChangeKind_CHANGE_KIND_DEGRADED,
+	balancer.Unhealthy: apilbv1.ChangeKind_CHANGE_KIND_UNHEALTHY,
+}
+
+// failoverCauses puts the words that clients report into sentences. It also bounds a metric's label.
+var failoverCauses = map[string]string{
+	"rejecting":   "it rejected their credentials",
+	"shedding":    "it shed their requests",
+	"slow":        "it was slow",
+	"suspect":     "it did not answer",
+	"silent":      "it did not answer",
+	"unready":     "it was not ready",
+	"unreachable": "it could not be reached",
+	"untrusted":   "its certificate was not trusted",
+	"no_storage":  "it had lost etcd",
+	"withdrawn":   "it was no longer a member",
+	"draining":    "it was drained",
+	"degraded":    "xds-server found it degraded",
+	"unhealthy":   "xds-server found it unhealthy",
+	otherCause:    "for a cause that this release does not know",
+}
+
+const otherCause = "other"
+
+func newChange(at time.Time, kind apilbv1.ChangeKind, cluster, server, cause string) *apilbv1.Change {
+	return &apilbv1.Change{Time: timestamppb.New(at), Kind: kind, Cluster: cluster, Server: server, Cause: xdsproto.Text(cause)}
+}
+
+// record keeps a server's change in the history and as an Event.
+func (c *ControlPlane) record(change *apilbv1.Change) {
+	c.history.Add(change)
+	c.events.Add(change)
+}
+
+// noteChanges tells of how the servers differ from those of the last step.
+func (p *pipeline) noteChanges(now time.Time, before, after []server) {
+	note := func(kind apilbv1.ChangeKind, s server, cause string) {
+		p.record(newChange(now, kind, p.name, s.Name, cause))
+	}
+	for i, s := range after {
+		was, known := find(before, s.Name)
+		if !known && before != nil {
+			note(joined, s, "")
+		}
+		if known && s.draining != was.draining {
+			p.log.Info("Drain changed", "server", s.Name, "draining", s.draining)
+			note(map[bool]apilbv1.ChangeKind{true: drained, false: undrained}[s.draining], s, "by the policy")
+		}
+		if known && s.operator != was.operator {
+			p.log.Info("Weight changed", "server", s.Name, "weight", s.operator, "was", was.operator)
+			p.history.Add(newChange(now, ruled, p.name, s.Name, fmt.Sprintf("weight %d, was %d", s.operator, was.operator)))
+		}
+		after[i].causes = p.noteHealth(now, was, s)
+	}
+	for _, s := range before {
+		if _, stays := find(after, s.Name); !stays && p.roster == nil {
+			note(removed, s, "no longer listed")
+		}
+	}
+}
+
+// noteHealth tells of a new health, and of each cause once while it lasts. It returns the causes so far.
+func (p *pipeline) noteHealth(now time.Time, was, s server) []string {
+	v := s.verdict
+	same := v.Since.Equal(was.verdict.Since)
+	if v.Since.IsZero() || same && (v.Recovering || slices.Contains(was.causes, v.Reason)) {
+		return was.causes
+	}
+	change := newChange(now, healthKinds[v.Health], p.name, s.Name, v.Reason)
+	if v.Health == balancer.Degraded && v.Slow {
+		change.Cause += fmt.Sprintf(": a read takes %v", v.Latency.Round(time.Millisecond))
+	}
+	values := []any{"server", s.Name, "health", v.Health.String(), "reason", change.GetCause(), "draining", s.draining}
+	if history.Bad(change.GetKind()) && !s.draining {
+		p.log.Error(nil, "Health changed", values...)
+	} else {
+		p.log.Info("Health changed", values...)
+	}
+	switch {
+	case same:
+		// Replicas need not see the same causes, so only the first is an Event.
+		p.history.Add(change)
+		return append(slices.Clip(was.causes), v.Reason)
+	case !was.verdict.Since.IsZero() || v.Health != balancer.Healthy:
+		p.record(change)
+	}
+	return []string{v.Reason}
+}
+
+func find(servers []server, name string) (server, bool) {
+	if i := slices.IndexFunc(servers, func(s server) bool { return s.Name == name }); i >= 0 {
+		return servers[i], true
+	}
+	return server{}, false
+}
+
+// noteDeparture tells of an apiserver that has become lost, or is no longer expected.
+func (c *ControlPlane) noteDeparture(e roster.Entry) {
+	rules, _ := c.currentPolicy()
+	switch _, onPurpose := rules.For(e.Name, e.Node); {
+	case e.Stage == roster.Removed:
+		c.config.Log.Info("An apiserver is no longer expected", "server", e.Name, "reason", e.Cause)
+		c.record(newChange(time.Now(), removed, snapshot.APIServers, e.Name, e.Cause))
+	case onPurpose:
+		c.config.Log.Info("A drained apiserver is down", "server", e.Name, "reason", e.Cause)
+		c.record(newChange(e.Left, stopped, snapshot.APIServers, e.Name, "down on purpose, while drained"))
+	default:
+		c.config.Log.Error(nil, "An apiserver is lost; start it, or run apilb forget", "server", e.Name, "reason", e.Cause)
+		c.record(newChange(e.Left, lost, snapshot.APIServers, e.Name, "no longer a member; last seen: "+e.Cause))
+	}
+}
+
+// notePolicyLocked tells of what is about no one server. The first policy is no change, unless it is bad.
+func (c *ControlPlane) notePolicyLocked(next policy.Policy, err error) {
+	note := func(cause string) { c.history.Add(newChange(time.Now(), ruled, "", "", cause)) }
+	switch {
+	case err != nil && c.policyErr == nil:
+		note("the last good one stays in force: " + err.Error())
+	case err == nil && c.policyErr != nil:
+		note("in force again")
+	}
+	affinity := func(p policy.Policy) balancer.Affinity {
+		return cmp.Or(p.Affinity, c.config.Affinity, balancer.AffinityClient)
+	}
+	if err == nil && c.policyKnown && affinity(next) != affinity(c.policy) {
+		note(fmt.Sprintf("default affinity %s, was %s", affinity(next), affinity(c.policy)))
+	}
+}
+
+// noteFailover takes a client's word, if it is about a server that this replica knows.
+func (c *ControlPlane) noteFailover(f xdsserver.Failover) {
+	from := c.nameOf(f.Cluster, f.From)
+	if from == "" {
+		return
+	}
+	if failoverCauses[f.Cause] == "" {
+		f.Cause = otherCause
+	}
+	c.failovers.WithLabelValues(f.Cause).Inc()
+	change := newChange(f.Time, failover, f.Cluster, from, failoverCauses[f.Cause])
+	change.Moves, change.MoveCount = []*apilbv1.Move{{Client: f.Client, To: c.nameOf(f.Cluster, f.To)}}, 1
+	c.history.Add(change)
+}
