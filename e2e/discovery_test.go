@@ -14,6 +14,7 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/internal/kube"
 )
 
 func hostOf(hostPort string) string { return strings.TrimSuffix(hostPort, ":6443") }
@@ -88,7 +89,7 @@ func TestEveryDiscoverySource(t *testing.T) {
 	if code := registrars[fourth].Stop(t); code != 0 {
 		t.Errorf("register's exit code is %d", code)
 	}
-	if leases := must(three[0].Admin.CoordinationV1().Leases(namespace).List(t.Context(), metav1.ListOptions{}))(t); len(leases.Items) != 3 {
+	if leases := must(three[0].Admin.CoordinationV1().Leases(namespace).List(t.Context(), metav1.ListOptions{LabelSelector: kube.Prefix + "role"}))(t); len(leases.Items) != 3 {
 		t.Errorf("%d Leases are left after a clean stop, want 3", len(leases.Items))
 	}
 	announce(three...)

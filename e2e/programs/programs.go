@@ -26,6 +26,7 @@ const (
 	Etcd              Name = "etcd"
 	Envoy             Name = "envoy"
 	Helm              Name = "helm"
+	Prometheus        Name = "prometheus"
 	// OldestAPIServer is of the oldest minor version that the README supports. APIServer is of the newest.
 	OldestAPIServer Name = "oldest-kube-apiserver"
 	// Python has the official Kubernetes client.
@@ -102,6 +103,8 @@ func provide(name Name) (string, error) {
 		return envoy(cache)
 	case Helm:
 		return helm(cache)
+	case Prometheus:
+		return prometheus(cache)
 	case Python:
 		return python(cache)
 	case XDSServer, APILB:
@@ -109,6 +112,14 @@ func provide(name Name) (string, error) {
 	default:
 		return system(name)
 	}
+}
+
+func prometheus(cache string) (string, error) {
+	if path, err := exec.LookPath("prometheus"); err == nil {
+		return path, nil
+	}
+	dir := filepath.Join(cache, "prometheus")
+	return filepath.Join(dir, "bin", "prometheus"), conda(dir, "Prometheus", "prometheus")
 }
 
 func system(name Name) (string, error) {

@@ -1,24 +1,19 @@
 package cli
 
 import (
-	"cmp"
+	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
-	"strconv"
-	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 	"google.golang.org/protobuf/encoding/protojson"
-	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/program/process"
-	"github.com/apilb/apilb/internal/server/weights"
+	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
@@ -31,7 +26,6 @@ const (
 
 type statusOptions struct {
 	cluster          clusterFlags
-	xds              xdsFlags
 	output           string
 	watch, noHeaders bool
 }
@@ -44,23 +38,29 @@ func statusCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
-	o.cluster.addChoice(cmd.Flags())
-	o.xds.add(cmd.Flags())
-	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: wide, json or yaml.")
+	o.add(cmd)
 	cmd.Flags().BoolVarP(&o.watch, "watch", "w", false, "Show it again every two seconds.")
-	cmd.Flags().BoolVar(&o.noHeaders, "no-headers", false, "Leave out the tables' headers.")
-	complete(cmd, "output", "wide, json, yaml")
 	return cmd
 }
 
-func (o *statusOptions) run(cmd *cobra.Command) (err error) {
+func (o *statusOptions) add(cmd *cobra.Command) {
+	o.cluster.addChoice(cmd.Flags())
+	o.cluster.xds.add(cmd.Flags())
+	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: wide, json or yaml.")
+	cmd.Flags().BoolVar(&o.noHeaders, "no-headers", false, "Leave out the tables' headers.")
+	complete(cmd, "output", "wide, json, yaml")
+}
+
+// prepare checks the flags, and returns how to reach xds-server.
+func (o *statusOptions) prepare() (config bootstrap.Config, err error) {
 	if o.output, err = parseOutput(o.output, "table", "wide", "json", "yaml"); err != nil {
-		return err
+		return config, err
 	}
-	if err := o.xds.follow(&o.cluster); err != nil {
-		return err
-	}
-	config, err := o.xds.config()
+	return o.cluster.xdsServers()
+}
+
+func (o *statusOptions) run(cmd *cobra.Command) error {
+	config, err := o.prepare()
 	if err != nil {
 		return err
 	}
@@ -71,6 +71,9 @@ func (o *statusOptions) run(cmd *cobra.Command) (err error) {
 	ctx, out := process.UntilSignal(cmd.Context()), cmd.OutOrStdout()
 	for first := true; ctx.Err() == nil; first = false {
 		view, err := fleet.Ask(ctx, config, limit)
+		if err == nil && len(view.Status.GetServers()) == 0 {
+			err = errors.New("xds-server knows no apiserver yet: see its log, and check that it can reach a server in its kubeconfig")
+		}
 		switch {
 		case ctx.Err() != nil:
 		case err != nil && first:
@@ -102,6 +105,9 @@ func warn(cmd *cobra.Command, view fleet.View) {
 	if problem := view.Status.GetPolicyError(); problem != "" {
 		cmd.PrintErrln("warning: the last good policy stays in force:", printable(problem))
 	}
+	for _, warning := range view.Status.GetWarnings() {
+		cmd.PrintErrln("warning:", printable(warning))
+	}
 }
 
 func (o *statusOptions) separate(out io.Writer, first bool) {
@@ -124,7 +130,10 @@ func (o *statusOptions) print(out io.Writer, status *apilbv1.GetStatusResponse) 
 		}
 		return printDocument(out, text, o.output)
 	}
-	o.printServers(out, "SERVER", status.GetServers())
+	if !o.noHeaders {
+		fmt.Fprintf(out, "%s.\n\n", headline(allServers(status)))
+	}
+	o.printServers(out, "SERVER", allServers(status))
 	if len(status.GetEtcdMembers()) > 0 {
 		fmt.Fprintln(out)
 		o.printServers(out, "ETCD MEMBER", status.GetEtcdMembers())
@@ -144,83 +153,6 @@ func (o *statusOptions) print(out io.Writer, status *apilbv1.GetStatusResponse) 
 	return nil
 }
 
-func (o *statusOptions) printServers(out io.Writer, title string, servers []*apilbv1.ServerStatus) {
-	var total float64
-	for _, s := range servers {
-		total += s.GetRequestRate()
-	}
-	rows := [][]string{{title, "HEALTH", "STATE", "WEIGHT", "LATENCY", "SHARE", "STREAMS", "WHY", "REQUESTS/S", "SINCE", "ADDRESS", "NODE", "ZONE", "VERSION"}}
-	for _, s := range servers {
-		state, latency, share, since := "", "", "", ""
-		if s.GetDraining() {
-			state = "draining"
-		} else if s.GetLeader() {
-			state = "leader"
-		}
-		if s.GetHealth() != apilbv1.Health_HEALTH_UNHEALTHY {
-			latency = s.GetLatency().AsDuration().Round(100 * time.Microsecond).String()
-		}
-		if total > 0 {
-			share = fmt.Sprintf("%.0f%%", 100*s.GetRequestRate()/total)
-		}
-		if s.GetSince() != nil {
-			since = duration.HumanDuration(time.Since(s.GetSince().AsTime()))
-		}
-		rows = append(rows, []string{
-			s.GetName(), strings.ToLower(strings.TrimPrefix(s.GetHealth().String(), "HEALTH_")), state,
-			fmt.Sprintf("%.5g/%d", math.Round(10*float64(s.GetWeight())/weights.Scale)/10, s.GetOperatorWeight()), latency, share,
-			strconv.FormatUint(s.GetOpenStreams(), 10), why(s),
-			fmt.Sprintf("%.1f", s.GetRequestRate()), since, s.GetAddress(), s.GetNode(), s.GetZone(), s.GetVersion(),
-		})
-	}
-	o.printTable(out, rows, 8)
+func statusCommands() []*cobra.Command {
+	return []*cobra.Command{statusCommand(), historyCommand(), forgetCommand()}
 }
-
-// why says what is against a server's health, and how it differs from the others.
-func why(s *apilbv1.ServerStatus) string {
-	var all []string
-	if s.GetReason() != "" {
-		all = append(all, s.GetReason())
-	}
-	for _, d := range s.GetDifferences() {
-		all = append(all, d.GetDetail())
-	}
-	return strings.Join(all, "; ")
-}
-
-func (o *statusOptions) printClients(out io.Writer, clients []*apilbv1.ClientStatus) {
-	rows := [][]string{{"CLIENT", "KIND", "AFFINITY", "STATE", "FROM", "AGE"}}
-	for _, c := range clients {
-		state := "behind"
-		if c.GetRejection() != "" {
-			state = "rejected: " + c.GetRejection()
-		} else if c.GetUpToDate() {
-			state = "up to date"
-		}
-		rows = append(rows, []string{
-			c.GetId(), c.GetKind(), xdsproto.AffinityFromProto(c.GetAffinity()).String(), state,
-			c.GetPeer(), duration.HumanDuration(time.Since(c.GetConnected().AsTime())),
-		})
-	}
-	o.printTable(out, rows, 4)
-}
-
-// printTable prints the first narrow columns, or all for -o wide.
-func (o *statusOptions) printTable(out io.Writer, rows [][]string, narrow int) {
-	if o.noHeaders {
-		rows = rows[1:]
-	}
-	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	for _, row := range rows {
-		if o.output != "wide" {
-			row = row[:narrow]
-		}
-		for i, cell := range row {
-			row[i] = cmp.Or(printable(cell), "-")
-		}
-		fmt.Fprintln(table, strings.Join(row, "\t"))
-	}
-	table.Flush()
-}
-
-func statusCommands() []*cobra.Command { return []*cobra.Command{statusCommand()} }

@@ -3,6 +3,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,29 +11,50 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
-const timeout = 3 * time.Second
+const (
+	timeout = 3 * time.Second
+	// patience is the least that a replica is waited for once another has answered. It may be on a machine that hangs.
+	patience = time.Second
+	// maxAnswer has room for the most clients and changes, all with the longest names.
+	maxAnswer = 32 << 20
+)
 
 // View is what the replicas say.
 type View struct {
-	// Status has the first replica's view of health, and the load, clients and differences of all.
+	// Status has one replica's view of health, and the load, clients, differences and history of all.
 	Status *apilbv1.GetStatusResponse
 	// Replicas are the answers as they came.
 	Replicas []*apilbv1.GetStatusResponse
 	// Unreached says why each of the other replicas is missing.
 	Unreached []error
+
+	// took is the time of the first answer.
+	took time.Duration
 }
 
 // Ask asks the replicas in the bootstrap, and those they advertise. It fails only if none answers.
 func Ask(ctx context.Context, config bootstrap.Config, maxClients uint32) (View, error) {
+	return askAll(ctx, config, &apilbv1.GetStatusRequest{MaxClients: maxClients})
+}
+
+// History is Ask for the changes, in place of the clients.
+func History(ctx context.Context, config bootstrap.Config) (View, error) {
+	return askAll(ctx, config, &apilbv1.GetStatusRequest{MaxChanges: history.Limit})
+}
+
+func askAll(ctx context.Context, config bootstrap.Config, req *apilbv1.GetStatusRequest) (View, error) {
 	var v View
-	v.ask(ctx, config.Servers, maxClients)
+	v.ask(ctx, config.Servers, req)
 	if len(v.Replicas) == 0 {
 		return v, fmt.Errorf("no xds-server answered; name one with --xds-server: %w", errors.Join(v.Unreached...))
 	}
@@ -44,16 +66,33 @@ func Ask(ctx context.Context, config bootstrap.Config, maxClients uint32) (View,
 			others = append(others, sibling)
 		}
 	}
-	v.ask(ctx, others, maxClients)
+	v.ask(ctx, others, req)
 	v.merge()
 	return v, nil
 }
 
-func (v *View) ask(ctx context.Context, servers []bootstrap.Server, maxClients uint32) {
+func (v *View) ask(ctx context.Context, servers []bootstrap.Server, req *apilbv1.GetStatusRequest) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	began, deadline := time.Now(), time.AfterFunc(timeout, cancel)
+	defer deadline.Stop()
+	hurry := sync.OnceFunc(func() {
+		v.took = cmp.Or(v.took, time.Since(began))
+		deadline.Reset(min(max(patience, 3*v.took), timeout) - time.Since(began))
+	})
+	if len(v.Replicas) > 0 {
+		hurry()
+	}
 	answers, errs := make([]*apilbv1.GetStatusResponse, len(servers)), make([]error, len(servers))
 	var asking sync.WaitGroup
 	for i, s := range servers {
-		asking.Go(func() { answers[i], errs[i] = askOne(ctx, s, maxClients) })
+		asking.Go(func() {
+			if answers[i], errs[i] = askOne(ctx, s, req); errs[i] == nil {
+				hurry()
+			} else if status.Code(errs[i]) == codes.Canceled {
+				errs[i] = errors.New("it did not answer in time")
+			}
+		})
 	}
 	asking.Wait()
 	for i, answer := range answers {
@@ -69,20 +108,29 @@ func (v *View) ask(ctx context.Context, servers []bootstrap.Server, maxClients u
 	}
 }
 
-func askOne(ctx context.Context, server bootstrap.Server, maxClients uint32) (*apilbv1.GetStatusResponse, error) {
+func askOne(ctx context.Context, server bootstrap.Server, req *apilbv1.GetStatusRequest) (*apilbv1.GetStatusResponse, error) {
 	conn, err := server.Dial()
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	return apilbv1.NewStatusServiceClient(conn).GetStatus(ctx, &apilbv1.GetStatusRequest{MaxClients: maxClients})
+	return apilbv1.NewStatusServiceClient(conn).GetStatus(ctx, req, grpc.MaxCallRecvMsgSize(maxAnswer))
 }
 
 func (v *View) merge() {
-	v.Status = proto.CloneOf(v.Replicas[0])
-	for _, r := range v.Replicas[1:] {
+	// A replica that has just started knows nothing of the servers.
+	first := max(slices.IndexFunc(v.Replicas, func(r *apilbv1.GetStatusResponse) bool { return len(r.GetServers()) > 0 }), 0)
+	v.Status = proto.CloneOf(v.Replicas[first])
+	for i, r := range v.Replicas {
+		if i == first {
+			continue
+		}
+		v.Status.History = history.Merge(v.Status.GetHistory(), r.GetHistory())
+		for _, s := range r.GetLostServers() {
+			if Find(v.Status.GetServers(), s.GetName()) == nil && Find(v.Status.GetLostServers(), s.GetName()) == nil {
+				v.Status.LostServers = append(v.Status.LostServers, s)
+			}
+		}
 		v.Status.Clients = append(v.Status.Clients, r.GetClients()...)
 		v.Status.ClientCount += r.GetClientCount()
 		v.Status.StaleClientCount += r.GetStaleClientCount()

@@ -47,6 +47,8 @@ type Config struct {
 	// Cluster and Alternates reach the cluster until its members are known.
 	Cluster    *rest.Config
 	Alternates []string
+	// Credentials, if set, follow the CA and certificate of Cluster through a rotation.
+	Credentials *trust.Credentials
 	// Source makes the source of apiservers from the replica's own, balanced, client.
 	Source func(kubernetes.Interface) discovery.Source
 	// Listed means that Source is the operator's own list, so a server that leaves it is not lost.
@@ -111,11 +113,12 @@ func New(config Config) (*ControlPlane, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the kubeconfig's server: %w", err)
 	}
+	origin.Credentials = cmp.Or(config.Credentials, origin.Credentials)
 	alternates, err := address.ParseAlternates(origin.Server, config.Alternates)
 	if err != nil {
 		return nil, fmt.Errorf("the kubeconfig's alternateServers: %w", err)
 	}
-	direct, err := health.NewDirect(config.Cluster)
+	direct, err := health.NewDirectFrom(origin, config.Cluster)
 	if err != nil {
 		return nil, fmt.Errorf("the kubeconfig: %w", err)
 	}
@@ -175,6 +178,7 @@ func (c *ControlPlane) Run(ctx context.Context) {
 	running.Go(func() { policy.Watch(ctx, c.Client, c.config.Namespace, c.setPolicy) })
 	running.Go(func() { c.historyFile.Keep(ctx, &c.history) })
 	running.Go(func() { c.events.Run(ctx) })
+	running.Go(func() { c.logWarnings(ctx) })
 	if keeper := c.apiservers.roster; keeper != nil {
 		running.Go(func() { keeper.Share(ctx, c.Client, c.config.Namespace) })
 	}

@@ -28,6 +28,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		Affinity:    xdsproto.AffinityToProto(rules.Affinity),
 		Servers:     c.describe(c.apiservers),
 		EtcdMembers: c.describe(c.etcd),
+		Warnings:    c.warnings(),
 		LostServers: c.describeLost(),
 		History:     c.history.Newest(int(min(req.GetMaxChanges(), history.Limit))),
 

@@ -3,12 +3,9 @@ package serving
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"net/http/pprof"
 	"net/url"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -17,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/program/probe"
 	"github.com/apilb/apilb/internal/server/authn"
 )
 
@@ -61,47 +59,8 @@ func (s *server) metricsRoutes() *http.ServeMux {
 	return mux
 }
 
-type check struct {
-	name string
-	ok   func() bool
-}
-
-// probeRoutes answers as kube-apiserver does. /livez covers only the process,
-// so that an outage of the cluster never restarts it.
 func (s *server) probeRoutes() *http.ServeMux {
-	ping := check{"ping", func() bool { return true }}
-	mux := http.NewServeMux()
-	mux.Handle("GET /livez", probe("livez", ping))
-	mux.Handle("GET /healthz", probe("healthz", ping))
-	mux.Handle("GET /readyz", probe("readyz", ping, check{"snapshot", s.Ready}, check{"shutdown", func() bool { return !s.stopping.Load() }}))
-	return mux
-}
-
-func probe(name string, checks ...check) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		var report strings.Builder
-		passed := true
-		for _, c := range checks {
-			switch {
-			case slices.Contains(r.URL.Query()["exclude"], c.name):
-				fmt.Fprintf(&report, "[+]%s excluded: ok\n", c.name)
-			case c.ok():
-				fmt.Fprintf(&report, "[+]%s ok\n", c.name)
-			default:
-				passed = false
-				fmt.Fprintf(&report, "[-]%s failed\n", c.name)
-			}
-		}
-		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-		switch {
-		case !passed:
-			http.Error(w, report.String()+name+" check failed", http.StatusInternalServerError)
-		case r.URL.Query().Has("verbose"):
-			fmt.Fprintf(w, "%s%s check passed\n", report.String(), name)
-		default:
-			fmt.Fprint(w, "ok")
-		}
-	}
+	return probe.Routes(probe.Check{Name: "snapshot", OK: s.Ready}, probe.Check{Name: "shutdown", OK: func() bool { return !s.stopping.Load() }})
 }
 
 // followReadiness returns the gRPC health service. Readiness comes once, and stays until shutdown.

@@ -13,13 +13,14 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/apilb/apilb/internal/server/history"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 const (
 	// The chart covers samples of load, sampleEvery apart.
 	sampleEvery = 2 * time.Second
-	samples     = 300
+	samples     = 900
 	pageClients = 200
 )
 
@@ -49,10 +50,10 @@ func New(service apilbv1.StatusServiceServer) *Page {
 	p.mux.HandleFunc("/status.json", p.status)
 	p.mux.HandleFunc("/history.json", func(w http.ResponseWriter, _ *http.Request) {
 		p.mu.Lock()
-		history := p.history
+		chart := p.history
 		p.mu.Unlock()
 		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(history) // The browser has gone.
+		_ = json.NewEncoder(w).Encode(chart) // The browser has gone.
 	})
 	return p
 }
@@ -65,7 +66,7 @@ func (p *Page) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (p *Page) status(w http.ResponseWriter, r *http.Request) {
-	status, err := p.service.GetStatus(r.Context(), &apilbv1.GetStatusRequest{MaxClients: pageClients})
+	status, err := p.service.GetStatus(r.Context(), &apilbv1.GetStatusRequest{MaxClients: pageClients, MaxChanges: history.Limit})
 	var text []byte
 	if err == nil {
 		text, err = protojson.MarshalOptions{EmitDefaultValues: true}.Marshal(status)

@@ -219,7 +219,9 @@ type GetStatusResponse struct {
 	// Each is unhealthy, with its last cause. One that is draining is down on purpose.
 	LostServers []*ServerStatus `protobuf:"bytes,13,rep,name=lost_servers,json=lostServers,proto3" json:"lost_servers,omitempty"`
 	// What this replica has seen happen, the oldest first.
-	History       []*Change `protobuf:"bytes,14,rep,name=history,proto3" json:"history,omitempty"`
+	History []*Change `protobuf:"bytes,14,rep,name=history,proto3" json:"history,omitempty"`
+	// What an operator should mend, such as an entry of the policy that names no server.
+	Warnings      []string `protobuf:"bytes,15,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -348,6 +350,13 @@ func (x *GetStatusResponse) GetLostServers() []*ServerStatus {
 func (x *GetStatusResponse) GetHistory() []*Change {
 	if x != nil {
 		return x.History
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
 	}
 	return nil
 }
@@ -793,7 +802,7 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\vmax_clients\x18\x01 \x01(\rR\n" +
 	"maxClients\x12\x1f\n" +
 	"\vmax_changes\x18\x02 \x01(\rR\n" +
-	"maxChanges\"\xf7\x04\n" +
+	"maxChanges\"\x93\x05\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\baffinity\x18\x02 \x01(\x0e2\x12.apilb.v1.AffinityR\baffinity\x12!\n" +
@@ -809,7 +818,8 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\binstance\x18\v \x01(\tR\binstance\x12&\n" +
 	"\fprobe_exempt\x18\f \x01(\bH\x00R\vprobeExempt\x88\x01\x01\x129\n" +
 	"\flost_servers\x18\r \x03(\v2\x16.apilb.v1.ServerStatusR\vlostServers\x12*\n" +
-	"\ahistory\x18\x0e \x03(\v2\x10.apilb.v1.ChangeR\ahistoryB\x0f\n" +
+	"\ahistory\x18\x0e \x03(\v2\x10.apilb.v1.ChangeR\ahistory\x12\x1a\n" +
+	"\bwarnings\x18\x0f \x03(\tR\bwarningsB\x0f\n" +
 	"\r_probe_exempt\"\xf8\x04\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
