@@ -44,7 +44,7 @@ func FromConfigMap(cm *corev1.ConfigMap) (Policy, error) {
 // Watch calls onChange with each policy, or with why there is none to be had,
 // until ctx ends. An invalid policy also gets an Event on its ConfigMap.
 func Watch(ctx context.Context, client kubernetes.Interface, namespace string, onChange func(Policy, error)) {
-	logError := ratelog.New(ctx, "Cannot read the policy; allow get, list and watch on ConfigMap "+namespace+"/"+Name)
+	logError := ratelog.New(ctx, "Cannot read the policy in ConfigMap "+namespace+"/"+Name)
 	kube.Follow(ctx, client.CoreV1().ConfigMaps(namespace), kube.Follower[*corev1.ConfigMap]{
 		Example: &corev1.ConfigMap{},
 		Fields:  "metadata.name=" + Name,

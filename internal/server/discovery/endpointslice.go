@@ -31,7 +31,7 @@ func EndpointSlice(client kubernetes.Interface) Source {
 		kube.Follow(ctx, client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault), kube.Follower[*discoveryv1.EndpointSlice]{
 			Example: &discoveryv1.EndpointSlice{},
 			Fields:  "metadata.name=" + SliceName,
-			OnError: ratelog.New(ctx, "Cannot read EndpointSlice default/kubernetes; check the kubeconfig, and that it may get, list and watch it"),
+			OnError: ratelog.New(ctx, "Cannot read EndpointSlice default/kubernetes"),
 			OnChange: func(all []*discoveryv1.EndpointSlice) {
 				var members []Member
 				if len(all) > 0 {

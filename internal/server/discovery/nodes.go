@@ -28,7 +28,7 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 		var nodes []*corev1.Node
 		settled, settle := context.WithTimeout(ctx, nodeTimeout)
 		defer settle()
-		logError := ratelog.New(ctx, "Cannot read Nodes, which local affinity needs; allow list and watch on them")
+		logError := ratelog.New(ctx, "Cannot read Nodes, which local affinity needs")
 		var running sync.WaitGroup
 		defer running.Wait()
 		running.Go(func() {

@@ -22,12 +22,14 @@ import (
 type Server struct {
 	// Address is "host:port".
 	Address string
-	// TLS is false for plaintext, which has no use for the other fields.
+	// TLS is false for plaintext, which has no use for the credentials.
 	TLS   bool
 	Files tlsfiles.Files
 	// ServerName is the name to verify. The default is the host of Address.
 	ServerName string
 	TokenFile  string
+	// NoProxy ignores HTTPS_PROXY.
+	NoProxy bool
 }
 
 // Name returns the name that the server's certificate must have.
@@ -59,6 +61,9 @@ func (s Server) Dial() (*grpc.ClientConn, error) {
 	}
 	if s.TokenFile != "" {
 		options = append(options, grpc.WithPerRPCCredentials(bearer{s}))
+	}
+	if s.NoProxy {
+		options = append(options, grpc.WithNoProxy())
 	}
 	return grpc.NewClient("passthrough:///"+s.Address, options...)
 }
