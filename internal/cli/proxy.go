@@ -79,6 +79,7 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 		if p.TLS, err = (tlsfiles.Files{CA: o.caFile}).Client(trust.SharedName); err != nil {
 			return fmt.Errorf("--certificate-authority: %w", err)
 		}
+		p.Credentials = trust.FollowCA(o.caFile)
 	}
 	authority, err := o.authority(cmd)
 	if err != nil {
@@ -101,7 +102,8 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	defer p.Pool.Close()
 	if authority != nil {
 		r := reader.Start(reader.Config{
-			Pool: p.Pool, TLS: p.TLS.Clone(), Authority: authority, Identities: identity.Follow(o.identities, log), NeverOlderFor: o.neverOlderFor, Log: log,
+			Pool: p.Pool, TLS: p.TLS.Clone(), Credentials: p.Credentials, Authority: authority,
+			Identities: identity.Follow(o.identities, log), NeverOlderFor: o.neverOlderFor, Log: log,
 		})
 		defer r.Close()
 		p.Own, p.OwnName = r.Take, servingca.Name

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"net/http"
 	"strings"
 	"sync"
 	"time"
@@ -15,61 +16,37 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/peers"
-	"github.com/apilb/apilb/e2e/traffic"
 )
 
 func readingScenarios() []scenario {
 	return []scenario{
 		{"proxy-watches", "memory", proxyWatches},
 		{"proxy-big-list", "memory", proxyBigList},
-		{"reading-machine-lost", "reading", func(b *bench) {
-			c := b.cluster()
-			x := c.LaunchXDS(b, c.Servers[0].IP, c.Namespace(b))
-			x.AwaitHealthy(b, c.Servers...)
-			run := readingOnFirst(b, c, x)
-			heal := cluster.BlackHole.Inject(b, c.Servers[0])
-			cluster.Sleep(b, 4*time.Second)
-			heal()
-			b.conclude(run, 2)
-		}},
-		{"reading-no-control-plane", "reading", func(b *bench) {
-			c := b.cluster()
-			x := c.XDS(b)
-			run := readingOnFirst(b, c, x)
-			x.Kill()
-			heal := cluster.Hang.Inject(b, c.Servers[0])
-			cluster.Sleep(b, 9*time.Second)
-			heal()
-			b.conclude(run, 8)
-		}},
-		{"reading-two-die", "reading", func(b *bench) {
-			c := b.cluster()
-			run := readingOnFirst(b, c, c.XDS(b))
-			c.Servers[0].Kill()
-			c.Servers[1].Kill()
-			cluster.Sleep(b, 3*time.Second)
-			b.conclude(run, 0)
-		}},
-		{"reading-all-down", "reading", func(b *bench) {
-			c := b.cluster()
-			outlastAll(b, c, readingOnFirst(b, c, c.XDS(b)))
+		{"reading-all-slow", "reading", func(b *bench) {
+			standIns(b, viaReadingProxy, func(w http.ResponseWriter) {
+				time.Sleep(300 * time.Millisecond)
+				w.WriteHeader(http.StatusGone)
+			})
 		}},
 	}
 }
 
-// readingOnFirst is onFirst with plain clients, each behind a reading proxy of its own.
-func readingOnFirst(b *bench, c *cluster.Cluster, x *cluster.XDS) *traffic.Run {
-	run := traffic.Start(b, c)
-	for n := range 6 {
-		if config := c.ReadingProxy(b, "--xds-server", x.Address, "--id", c.IDFor(n, true, c.Servers[0])).Config(); n%2 == 0 {
-			run.Add(busy, config, traffic.Steady)
-		} else {
-			run.Add(watching, config, traffic.WatchOnly)
-		}
+// viaReadingProxy gives each client a proxy of its own.
+func viaReadingProxy(b *bench, c *cluster.Cluster, s spec) *rest.Config {
+	flags := []string{"--id", s.id, "--xds-server", cluster.Address(cluster.IP(9))}
+	if s.x != nil {
+		flags[3] = s.x.Address
 	}
-	run.Await()
-	cluster.Sleep(b, 2*time.Second)
-	return run
+	if s.stateFile != "" {
+		flags = append(flags, "--state-file", s.stateFile)
+	}
+	if len(s.servers) > 0 {
+		flags = append(flags, "--apiserver-endpoints", strings.Join(s.servers, ","))
+	}
+	for from, to := range s.addressMap {
+		flags = append(flags, "--address-map", from+"="+to)
+	}
+	return c.ReadingProxy(b, flags...).Config()
 }
 
 // nodeProxy is a process whose memory is measured, and the way through it.

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"net"
+	"cmp"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -18,28 +18,56 @@ import (
 const busy, watching = "busy", "watching"
 
 func soloScenarios() []scenario {
-	return []scenario{
-		{"machine-lost", "solo", machineLost},
-		{"client-cut-off", "solo", clientCutOff},
-		{"no-control-plane", "solo", noControlPlane},
-		{"two-die", "solo", twoDie},
-		{"all-down", "solo", allDown},
-		{"all-slow", "solo", allSlow},
-		{"all-429", "solo", all429},
-		{"flap", "solo", flap},
-		{"replaced", "solo", replaced},
+	all := []scenario{{"all-slow", "solo", allSlow}}
+	for _, group := range []struct {
+		name, prefix string
+		via          way
+	}{{"solo", "", viaClientlb}, {"reading", "reading-", viaReadingProxy}} {
+		add := func(name string, run func(*bench, way)) {
+			all = append(all, scenario{group.prefix + name, group.name, func(b *bench) { run(b, group.via) }})
+		}
+		add("machine-lost", machineLost)
+		add("client-cut-off", clientCutOff)
+		add("no-control-plane", noControlPlane)
+		add("two-die", twoDie)
+		add("all-down", allDown)
+		add("all-429", all429)
+		add("flap", flap)
+		add("replaced", replaced)
 	}
+	return all
+}
+
+// spec describes one balanced client. Only x or servers need be set.
+type spec struct {
+	x             *cluster.XDS
+	servers       []string
+	id, stateFile string
+	addressMap    map[string]string
+	// first is the kubeconfig's own server, if it is not the cluster's first.
+	first string
+}
+
+// way returns a client's config.
+type way func(*bench, *cluster.Cluster, spec) *rest.Config
+
+func viaClientlb(b *bench, c *cluster.Cluster, s spec) *rest.Config {
+	options := clientlb.Options{ID: s.id, Servers: s.servers, StateFile: s.stateFile, AddressMap: s.addressMap}
+	if s.x != nil {
+		options.Bootstrap = s.x.Bootstrap
+	}
+	return cluster.Balance(b, c.Config(cmp.Or(s.first, c.Servers[0].Address)), options).Config()
 }
 
 // onFirst starts three busy clients and three that only watch, all on the first server.
-func onFirst(b *bench, c *cluster.Cluster, config *rest.Config, options clientlb.Options) *traffic.Run {
+func onFirst(b *bench, c *cluster.Cluster, via way, s spec) *traffic.Run {
 	run := traffic.Start(b, c)
 	for n := range 6 {
-		options.ID = c.IDFor(n, true, c.Servers[0])
-		if lb := cluster.Balance(b, config, options); n%2 == 0 {
-			run.Add(busy, lb.Config(), traffic.Steady)
+		s.id = c.IDFor(n, true, c.Servers[0])
+		if config := via(b, c, s); n%2 == 0 {
+			run.Add(busy, config, traffic.Steady)
 		} else {
-			run.Add(watching, lb.Config(), traffic.WatchOnly)
+			run.Add(watching, config, traffic.WatchOnly)
 		}
 	}
 	run.Await()
@@ -59,31 +87,31 @@ func (b *bench) conclude(run *traffic.Run, maxAge float64) {
 }
 
 // machineLost gives the clients only the xds-server that dies with their apiserver.
-func machineLost(b *bench) {
+func machineLost(b *bench, via way) {
 	c := b.cluster()
 	x := c.LaunchXDS(b, c.Servers[0].IP, c.Namespace(b))
 	x.AwaitHealthy(b, c.Servers...)
-	run := onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap})
+	run := onFirst(b, c, via, spec{x: x})
 	heal := cluster.BlackHole.Inject(b, c.Servers[0])
 	cluster.Sleep(b, 4*time.Second)
 	heal()
 	b.conclude(run, 2)
 }
 
-func clientCutOff(b *bench) {
+func clientCutOff(b *bench, via way) {
 	c := b.cluster()
-	config := c.Config(c.Servers[0].Address)
-	config.Dial = (&net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(cluster.IP(5))}}).DialContext
-	run := onFirst(b, c, config, clientlb.Options{Bootstrap: c.XDS(b).Bootstrap})
-	cluster.Partition(b, cluster.IP(5), c.Servers[0].IP)
+	// The clients alone reach the first server by this link.
+	link := cluster.NewLink(b, cluster.Address(cluster.IP(5)), c.Servers[0].Address)
+	run := onFirst(b, c, via, spec{x: c.XDS(b), first: link.Address, addressMap: map[string]string{c.Servers[0].Address: link.Address}})
+	cluster.Partition(b, cluster.IP(5), "127.0.0.1")
 	cluster.Sleep(b, 9*time.Second)
 	b.conclude(run, 8)
 }
 
-func noControlPlane(b *bench) {
+func noControlPlane(b *bench, via way) {
 	c := b.cluster()
 	x := c.XDS(b)
-	run := onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: x.Bootstrap})
+	run := onFirst(b, c, via, spec{x: x})
 	x.Kill()
 	heal := cluster.Hang.Inject(b, c.Servers[0])
 	cluster.Sleep(b, 9*time.Second)
@@ -91,22 +119,18 @@ func noControlPlane(b *bench) {
 	b.conclude(run, 8)
 }
 
-func twoDie(b *bench) {
+func twoDie(b *bench, via way) {
 	c := b.cluster()
-	run := onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: c.XDS(b).Bootstrap})
+	run := onFirst(b, c, via, spec{x: c.XDS(b)})
 	c.Servers[0].Kill()
 	c.Servers[1].Kill()
 	cluster.Sleep(b, 3*time.Second)
 	b.conclude(run, 0)
 }
 
-func allDown(b *bench) {
+func allDown(b *bench, via way) {
 	c := b.cluster()
-	outlastAll(b, c, onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: c.XDS(b).Bootstrap}))
-}
-
-// outlastAll kills all the servers, and starts one again.
-func outlastAll(b *bench, c *cluster.Cluster, run *traffic.Run) {
+	run := onFirst(b, c, via, spec{x: c.XDS(b)})
 	for _, s := range c.Servers {
 		s.Kill()
 	}
@@ -154,8 +178,16 @@ func allSlow(b *bench) {
 	b.solo("requests ÷ plain client-go's", float64(after-before)/float64(s.Reads+s.Writes), 1.1)
 }
 
-// all429 uses stand-ins, since an apiserver cannot be made to refuse everything. They count pings too.
-func all429(b *bench) {
+// all429 uses stand-ins, since an apiserver cannot be made to refuse everything.
+func all429(b *bench, via way) {
+	standIns(b, via, func(w http.ResponseWriter) {
+		w.Header().Set("Retry-After", "1")
+		w.WriteHeader(http.StatusTooManyRequests)
+	})
+}
+
+// standIns counts the requests, pings too, that reach three servers which all give one answer.
+func standIns(b *bench, via way, answer func(http.ResponseWriter)) {
 	c := b.cluster()
 	var asked counter
 	var received atomic.Int64
@@ -163,8 +195,7 @@ func all429(b *bench) {
 	for range 3 {
 		server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if received.Add(1); r.URL.Path != "/readyz" {
-				w.Header().Set("Retry-After", "1")
-				w.WriteHeader(http.StatusTooManyRequests)
+				answer(w)
 			}
 		}))
 		server.EnableHTTP2, server.TLS = true, c.CA.Config(c.CA.Issue("stand-in", cluster.SharedName))
@@ -172,7 +203,7 @@ func all429(b *bench) {
 		b.Cleanup(server.Close)
 		urls = append(urls, server.URL)
 	}
-	config := cluster.Balance(b, c.Config(urls[0][len("https://"):]), clientlb.Options{Servers: urls}).Config()
+	config := via(b, c, spec{servers: urls, first: urls[0][len("https://"):], id: busy})
 	config.Wrap(asked.wrap)
 	traffic.Start(b, c).Add(balanced, config, traffic.Steady)
 	cluster.Sleep(b, 10*time.Second)
@@ -194,9 +225,9 @@ func (c counted) RoundTrip(req *http.Request) (*http.Response, error) {
 	return c.RoundTripper.RoundTrip(req)
 }
 
-func flap(b *bench) {
+func flap(b *bench, via way) {
 	c := b.cluster()
-	run := onFirst(b, c, c.Config(c.Servers[0].Address), clientlb.Options{Bootstrap: c.XDS(b).Bootstrap})
+	run := onFirst(b, c, via, spec{x: c.XDS(b)})
 	var half time.Time
 	for i := range 4 {
 		if i == 2 {
@@ -211,12 +242,11 @@ func flap(b *bench) {
 	b.conclude(run, 0)
 }
 
-func replaced(b *bench) {
+func replaced(b *bench, via way) {
 	c := b.cluster()
-	config, old := c.Config(c.Servers[0].Address), c.Servers
-	x := c.XDS(b)
-	options := clientlb.Options{Bootstrap: x.Bootstrap, StateFile: cluster.Dir(b) + "/state.json"}
-	run := onFirst(b, c, config, options)
+	x, old := c.XDS(b), c.Servers
+	client := spec{x: x, first: old[0].Address, stateFile: cluster.Dir(b) + "/state.json", id: busy}
+	run := onFirst(b, c, via, client)
 	for _, s := range old {
 		c.Join(b)
 		x.AwaitHealthy(b, c.Servers...)
@@ -224,7 +254,7 @@ func replaced(b *bench) {
 	}
 	// The client restarts with the address of a server that is gone, and with no control plane.
 	x.Kill()
-	run.Add(busy, cluster.Balance(b, config, options).Config(), traffic.Steady)
+	run.Add(busy, via(b, c, client), traffic.Steady)
 	run.Await()
 	b.conclude(run, 0)
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/apilb/apilb/internal/cli/identity"
 	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
@@ -35,9 +36,11 @@ const (
 type Config struct {
 	Pool *pool.Pool
 	// TLS verifies apiservers. It must have a ServerName, and no certificate.
-	TLS        *tls.Config
-	Authority  *servingca.Authority
-	Identities *identity.Set
+	TLS *tls.Config
+	// Credentials, if set, follow a rotation of the CA in TLS.
+	Credentials *trust.Credentials
+	Authority   *servingca.Authority
+	Identities  *identity.Set
 	// NeverOlderFor names programs, as their User-Agent does, that are kept from apiservers older than themselves.
 	NeverOlderFor []string
 	// Dial is nil for TCP.

@@ -175,3 +175,20 @@ func TestAStopFinishesRequestsAndEndsWatchesCleanly(t *testing.T) {
 		<-written
 	})
 }
+
+// A refusal from the process that allowed the request before is final, whoever else has connected since.
+func TestAnotherCallersConnectionDoesNotBringBackARevokedRight(t *testing.T) {
+	var revoked atomic.Bool
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+		if server == "home" && revoked.Load() && r.TLS.PeerCertificates[0].Subject.CommonName == "alice" {
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+		describe(server, w, r)
+	}, func(r *rig) {
+		first := r.client(alice)
+		first.expect(http.MethodGet, "200 home")
+		r.client(bob).expect(http.MethodGet, "200 home")
+		revoked.Store(true)
+		first.expect(http.MethodGet, "401 home")
+	})
+}

@@ -26,9 +26,6 @@ const (
 	maxUnread = 1 << 20
 )
 
-// origin is what requests are addressed to, until the balancer has picked a server. It is never dialled.
-var origin = trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name}
-
 // session is one caller's balancer and connections. Its 429s spend its own
 // budget, and its 401s and unread responses touch only its own connections.
 type session struct {
@@ -45,6 +42,8 @@ func newSession(config Config, c caller) *session {
 	// Anonymous callers share a session, and a WebSocket may have a token elsewhere. So a failed upgrade must leave nothing for the next.
 	upgrades := newTransport(config, c, false)
 	upgrades.DisableKeepAlives = true
+	// Requests are addressed to this until the balancer has picked a server. It is never dialled.
+	origin := trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name, Credentials: config.Credentials}
 	balance := transport.New(config.Pool, origin, transport.Options{
 		SharedPool: true, MinVersion: c.minVersion(), Log: config.Log,
 		OutcomeUnknown: func(method, server string, cause error) error {

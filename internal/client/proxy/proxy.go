@@ -23,6 +23,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/program/ratelog"
 )
 
@@ -41,6 +42,8 @@ type Proxy struct {
 	// TLS verifies servers for pings. Without it, each ping leaves a line in the
 	// apiserver's log, so the pool should skip the routine ones.
 	TLS *tls.Config
+	// Credentials, if set, follow a rotation of the CA in TLS.
+	Credentials *trust.Credentials
 	// Dial is nil for TCP. Its connections, and the listener's, must have a CloseWrite.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Rebalance is the time over which connections return to the preferred server. Zero means never.
@@ -52,7 +55,7 @@ type Proxy struct {
 
 	cannotAccept, refusing, cutting func(error)
 	counters                        counters
-	pings                           *http.Transport
+	pings                           trust.Transport
 	readyz                          readyz.Reader
 }
 
@@ -74,7 +77,7 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 3},
 		}).DialContext
 	}
-	p.pings = &http.Transport{TLSClientConfig: p.TLS, DialContext: p.Dial, TLSHandshakeTimeout: handshakeTimeout, IdleConnTimeout: 90 * time.Second}
+	p.pings = p.Credentials.Renewing(&http.Transport{TLSClientConfig: p.TLS, DialContext: p.Dial, TLSHandshakeTimeout: handshakeTimeout, IdleConnTimeout: 90 * time.Second})
 	defer p.pings.CloseIdleConnections()
 	var open sync.WaitGroup
 	defer open.Wait()

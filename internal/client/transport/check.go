@@ -90,7 +90,7 @@ func (c *call) overrule(subject subject, refusal outcome) (better outcome, absen
 				opinions.budget.Refund(1)
 			}
 			return out, nil
-		case stoppedAt(out) == h && last.withdrawnBy(s):
+		case stoppedAt(out) == h && c.balancer.opinions.withdrawn(last, s):
 			// Any server that still allows it is behind.
 			return outcome{}, nil
 		}

@@ -82,6 +82,8 @@ type opinions struct {
 	// checked is the latest of any opinion, or nil.
 	checked atomic.Pointer[time.Time]
 
+	runs *runs
+
 	mu       sync.Mutex
 	told     [hurdles]*lru.Cache // of *opinion, by subject
 	contacts map[*pool.Server]contact
@@ -108,8 +110,8 @@ type contact struct {
 	user, epoch uint64
 }
 
-func newOpinions() *opinions {
-	o := &opinions{contacts: map[*pool.Server]contact{}}
+func newOpinions(r *runs) *opinions {
+	o := &opinions{runs: r, contacts: map[*pool.Server]contact{}}
 	for h := range o.told {
 		o.told[h] = lru.New(maxOpinions)
 	}
@@ -141,7 +143,7 @@ func (o *opinions) last(s subject, h hurdle) opinion {
 func (o *opinions) accepted(s subject, server *pool.Server) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.contacts[server].user == s[authentication] && o.contacts[server].epoch == server.Epoch()
+	return o.contacts[server].user == s[authentication] && o.contacts[server].epoch == o.runs.of(server)
 }
 
 // preferred returns the server whose word stood at the last check, or nil.
@@ -169,7 +171,7 @@ func (o *opinions) witnesses(s subject, h hurdle, refuser *pool.Server, all []*p
 		})
 	}
 	switch {
-	case last.refused && time.Since(last.checked) < standsFor, last.withdrawnBy(refuser):
+	case last.refused && time.Since(last.checked) < standsFor, o.withdrawn(last, refuser):
 		// The refusal is no surprise, unless another server has raised hopes since.
 		servers, paid = since(last.at, func(c contact) time.Time { return c.promised }), true
 	case h == authorization:
@@ -184,9 +186,9 @@ func (o *opinions) witnesses(s subject, h hurdle, refuser *pool.Server, all []*p
 	return servers, paid
 }
 
-// withdrawnBy reports whether a refusal is from the very process that allowed it before. Its caches only move forward.
-func (o opinion) withdrawnBy(refuser *pool.Server) bool {
-	return !o.refused && !o.outdated && o.server == refuser && o.epoch == refuser.Epoch()
+// withdrawn reports whether a refusal is from the very process that allowed it before. Its caches only move forward.
+func (o *opinions) withdrawn(last opinion, refuser *pool.Server) bool {
+	return !last.refused && !last.outdated && last.server == refuser && last.epoch == o.runs.of(refuser)
 }
 
 // answeredAt returns when the server last gave a good answer.
@@ -218,7 +220,7 @@ func (o *opinions) record(c *call, s subject, out outcome, contested hurdle) {
 		} else if h != stopped && last.server != server {
 			last.checked = time.Time{}
 		}
-		last.server, last.epoch, last.at, last.refused = server, server.Epoch(), now, h == stopped
+		last.server, last.epoch, last.at, last.refused = server, o.runs.of(server), now, h == stopped
 	}
 	if stopped != hurdles {
 		return
@@ -227,7 +229,7 @@ func (o *opinions) record(c *call, s subject, out outcome, contested hurdle) {
 	if !known {
 		maps.DeleteFunc(o.contacts, func(s *pool.Server, _ contact) bool { return s.Forgotten() })
 	}
-	if met.answered, met.user, met.epoch = now, s[authentication], server.Epoch(); c.class == classOnce || c.discovery() {
+	if met.answered, met.user, met.epoch = now, s[authentication], o.runs.of(server); c.class == classOnce || c.discovery() {
 		met.promised = now
 	}
 	o.contacts[server] = met

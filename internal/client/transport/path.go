@@ -29,6 +29,7 @@ const (
 // route is one transport's connections to the servers.
 type route struct {
 	*trust.Route
+	runs *runs
 	// paths holds a *path for each *pool.Server.
 	paths sync.Map
 }
@@ -103,7 +104,9 @@ func (p *path) gotConn(info httptrace.GotConnInfo) {
 	p.dialing.open()
 	if p.shaking.open(); !info.Reused {
 		// Over HTTP/1.1, a new connection alone is no sign of a restart.
-		p.server.Reconnected(failed || !p.unshared.Load())
+		if p.server.Reconnected(false); failed || !p.unshared.Load() {
+			p.route.runs.reconnected(p.server)
+		}
 	}
 }
 

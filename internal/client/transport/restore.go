@@ -32,14 +32,14 @@ type reach struct {
 
 // reached returns the newest version of the call's resource that the server is known to have had.
 func (c *call) reached(s *pool.Server) uint64 {
-	found, _ := c.balancer.reached.Get(reach{s, s.Epoch(), c.resource})
+	found, _ := c.balancer.reached.Get(reach{s, c.balancer.runs.of(s), c.resource})
 	version, _ := found.(uint64)
 	return version
 }
 
 func (c *call) noteReached(s *pool.Server, version uint64) {
 	if version > c.reached(s) {
-		c.balancer.reached.Add(reach{s, s.Epoch(), c.resource}, version)
+		c.balancer.reached.Add(reach{s, c.balancer.runs.of(s), c.resource}, version)
 	}
 }
 

@@ -42,12 +42,12 @@ func (c *call) cacheStarts() *cacheStarts {
 }
 
 // claim reports whether the server should be asked now, and keeps others from doing so for a time.
-func (c *cacheStarts) claim(s *pool.Server) bool {
+func (c *cacheStarts) claim(s *pool.Server, epoch uint64) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	start, known := c.byServer[s]
-	if !known || start.epoch != s.Epoch() {
-		start = cacheStart{epoch: s.Epoch()}
+	if !known || start.epoch != epoch {
+		start = cacheStart{epoch: epoch}
 	} else if start.retry.IsZero() || time.Now().Before(start.retry) {
 		return false
 	}
@@ -65,14 +65,14 @@ func (c *call) warm(ctx context.Context) (version uint64) {
 	starts := c.cacheStarts()
 	var asking sync.WaitGroup
 	for _, s := range c.balancer.pool.Servers() {
-		if s.Health() >= balancer.Standby || !c.route.Reaches(s.Target()) || !starts.claim(s) {
+		if s.Health() >= balancer.Standby || !c.route.Reaches(s.Target()) || !starts.claim(s, c.balancer.runs.of(s)) {
 			continue
 		}
 		asking.Go(func() {
 			if version, err := c.cacheVersion(ctx, s); err == nil || errors.Is(err, errRefused) {
 				starts.mu.Lock()
 				defer starts.mu.Unlock()
-				starts.byServer[s] = cacheStart{epoch: s.Epoch(), version: version}
+				starts.byServer[s] = cacheStart{epoch: c.balancer.runs.of(s), version: version}
 			}
 		})
 	}

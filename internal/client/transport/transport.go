@@ -60,6 +60,7 @@ type Balancer struct {
 	usual    usualTimes
 	outage   outage
 	opinions *opinions
+	runs     runs
 	// reached holds versions by reach, and voids times by void. caches holds *cacheStarts, and keepers knownKeeper, by resource and version.
 	reached, voids, caches, keepers *lru.Cache
 	// discovery is the picker's key for it.
@@ -77,7 +78,7 @@ type Balancer struct {
 // New returns a balancer for requests that are addressed to origin.
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
-	b.opinions, b.discovery = newOpinions(), rand.Uint64()|1 //nolint:gosec // Spreads load; guards nothing.
+	b.opinions, b.discovery = newOpinions(&b.runs), rand.Uint64()|1 //nolint:gosec // Spreads load; guards nothing.
 	b.reached, b.voids, b.caches, b.keepers = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
 	b.usual.times = lru.New(maxKinds)
 	b.vetted = lru.New(maxVetted)
@@ -102,7 +103,7 @@ func (b *Balancer) wrap(next http.RoundTripper) http.RoundTripper {
 // routeOf shares one route between the clients that client-go gave the same
 // transport, so that they share connections as they would have without us.
 func (b *Balancer) routeOf(next http.RoundTripper) *route {
-	route := &route{Route: b.origin.Route(next)}
+	route := &route{runs: &b.runs, Route: b.origin.Route(next)}
 	if !route.Traced() {
 		return route
 	}
