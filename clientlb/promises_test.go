@@ -367,21 +367,6 @@ func TestAWatchGoesToAServerThatIsSittingOutItsHoldRatherThanRelist(t *testing.T
 	})
 }
 
-func TestATableIsSentNoBookmarkThatWouldTakeItsColumns(t *testing.T) {
-	simulate(t, func(t *testing.T) {
-		f := newFake(t, "127.0.0.1")
-		r := open(t, configFor(f.URL), clientlb.Options{})
-		req, _ := http.NewRequestWithContext(t.Context(), http.MethodGet, r.host+podsPath+"?watch=1", nil)
-		req.Header.Set("Accept", "application/json;as=Table;v=v1;g=meta.k8s.io")
-		resp, err := r.client.Do(req)
-		if err != nil {
-			t.Fatal(err)
-		}
-		resp.Body.Close()
-		expectSeen(t, f, "GET watch=1")
-	})
-}
-
 // There is one server, so that nothing is hedged and the requests can be compared exactly.
 func TestCachedReadsAskForTheNewestVersionSeen(t *testing.T) {
 	simulate(t, func(t *testing.T) {

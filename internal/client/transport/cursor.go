@@ -5,7 +5,6 @@ import (
 	"math"
 	"net/url"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/wire"
@@ -28,15 +27,12 @@ type cursor struct {
 }
 
 // newCursor takes the caller's query, and the one to send in its place, if any.
-func newCursor(asked, rewritten url.Values, accept string) cursor {
+func newCursor(asked, rewritten url.Values) cursor {
 	if rewritten == nil {
 		rewritten = maps.Clone(asked)
 	}
 	// Bookmarks keep a quiet watch's version young enough for another server.
-	// But a table's columns come with its first event, which must not be one that is dropped.
-	if !strings.Contains(accept, "as=Table") {
-		rewritten.Set("allowWatchBookmarks", "true")
-	}
+	rewritten.Set("allowWatchBookmarks", "true")
 	c := cursor{
 		start:          rewritten,
 		streamedList:   isTrue(asked, "sendInitialEvents"),

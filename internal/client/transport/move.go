@@ -30,6 +30,8 @@ const (
 	// bookmarkSeconds is the timeout of a watch that is opened for the bookmark
 	// which a server sends two seconds before the end.
 	bookmarkSeconds = "4"
+	// firstBookmark is how soon a server sends one unasked, with some slack.
+	firstBookmark = 70 * time.Second
 )
 
 // moveRetries gives the waits after moves that fail.
@@ -111,7 +113,7 @@ func (w *watchBody) act() bool {
 			// The token has expired, and only client-go can get another.
 			return false
 		}
-	} else if action != pool.Keep && w.retries != moveRetries && time.Since(w.delivered) > shortWatch {
+	} else if action != pool.Keep && w.retries != moveRetries && time.Since(w.delivered) > shortWatch && !w.awaitsBookmark(action) {
 		// The initial events have stopped coming, with no version to resume from.
 		return false
 	}
@@ -125,6 +127,11 @@ func (w *watchBody) act() bool {
 	}
 	w.planned, w.due = action, time.After(w.retries.Step())
 	return true
+}
+
+// awaitsBookmark reports whether a watch that must leave, and has no version yet, can stay until its server sends one.
+func (w *watchBody) awaitsBookmark(action pool.Action) bool {
+	return action == pool.Leave && !w.cursor.streamedList && time.Since(w.opened) < firstBookmark
 }
 
 // checkConnection pings for the watch's own connection, if that has brought nothing for long.

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -72,14 +73,14 @@ func TestWhereAWatchResumes(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			query, _ := url.ParseQuery(test.query)
-			c := newCursor(query, nil, "as=Table")
+			c := newCursor(query, nil)
 			for _, e := range test.events {
 				c.advance(e)
 			}
 			time.Sleep(10 * time.Second)
 			got := "nowhere"
 			if c.resumable() {
-				got = c.query().Encode()
+				got = strings.TrimPrefix(c.query().Encode(), "allowWatchBookmarks=true&")
 			} else if c.restartable() {
 				got = "start again"
 			}

@@ -6,6 +6,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
@@ -59,7 +60,7 @@ func (c *call) watchWith(guard guard) outcome {
 	opening.stream = rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
 	later.stream, later.prefer, later.only = opening.stream, nil, nil
 	w := &watchBody{call: &later, guard: guard, wake: make(chan struct{}, 1)}
-	w.cursor = newCursor(c.query, guard.query(true), c.req.Header.Get("Accept"))
+	w.cursor = newCursor(c.query, guard.query(true))
 	w.ctx, w.cancel = context.WithCancelCause(c.req.Context())
 	r := w.newRace(w.cursor.query(), nil)
 	r.call = &opening
@@ -159,7 +160,7 @@ func (w *watchBody) receive(f frame) error {
 		return w.cancelled()
 	case errors.Is(f.err, wire.ErrEventTooLarge):
 		return f.err
-	case errors.Is(f.err, io.EOF) && (!w.delivered.IsZero() || time.Since(w.opened) > shortWatch || w.cursor.expired()):
+	case errors.Is(f.err, io.EOF) && (!w.delivered.IsZero() || time.Since(w.opened) > shortWatch || w.cursor.expired()) && !w.shutOut():
 		// The server ended the watch on purpose.
 		return io.EOF
 	case f.err != nil:
@@ -178,7 +179,22 @@ func (w *watchBody) receive(f frame) error {
 		return io.EOF
 	}
 	w.deliver(f)
+	if first && f.Type == "BOOKMARK" && w.delivered.IsZero() && strings.Contains(w.req.Header.Get("Accept"), "as=Table") {
+		// A table's columns come only with a leg's first event, and that has been dropped.
+		server := w.leg.attempt.server
+		if moved, _ := w.move(func(s *pool.Server) bool { return s != server }); !moved && !w.replace() {
+			return w.end()
+		}
+	}
 	return nil
+}
+
+// shutOut reports whether a leg that ended cleanly did so because its server is stopping.
+// A caller that set a timeout expects its watches to end. One that set none, such as kubectl, would exit.
+func (w *watchBody) shutOut() bool {
+	server := w.leg.attempt.server
+	return w.cursor.deadline.IsZero() && w.balancer.pool.Len() > 1 &&
+		(server.Action() != pool.Keep || server.Ask(w.ctx, w.pinger(nil), detector.Ready) != detector.None)
 }
 
 func (w *watchBody) deliver(f frame) {
@@ -186,7 +202,10 @@ func (w *watchBody) deliver(f frame) {
 		if f.Type != "BOOKMARK" || !w.cursor.resumable() {
 			w.guard.sawEvent(f.Version)
 		}
-		if w.cursor.advance(f.Event) {
+		if stuck := !w.cursor.resumable(); w.cursor.advance(f.Event) {
+			if stuck && w.due != nil && w.planned >= pool.Leave {
+				w.due = time.After(0)
+			}
 			w.noteReached(w.leg.attempt.server, number(f.Version))
 			w.refusedBy, w.breaks = nil, 0
 		}
@@ -199,6 +218,9 @@ func (w *watchBody) deliver(f frame) {
 // end ends the watch in the way that makes a reflector resume.
 func (w *watchBody) end() error {
 	w.leg.stop()
+	if w.cursor.deadline.IsZero() && w.ctx.Err() == nil {
+		w.balancer.options.Log.V(1).Info("Ending a watch", "cause", "it cannot be moved from "+w.leg.attempt.server.Target().HostPort)
+	}
 	if w.delivered.IsZero() {
 		sleep(w.ctx, shortWatch-time.Since(w.opened))
 	}
