@@ -19,40 +19,6 @@ import (
 	"github.com/apilb/apilb/e2e/programs"
 )
 
-func TestRun(t *testing.T) {
-	c := shared(t)
-	apilb, kubeconfig := cluster.Program(t, programs.APILB), c.Kubeconfig(t)
-	dead := cluster.Address(cluster.IP(9))
-	run := func(args ...string) cluster.Result {
-		return cluster.APILB(t, append([]string{"run", "--kubeconfig", kubeconfig}, args...)...)
-	}
-	result := run("--apiserver-endpoints", dead, "--", kubectl(t), "get", "namespace", "default")
-	contains(t, result.OK(t), "Active")
-	contains(t, result.Stderr, "apilb: skipping "+dead, "connection refused")
-
-	for code, script := range map[int]string{7: "exit 7", 128 + 9: "kill -9 $$"} {
-		if got := run("--", "sh", "-c", script).Code; got != code {
-			t.Errorf("%q gave exit code %d, want %d", script, got, code)
-		}
-	}
-	if got := run("--", "/no/such/program").Code; got != 127 {
-		t.Errorf("a missing program gave exit code %d", got)
-	}
-	contains(t, run("--", kubectl(t), "--token", "guess", "get", "--raw", "/api").Stderr, "no credentials of its own")
-
-	temp := cluster.Dir(t)
-	child := cluster.Spawn(t, "run", "env", "TMPDIR="+temp, apilb, "run", "--kubeconfig", kubeconfig, "--", "sh", "-c",
-		`trap 'exit 3' TERM; grep -rlF -e "$APILB_RUN_TOKEN" -e "$0" "$TMPDIR"; echo "found: $?"; for i in $(seq 900); do sleep 0.1; done`, c.Token)
-	child.AwaitLog(t, "found: ")
-	contains(t, child.Log(), "found: 1")
-	if child.Signal(syscall.SIGTERM); child.Wait(t) != 3 {
-		t.Errorf("SIGTERM did not reach the command:\n%s", child.Log())
-	}
-	if left := must(os.ReadDir(temp))(t); len(left) > 0 {
-		t.Errorf("left behind: %v", left)
-	}
-}
-
 func TestStatusAndProbes(t *testing.T) {
 	c := shared(t)
 	x := c.XDS(t, "--affinity=resource", "--shutdown-delay-duration=2s")

@@ -74,7 +74,7 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	for _, r := range results {
 		fmt.Fprintf(cmd.OutOrStdout(), "[%s] %s\n", r.Outcome, printable(r.Name))
 		if r.Outcome != check.Pass {
-			fmt.Fprintf(cmd.OutOrStdout(), "       cause:  %s\n       remedy: %s\n", printable(r.Cause), r.Remedy)
+			fmt.Fprintf(cmd.OutOrStdout(), "       cause:  %s\n       remedy: %s\n", printable(r.Cause), printable(r.Remedy))
 		}
 	}
 	return results, nil

@@ -52,7 +52,7 @@ func TestBadFlagsNameTheCauseAndTheChoices(t *testing.T) {
 		"bootstrap client --xds-server nowhere":        "--xds-server: \"nowhere\" is not HOST:PORT",
 		"bootstrap client --xds-cert-file a":           "must be given together",
 		"bootstrap envoy --admin-address 0.0.0.0:9901": "no authentication",
-		"bootstrap envoy --listen 7445":                "--listen",
+		"bootstrap envoy --listen nowhere":             "--listen",
 		"bootstrap envoy --apiserver-affinity sticky":  "client, none, local, resource",
 		"bootstrap envoy --xds-server-name a":          "given a CA",
 		"bootstrap envoy --apiserver-endpoints a:1/x":  "with no path",
@@ -65,6 +65,8 @@ func TestBadFlagsNameTheCauseAndTheChoices(t *testing.T) {
 		"weight a 0":                                   "drain it",
 		"weight a heavy":                               "whole number",
 		"drain a --kubeconfig /no/such":                "/no/such",
+		"roll a":                                       "after --",
+		"roll --min-serving 0 -- true":                 "at least 1",
 		"register --weight 0":                          "--weight",
 	} {
 		if _, err := execute(strings.Fields(args)...); err == nil || !strings.Contains(err.Error(), want) {

@@ -1,22 +1,54 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/cli/maintain"
 	"github.com/apilb/apilb/internal/kube/policy"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
+func drainCommands() []*cobra.Command {
+	return []*cobra.Command{drainCommand(), undrainCommand(), rollCommand()}
+}
+
+// waitFlags are those of a command that waits on xds-server's word.
+type waitFlags struct {
+	timeout           time.Duration
+	ignoreUnreachable bool
+}
+
+func (f *waitFlags) add(cmd *cobra.Command, timeoutUsage string) {
+	cmd.Flags().BoolVar(&f.ignoreUnreachable, "ignore-unreachable", false, "Let a wait end though a replica of xds-server cannot be asked.")
+	cmd.Flags().DurationVar(&f.timeout, "timeout", 5*time.Minute, timeoutUsage)
+}
+
+func (f *waitFlags) waiter(cmd *cobra.Command, e *editor) maintain.Waiter {
+	return maintain.Waiter{
+		Ask: e.askWithClients, Timeout: f.timeout, IgnoreUnreachable: f.ignoreUnreachable,
+		Report: func(server, progress string) { cmd.PrintErrf("%s: %s\n", server, printable(progress)) },
+	}
+}
+
+// needXDS is for a command that will wait. What xds-server said is kept for the edit.
+func (e *editor) needXDS(ctx context.Context, who string) error {
+	view, err := e.ask(ctx)
+	if err != nil {
+		return fmt.Errorf("%s needs xds-server's reports, so nothing was changed: %w", who, err)
+	}
+	e.known = view.Status
+	return nil
+}
+
 func drainCommand() *cobra.Command {
 	var e editor
-	var force, wait, ignoreUnreachable bool
-	var timeout time.Duration
+	var waiting waitFlags
+	var force, wait bool
 	cmd := &cobra.Command{
 		Use:     "drain SERVER",
 		Short:   "Move balanced requests and watches off an apiserver",
@@ -25,105 +57,102 @@ func drainCommand() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if wait {
-				if _, err := e.ask(cmd.Context()); err != nil {
-					return fmt.Errorf("--wait needs xds-server's load reports, so nothing was changed: %w", err)
+				if err := e.needXDS(cmd.Context(), "--wait"); err != nil {
+					return err
 				}
 			}
-			name, err := e.edit(cmd, args[0], func(p *policy.Policy, key string, _ *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
-				entry := p.Servers[key]
-				entry.Drain = true
-				p.Servers[key] = entry
-				// This runs again if another edit came first, so two drains cannot take the last two servers.
-				if !force && !slices.ContainsFunc(all, func(s *apilbv1.ServerStatus) bool {
-					_, drained := p.For(s.GetName(), s.GetNode())
-					return !drained && s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY
-				}) {
-					return fmt.Errorf("draining %s would leave no healthy apiserver: undrain or mend another first, or add --force", key)
+			var left []string
+			name, err := e.drain(cmd, args[0], func(name string, serving []string) error {
+				if left = serving; len(left) == 0 && !force {
+					return fmt.Errorf("draining %s would leave no healthy apiserver: undrain or mend another first, or add --force", name)
 				}
 				return nil
 			})
 			if err != nil {
 				return err
 			}
+			if len(left) == 1 {
+				cmd.PrintErrf("warning: only %s is left serving, with no spare\n", left[0])
+			}
 			if !wait {
 				fmt.Fprintln(cmd.OutOrStdout(), name, "draining")
 				return nil
 			}
-			return e.awaitEmpty(cmd, name, timeout, ignoreUnreachable)
+			if err := waiting.waiter(cmd, &e).Empty(cmd.Context(), name); err != nil {
+				return fmt.Errorf("%s; it stays draining", printable(err.Error()))
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), name, "drained")
+			return nil
 		},
 	}
 	e.add(cmd)
+	waiting.add(cmd, "How long --wait waits.")
 	cmd.Flags().BoolVar(&force, "force", false, "Drain even the last healthy server.")
-	cmd.Flags().BoolVar(&ignoreUnreachable, "ignore-unreachable", false, "Let --wait end though a replica cannot be asked about its clients.")
 	cmd.Flags().BoolVar(&wait, "wait", false, "Show progress until clients report nothing left on the server.")
-	cmd.Flags().DurationVar(&timeout, "timeout", 5*time.Minute, "How long --wait waits.")
 	return cmd
 }
 
-func (e *editor) awaitEmpty(cmd *cobra.Command, name string, timeout time.Duration, ignoreUnreachable bool) error {
-	// Load reports lag, and a client that has just come may not have sent one.
-	const calmPolls = 3
-	var shown string
-	for calm, deadline := 0, time.Now().Add(timeout); calm < calmPolls; time.Sleep(time.Second) {
-		view, err := e.ask(cmd.Context())
-		progress, empty := drainProgress(view, name)
-		if err != nil {
-			progress, empty = err.Error(), false
+// drain asks allow, with the servers that would be left serving. It asks again if
+// another edit came first, so that two drains cannot take the last two servers.
+func (e *editor) drain(cmd *cobra.Command, server string, allow func(name string, left []string) error) (string, error) {
+	return e.edit(cmd, server, func(p *policy.Policy, key string, _ *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
+		p.Servers[key] = policy.Server{Weight: p.Servers[key].Weight, Drain: true}
+		var left []string
+		for _, s := range all {
+			if _, drained := p.For(s.GetName(), s.GetNode()); !drained && s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY {
+				left = append(left, s.GetName())
+			}
 		}
-		// A replica that cannot be asked may have clients that are still there.
-		empty = empty && (ignoreUnreachable || len(view.Unreached) == 0)
-		if calm++; !empty {
-			calm = 0
-		}
-		if progress != shown {
-			shown = progress
-			cmd.PrintErrf("%s: %s\n", name, printable(progress))
-		}
-		if !empty && time.Now().After(deadline) {
-			return fmt.Errorf("%s is not empty after %v, and stays draining. Envoy sidecars keep open connections, "+
-				"and a watch stays while no other server can resume it", name, timeout)
-		}
-	}
-	fmt.Fprintln(cmd.OutOrStdout(), name, "drained")
-	return nil
+		slices.Sort(left)
+		return allow(key, left)
+	})
 }
 
-func drainProgress(view fleet.View, name string) (progress string, empty bool) {
-	for _, replica := range view.Replicas {
-		if s := fleet.Find(replica.GetServers(), name); s != nil && !s.GetDraining() {
-			return strings.TrimSpace("waiting for every xds-server to read the policy " + replica.GetPolicyError()), false
+// undrain also reports whether the server is healthy.
+func (e *editor) undrain(cmd *cobra.Command, server string) (name string, healthy bool, err error) {
+	name, err = e.edit(cmd, server, func(p *policy.Policy, key string, server *apilbv1.ServerStatus, _ []*apilbv1.ServerStatus) error {
+		for _, key := range policy.Keys(key, server.GetNode()) {
+			p.Servers[key] = policy.Server{Weight: p.Servers[key].Weight}
 		}
-	}
-	s := fleet.Find(view.Status.GetServers(), name)
-	progress = fmt.Sprintf("%.1f requests/s, %d in flight, %d watches and connections", s.GetRequestRate(), s.GetRequestsInFlight(), s.GetOpenStreams())
-	if len(view.Unreached) > 0 {
-		progress += fmt.Sprintf("; unknown for %v (--ignore-unreachable does not wait for it)", view.Unreached[0])
-	}
-	return progress, s.GetRequestRate() == 0 && s.GetRequestsInFlight()+s.GetOpenStreams() == 0
+		healthy = server.GetHealth() == apilbv1.Health_HEALTH_HEALTHY
+		return nil
+	})
+	return name, healthy, err
 }
 
 func undrainCommand() *cobra.Command {
 	var e editor
+	var waiting waitFlags
+	var wait bool
 	cmd := &cobra.Command{
-		Use:   "undrain SERVER",
-		Short: "Let a drained apiserver take load again",
-		Long:  "Let a drained apiserver take load again, with slow start.\n\n" + serverHelp,
-		Args:  cobra.ExactArgs(1),
+		Use:     "undrain SERVER",
+		Short:   "Let a drained apiserver take load again",
+		Long:    "Let a drained apiserver take load again, with slow start.\n\n" + serverHelp,
+		Example: "  apilb undrain 10.0.0.1 --wait",
+		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			name, err := e.edit(cmd, args[0], func(p *policy.Policy, key string, server *apilbv1.ServerStatus, _ []*apilbv1.ServerStatus) error {
-				for _, key := range policy.Keys(key, server.GetNode()) {
-					p.Servers[key] = policy.Server{Weight: p.Servers[key].Weight}
+			if wait {
+				if err := e.needXDS(cmd.Context(), "--wait"); err != nil {
+					return err
 				}
-				return nil
-			})
-			if err == nil {
-				fmt.Fprintln(cmd.OutOrStdout(), name, "undrained")
 			}
-			return err
+			name, healthy, err := e.undrain(cmd, args[0])
+			if err != nil {
+				return err
+			}
+			if wait {
+				if err := waiting.waiter(cmd, &e).Serving(cmd.Context(), name); err != nil {
+					return fmt.Errorf("%s; it is undrained, and will take load once it is healthy", printable(err.Error()))
+				}
+			} else if !healthy {
+				cmd.PrintErrf("warning: %s is not a healthy member yet, so it takes no load; --wait waits until it does\n", name)
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), name, "undrained")
+			return nil
 		},
 	}
 	e.add(cmd)
+	waiting.add(cmd, "How long --wait waits.")
+	cmd.Flags().BoolVar(&wait, "wait", false, "Show progress until the server is healthy and serving.")
 	return cmd
 }
-
-func drainCommands() []*cobra.Command { return []*cobra.Command{drainCommand(), undrainCommand()} }

@@ -7,20 +7,27 @@ import (
 	"slices"
 
 	"github.com/spf13/cobra"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/cli/reach"
 	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/files/textfile"
+	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
 
+// grantCommands make what deploy/overlays/users does, for a user who has only this program.
+const grantCommands = `  kubectl -n default create role apilb-user --verb=get --resource=endpointslices.discovery.k8s.io --resource-name=kubernetes
+  kubectl -n default create rolebinding apilb-user --role=apilb-user --group=system:authenticated`
+
 type kubeconfigOptions struct {
-	cluster   clusterFlags
-	sidecar   string
-	sidecarCA string
-	dryRun    bool
+	cluster       clusterFlags
+	sidecar       string
+	sidecarCA     string
+	dryRun, prune bool
 }
 
 func kubeconfigCommand() *cobra.Command {
@@ -29,7 +36,8 @@ func kubeconfigCommand() *cobra.Command {
 		Use:   "kubeconfig",
 		Short: "Add the cluster's apiservers to a kubeconfig, or print one for a sidecar",
 		Long: "Set the current cluster's alternateServers to its present apiservers, in the file that defines it. " +
-			"They come from xds-server if one is named, and else from the kubernetes EndpointSlice.\n\n" +
+			"They come from xds-server if one is named, and else from the kubernetes EndpointSlice. " +
+			"A server that may only be restarting stays.\n\n" +
 			"With --sidecar, change nothing, and print a kubeconfig for the current context that points at the sidecar.",
 		Example: "  apilb kubeconfig\n  apilb kubeconfig --sidecar 127.0.0.1:7445 > sidecar.conf",
 		Args:    cobra.NoArgs,
@@ -40,6 +48,7 @@ func kubeconfigCommand() *cobra.Command {
 	address.DialVar(cmd.Flags(), &o.sidecar, "sidecar", "", "Host and port of a sidecar to point at.")
 	cmd.Flags().StringVar(&o.sidecarCA, "sidecar-ca", "", "The ca.crt in apilb proxy's --serving-dir. With it, the proxy reads the requests, and keeps the promises of clientlb.")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers that would be listed, and change nothing.")
+	cmd.Flags().BoolVar(&o.prune, "prune", false, "Drop the servers that are not members now, though they may only be restarting.")
 	return cmd
 }
 
@@ -73,7 +82,7 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 			alternates = append(alternates, "https://"+hostPort)
 		}
 	}
-	slices.Sort(alternates)
+	alternates = o.reconcile(cmd, resolved.AlternateServers, alternates)
 	path := resolved.Cluster.LocationOfOrigin
 	if !o.dryRun {
 		if err := textfile.Edit(path, func(text []byte) ([]byte, error) {
@@ -87,6 +96,28 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 		fmt.Fprintln(cmd.OutOrStdout(), server)
 	}
 	return nil
+}
+
+// reconcile returns the servers to list, and says what becomes of those that were listed and were not found.
+func (o *kubeconfigOptions) reconcile(cmd *cobra.Command, listed, found []string) []string {
+	canonical := func(text string) string {
+		server, _ := address.ParseServer(text) // Resolve has checked it.
+		return server.String()
+	}
+	// xds-server itself tells a server that is lost from one that is gone.
+	if !o.prune && !o.cluster.xds.given() {
+		for _, server := range reach.Absent(listed, found, canonical) {
+			cmd.PrintErrf("Keeping %s, which is not a member now; --prune drops it.\n", canonical(server))
+			found = append(found, canonical(server))
+		}
+	}
+	for _, server := range listed {
+		if !slices.Contains(found, canonical(server)) {
+			cmd.PrintErrf("Dropping %s.\n", canonical(server))
+		}
+	}
+	slices.Sort(found)
+	return slices.Compact(found)
 }
 
 func (o *kubeconfigOptions) printForSidecar(cmd *cobra.Command) (err error) {
@@ -117,11 +148,13 @@ func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
 			return nil, err
 		}
 		view, err := fleet.Ask(cmd.Context(), config, 0)
-		for _, s := range view.Status.GetServers() {
-			found = append(found, s.GetAddress())
+		for _, s := range withLost(view.Status) {
+			if s.GetLost() == nil || !o.prune {
+				found = append(found, s.GetAddress())
+			}
 		}
 		if err == nil && len(found) == 0 {
-			err = errors.New("xds-server has not found the apiservers yet; see its log")
+			err = errNoneFound
 		}
 		return found, err
 	}
@@ -131,8 +164,10 @@ func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
 	}
 	defer disconnect()
 	members, err := discovery.Published(cmd.Context(), client)
-	if err != nil {
-		return nil, fmt.Errorf("%w; name an xds-server to ask instead, with --xds-server", err)
+	if apierrors.IsForbidden(err) {
+		return nil, fmt.Errorf("%w\nName an xds-server to ask instead, with --xds-server, or have an administrator run:\n%s", err, grantCommands)
+	} else if err != nil {
+		return nil, fmt.Errorf("%w; or name an xds-server to ask instead, with --xds-server", kube.Diagnose(err))
 	}
 	return discovery.Addresses(members), nil
 }

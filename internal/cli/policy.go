@@ -1,9 +1,11 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -11,6 +13,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -18,10 +21,14 @@ import (
 
 const serverHelp = "SERVER is an apiserver's advertised address, its host alone, or its node's name."
 
+var errNoneFound = errors.New("xds-server has not found the apiservers yet; see its log")
+
 // editor changes what the policy says of one server.
 type editor struct {
 	cluster   clusterFlags
 	namespace string
+	// known, if set, is what xds-server has just said. It saves the next edit from asking again.
+	known *apilbv1.GetStatusResponse
 }
 
 func (e *editor) add(cmd *cobra.Command) {
@@ -31,7 +38,7 @@ func (e *editor) add(cmd *cobra.Command) {
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 		var names []string
 		if view, err := e.ask(cmd.Context()); err == nil && len(args) == 0 {
-			for _, s := range view.Status.GetServers() {
+			for _, s := range withLost(view.Status) {
 				names = append(names, s.GetName())
 			}
 		}
@@ -39,26 +46,38 @@ func (e *editor) add(cmd *cobra.Command) {
 	}
 }
 
-func (e *editor) ask(ctx context.Context) (fleet.View, error) {
-	if err := e.cluster.xds.follow(&e.cluster); err != nil {
-		return fleet.View{}, err
-	}
-	config, err := e.cluster.xds.config()
+func (e *editor) ask(ctx context.Context) (fleet.View, error) { return e.askFor(ctx, 0) }
+
+func (e *editor) askWithClients(ctx context.Context) (fleet.View, error) {
+	return e.askFor(ctx, math.MaxUint32)
+}
+
+func (e *editor) askFor(ctx context.Context, clients uint32) (fleet.View, error) {
+	config, err := e.cluster.xdsServers()
 	if err != nil {
 		return fleet.View{}, err
 	}
-	return fleet.Ask(ctx, config, 0)
+	return fleet.Ask(ctx, config, clients)
+}
+
+func withLost(status *apilbv1.GetStatusResponse) []*apilbv1.ServerStatus {
+	return slices.Concat(status.GetServers(), status.GetLostServers())
 }
 
 // servers asks xds-server, or else takes the EndpointSlice's members for healthy.
 func (e *editor) servers(cmd *cobra.Command, client kubernetes.Interface) ([]*apilbv1.ServerStatus, error) {
-	view, askErr := e.ask(cmd.Context())
-	if askErr == nil {
-		return view.Status.GetServers(), nil
+	if known := e.known; len(known.GetServers()) > 0 {
+		e.known = nil
+		return withLost(known), nil
 	}
+	view, askErr := e.ask(cmd.Context())
+	if askErr == nil && len(view.Status.GetServers()) > 0 {
+		return withLost(view.Status), nil
+	}
+	askErr = cmp.Or(askErr, errNoneFound)
 	members, err := discovery.Published(cmd.Context(), client)
 	if err != nil {
-		return nil, errors.Join(askErr, err)
+		return nil, errors.Join(askErr, kube.Diagnose(err))
 	}
 	cmd.PrintErrln("warning: going by the EndpointSlice, which is slow to drop a dead server, because", askErr)
 	var servers []*apilbv1.ServerStatus
@@ -71,11 +90,34 @@ func (e *editor) servers(cmd *cobra.Command, client kubernetes.Interface) ([]*ap
 // change is one command's edit. The server is nil if the key names only an entry in the policy.
 type change func(p *policy.Policy, key string, server *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error
 
+// findServer returns the server that the user means, or nil, and its key in the policy.
+func findServer(all []*apilbv1.ServerStatus, text string) (server *apilbv1.ServerStatus, key string, err error) {
+	if key, err = policy.ParseServer(text); err != nil {
+		return nil, "", fmt.Errorf("%w. %s", err, serverHelp)
+	}
+	for _, s := range all {
+		if slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key) {
+			if server != nil {
+				return nil, "", fmt.Errorf("%q names both %s and %s: give the whole address", text, server.GetName(), s.GetName())
+			}
+			server = s
+		}
+	}
+	return server, cmp.Or(server.GetName(), key), nil
+}
+
+func unknownServer(all []*apilbv1.ServerStatus, text string) error {
+	var names []string
+	for _, s := range all {
+		names = append(names, s.GetName())
+	}
+	return fmt.Errorf("no apiserver is known as %q; the servers are %s", text, strings.Join(names, ", "))
+}
+
 // edit finds the server that the user means, changes the policy, and returns the server's key.
 func (e *editor) edit(cmd *cobra.Command, text string, apply change) (string, error) {
-	key, err := policy.ParseServer(text)
-	if err != nil {
-		return "", fmt.Errorf("%w. %s", err, serverHelp)
+	if _, _, err := findServer(nil, text); err != nil {
+		return "", err
 	}
 	client, disconnect, err := e.cluster.connect(cmd)
 	if err != nil {
@@ -86,32 +128,24 @@ func (e *editor) edit(cmd *cobra.Command, text string, apply change) (string, er
 	if err != nil {
 		return "", err
 	}
-	var names []string
-	var server *apilbv1.ServerStatus
-	for _, s := range all {
-		names = append(names, s.GetName())
-		if slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key) {
-			if server != nil {
-				return "", fmt.Errorf("%q names both %s and %s: give the whole address", text, server.GetName(), s.GetName())
-			}
-			server = s
-		}
+	server, key, err := findServer(all, text)
+	if err != nil {
+		return "", err
 	}
-	if server != nil {
-		key = server.GetName()
-	}
-	return key, policy.Edit(cmd.Context(), client, e.namespace, func(p *policy.Policy) error {
-		// A drained server may be down, and then only the policy knows of it.
+	err = policy.Edit(cmd.Context(), client, e.namespace, func(p *policy.Policy) error {
+		// A drained server may be down, and then only the policy may know of it.
 		if _, listed := p.Servers[key]; server == nil && !listed {
 			for entry := range p.Servers {
 				if slices.Contains(policy.Keys(entry, ""), key) {
+					key = entry
 					return apply(p, entry, nil, all)
 				}
 			}
-			return fmt.Errorf("no apiserver is known as %q; the servers are %s", text, strings.Join(names, ", "))
+			return unknownServer(all, text)
 		}
 		return apply(p, key, server, all)
 	})
+	return key, kube.Diagnose(err)
 }
 
 func weightCommand() *cobra.Command {

@@ -6,7 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
@@ -16,9 +19,8 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
-	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/address"
-	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
@@ -71,37 +73,36 @@ func (c *Checker) expect(name string, problem error, otherwise Outcome, remedy s
 
 // Run makes all the checks that it can.
 func (c *Checker) Run(ctx context.Context) []Result {
-	reported := c.controlPlane(ctx)
-	var addresses []string
-	for _, s := range reported {
-		addresses = append(addresses, s.GetAddress())
-	}
+	servers := c.controlPlane(ctx)
 	err := c.Client.Discovery().RESTClient().Get().AbsPath("/version").Do(ctx).Error()
-	if c.expect("the kubeconfig reaches the cluster", err, Fail, "check the kubeconfig's server and credentials") {
+	if c.expect("the kubeconfig reaches the cluster", err, Fail, cmp.Or(kube.Remedy(err), "check the kubeconfig's server and credentials")) {
 		c.permissions(ctx)
-		c.policy(ctx)
-		if len(addresses) == 0 {
-			addresses = c.slice(ctx)
+		if len(servers) == 0 {
+			servers = c.slice(ctx)
 		}
+		c.policy(ctx, servers)
 	}
-	if len(addresses) == 1 {
+	if len(servers) == 1 {
 		c.expect("there are several apiservers", errors.New("there is one"), Warn, "add control-plane nodes; with one there is nowhere to fail over to")
 	}
 	direct, err := health.NewDirect(c.Config)
 	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") {
-		for i, hostPort := range addresses {
-			addresses[i] = c.AddressMap.Apply(hostPort)
-			c.server(ctx, direct, addresses[i])
-		}
-		c.alike(survey.Take(ctx, direct, addresses), addresses, reported)
+		addresses := c.servers(ctx, direct, servers)
+		c.anonymous(ctx, addresses)
+		c.alike(survey.Take(ctx, direct, addresses), addresses, servers)
 	}
 	return c.results
 }
 
-// controlPlane returns the apiservers that xds-server knows.
+// controlPlane returns the apiservers that xds-server knows, with those that it has lost.
 func (c *Checker) controlPlane(ctx context.Context) []*apilbv1.ServerStatus {
 	view, err := fleet.Ask(ctx, c.XDS, 1)
-	if !c.expect("xds-server answers", err, Fail, "start xds-server, or say where it is with --xds-server and give its credentials with the other --xds flags") {
+	remedy := "start xds-server, or say where it is with --xds-server and give its credentials with the other --xds flags"
+	// gRPC chooses a proxy as net/http does.
+	if proxy, _ := http.ProxyFromEnvironment(&http.Request{URL: &url.URL{Scheme: "https", Host: c.XDS.Servers[0].Address}}); proxy != nil {
+		remedy = "it is asked through the proxy " + proxy.Host + ", from HTTPS_PROXY: list it in NO_PROXY; or else " + remedy
+	}
+	if !c.expect("xds-server answers", err, Fail, remedy) {
 		return nil
 	}
 	if len(view.Replicas) == 1 && len(view.Unreached) == 0 {
@@ -121,7 +122,7 @@ func (c *Checker) controlPlane(ctx context.Context) []*apilbv1.ServerStatus {
 		}
 	}
 	c.expect("clients accept what xds-server sends", errors.Join(rejections...), Warn, "see apilb status, and check the client's version")
-	return view.Status.GetServers()
+	return slices.Concat(view.Status.GetServers(), view.Status.GetLostServers())
 }
 
 func (c *Checker) permissions(ctx context.Context) {
@@ -152,39 +153,39 @@ func (c *Checker) permissions(ctx context.Context) {
 		if len(denied) > 0 {
 			problem = fmt.Errorf("RBAC denies %v on %s", denied, need.attributes.Resource)
 		}
-		c.expect("this user may use "+need.what, problem, need.otherwise, "bind the roles in deploy/base/rbac.yaml to the user that xds-server runs as; from a client's account, ignore this")
+		c.expect("this user may use "+need.what, problem, need.otherwise,
+			cmp.Or(kube.Remedy(problem), "bind the roles in deploy/base/rbac.yaml to the user that xds-server runs as; from a client's account, ignore this"))
 	}
 }
 
-func (c *Checker) policy(ctx context.Context) {
+// policy also marks the servers that it drains, which xds-server may not have told.
+func (c *Checker) policy(ctx context.Context, servers []*apilbv1.ServerStatus) {
+	var p policy.Policy
 	cm, err := c.Client.CoreV1().ConfigMaps(c.Namespace).Get(ctx, policy.Name, metav1.GetOptions{})
 	if err == nil {
-		_, err = policy.FromConfigMap(cm)
+		p, err = policy.FromConfigMap(cm)
 	} else if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
 		return
 	}
-	c.expect("the policy is valid", err, Fail, fmt.Sprintf("kubectl -n %s edit configmap %s", c.Namespace, policy.Name))
-}
-
-func (c *Checker) slice(ctx context.Context) []string {
-	members, err := discovery.Published(ctx, c.Client)
-	c.expect("the apiservers publish themselves", err, Warn, "if they cannot, run xds-server with --discovery set to lease, static or dns")
-	return discovery.Addresses(members)
-}
-
-func (c *Checker) server(ctx context.Context, direct *health.Direct, hostPort string) {
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	defer cancel()
-	name := "apiserver " + hostPort + " is reachable, proves a shared name and is ready"
-	switch answer, err := direct.Ask(ctx, hostPort, detector.Ready); {
-	case trust.Refused(err):
-		c.expect(name, err, Fail, "reissue its certificate from the cluster's CA with the name "+trust.SharedName+
-			", or set the kubeconfig's tls-server-name to a name that all the apiservers have")
-	case err != nil:
-		c.expect(name, err, Fail, "start it, or open the way to it; behind NAT, rewrite its address with --address-map")
-	case answer.Failure != "":
-		c.expect(name, errors.New(answer.Failure), Warn, "read the apiserver's log; clients avoid it until it is ready")
-	default:
-		c.expect(name, nil, Pass, "")
+	edit := fmt.Sprintf("kubectl -n %s edit configmap %s", c.Namespace, policy.Name)
+	if !c.expect("the policy is valid", err, Fail, cmp.Or(kube.Remedy(err), edit)) {
+		return
 	}
+	nodes := map[string]string{}
+	for _, s := range servers {
+		_, drained := p.For(s.GetName(), s.GetNode())
+		s.Draining, nodes[s.GetName()] = s.GetDraining() || drained, s.GetNode()
+	}
+	if unmatched := p.Unmatched(nodes); len(unmatched) > 0 {
+		c.expect("the policy names known servers", errors.New(strings.Join(unmatched, "; ")), Warn, edit)
+	}
+}
+
+func (c *Checker) slice(ctx context.Context) (servers []*apilbv1.ServerStatus) {
+	members, err := discovery.Published(ctx, c.Client)
+	c.expect("the apiservers publish themselves", err, Warn, cmp.Or(kube.Remedy(err), "if they cannot, run xds-server with --discovery set to lease, static or dns"))
+	for _, m := range members {
+		servers = append(servers, &apilbv1.ServerStatus{Name: m.Address, Address: m.Address, Node: m.Node})
+	}
+	return servers
 }

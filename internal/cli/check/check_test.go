@@ -41,7 +41,7 @@ func (c cluster) apiserver(t *testing.T) string {
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		switch {
-		case c.rejects:
+		case c.rejects && r.Header.Get("Authorization") != "":
 			w.WriteHeader(http.StatusUnauthorized)
 		case r.URL.Path == "/version":
 			fmt.Fprintf(w, `{"gitVersion": %q}`, cmp.Or(c.version, "v1.34.3"))
@@ -76,7 +76,7 @@ func (r replica) GetStatus(context.Context, *apilbv1.GetStatusRequest) (*apilbv1
 func (c cluster) check(t *testing.T) []Result {
 	first, second := cluster{denied: c.denied, policy: c.policy}.apiserver(t), c.apiserver(t)
 	config := &rest.Config{
-		Host: "https://" + first, QPS: -1, ContentConfig: rest.ContentConfig{ContentType: "application/json"},
+		Host: "https://" + first, QPS: -1, BearerToken: "token", ContentConfig: rest.ContentConfig{ContentType: "application/json"},
 		TLSClientConfig: rest.TLSClientConfig{CAData: ca.Cert, ServerName: trust.SharedName},
 	}
 	checker := Checker{Client: kubernetes.NewForConfigOrDie(config), Config: config, Namespace: "ours"}

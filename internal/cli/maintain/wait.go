@@ -1,0 +1,149 @@
+// Package maintain takes apiservers out of service and back, going by what the replicas of xds-server say.
+package maintain
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/apilb/apilb/internal/cli/fleet"
+	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+)
+
+const (
+	pollEvery = time.Second
+	// reportLag is how long a server must stay empty. Load reports lag, and a client that has just come may not have sent one.
+	reportLag = 2 * time.Second
+	// maxHolders is how many clients are named, and nameAfter how long they have to leave before that.
+	maxHolders = 5
+	nameAfter  = 15 * time.Second
+)
+
+// Waiter waits for a server to reach a state.
+type Waiter struct {
+	// Ask should list the clients.
+	Ask func(context.Context) (fleet.View, error)
+	// Timeout bounds each wait.
+	Timeout time.Duration
+	// IgnoreUnreachable lets a wait end without a replica that cannot be asked.
+	IgnoreUnreachable bool
+	// Report gets each change of progress.
+	Report func(server, progress string)
+}
+
+// test says whether a state holds, and if not why. overdue means that the wait is getting long.
+type test func(view fleet.View, overdue bool) (progress string, holds bool)
+
+// until waits until a state has held for a time without a break.
+func (w Waiter) until(ctx context.Context, name, state string, hold time.Duration, check test) error {
+	var shown string
+	var since time.Time
+	for start := time.Now(); ; {
+		view, err := w.Ask(ctx)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		waited := time.Since(start)
+		progress, holds := check(view, waited >= min(nameAfter, w.Timeout))
+		if err != nil {
+			progress, holds = err.Error(), false
+		} else if len(view.Unreached) > 0 && !w.IgnoreUnreachable {
+			// It may have clients, and a verdict, of its own.
+			progress, holds = fmt.Sprintf("%s; unknown for %v (--ignore-unreachable does not wait for it)", progress, view.Unreached[0]), false
+		}
+		if progress != shown {
+			shown = progress
+			w.Report(name, progress)
+		}
+		if since = cmp.Or(since, time.Now()); !holds {
+			since = time.Time{}
+		}
+		switch {
+		case holds && time.Since(since) >= hold:
+			return nil
+		case !holds && waited >= w.Timeout:
+			return fmt.Errorf("%s is not %s after %v: %s", name, state, w.Timeout, progress)
+		}
+		select {
+		case <-time.After(pollEvery):
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// Empty waits until clients report nothing left on a drained server. Its error names those that stay.
+func (w Waiter) Empty(ctx context.Context, name string) error {
+	return w.until(ctx, name, "empty", reportLag, func(view fleet.View, overdue bool) (string, bool) {
+		for _, replica := range view.Replicas {
+			if s := fleet.Find(replica.GetServers(), name); s != nil && !s.GetDraining() {
+				return unreadPolicy(replica), false
+			}
+		}
+		s := fleet.Find(view.Status.GetServers(), name)
+		progress := fmt.Sprintf("%.1f requests/s, %d in flight, %d watches and connections", s.GetRequestRate(), s.GetRequestsInFlight(), s.GetOpenStreams())
+		if held := holders(view.Status, name); overdue && held != "" {
+			progress += ", held by " + held
+		}
+		return progress, s.GetRequestRate() == 0 && s.GetRequestsInFlight()+s.GetOpenStreams() == 0
+	})
+}
+
+func unreadPolicy(replica *apilbv1.GetStatusResponse) string {
+	return strings.TrimSpace("waiting for every xds-server to read the policy " + replica.GetPolicyError())
+}
+
+// holders names the clients that use a server.
+func holders(status *apilbv1.GetStatusResponse, name string) string {
+	var all []string
+	for _, c := range status.GetClients() {
+		for _, load := range c.GetServers() {
+			if open := load.GetOpenStreams() + load.GetRequestsInFlight(); load.GetName() == name && (open > 0 || load.GetRequestRate() > 0) {
+				all = append(all, fmt.Sprintf("%s (%s at %s, %d open)", c.GetId(), c.GetKind(), c.GetPeer(), open))
+			}
+		}
+	}
+	if len(all) > maxHolders {
+		all = append(all[:maxHolders], fmt.Sprintf("and %d more", len(all)-maxHolders))
+	}
+	if unlisted := int(status.GetClientCount()) - len(status.GetClients()); unlisted > 0 {
+		all = append(all, fmt.Sprintf("perhaps some of %d clients that xds-server does not list", unlisted))
+	}
+	return strings.Join(all, ", ")
+}
+
+// Healthy waits until every replica has found a server healthy for a time.
+func (w Waiter) Healthy(ctx context.Context, name string, settle time.Duration) error {
+	return w.until(ctx, name, "healthy", settle, func(view fleet.View, _ bool) (string, bool) {
+		problem := ailment(view, name)
+		return cmp.Or(problem, "healthy"), problem == ""
+	})
+}
+
+// Serving waits until every replica offers a server to its clients.
+func (w Waiter) Serving(ctx context.Context, name string) error {
+	return w.until(ctx, name, "serving", 0, func(view fleet.View, _ bool) (string, bool) {
+		problem := ailment(view, name)
+		for _, replica := range view.Replicas {
+			if fleet.Find(replica.GetServers(), name).GetDraining() {
+				problem = cmp.Or(problem, unreadPolicy(replica))
+			}
+		}
+		return cmp.Or(problem, "serving"), problem == ""
+	})
+}
+
+// ailment says what any replica has against a server's health, or "".
+func ailment(view fleet.View, name string) string {
+	for _, replica := range view.Replicas {
+		switch s := fleet.Find(replica.GetServers(), name); {
+		case s == nil:
+			return "not a member yet"
+		case s.GetHealth() != apilbv1.Health_HEALTH_HEALTHY:
+			return "not healthy: " + s.GetReason()
+		}
+	}
+	return ""
+}
