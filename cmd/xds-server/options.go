@@ -138,7 +138,7 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 	if err != nil {
 		return config, fmt.Errorf("the kubeconfig's server: %w", err)
 	}
-	config.Cluster, config.Alternates = resolved.Config, resolved.Servers()
+	config.Cluster, config.Alternates, config.Credentials = resolved.Config, resolved.Servers(), origin.Credentials
 	if config.StateFile == "" {
 		if config.StateFile, err = statefile.DefaultPath("xds-server", o.listen+" "+origin.String()); err != nil {
 			log.Error(err, "Not saving the members; set --state-file")
