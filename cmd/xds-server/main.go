@@ -67,10 +67,12 @@ func run(ctx context.Context, o *options) error {
 	if err != nil {
 		return err
 	}
+	config.ServingTLS = ports.TLS
 	plane, err := controlplane.New(config)
 	if err != nil {
 		return err
 	}
+	ports.OnRefusal = plane.XDS.Refused
 	err = errors.Join(
 		listen(ctx, "--listen", o.listen, &ports.Listener),
 		listen(ctx, "--health-probe-bind-address", o.probeAddress, &ports.ProbeListener),

@@ -117,7 +117,7 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 		resp.Body.Close()
 		switch status := resp.StatusCode; {
 		case status >= http.StatusInternalServerError:
-			return Result{Failure: fmt.Sprintf("a consistent read got status %d", status)}
+			return Result{Failure: fmt.Sprintf("a read from etcd got status %d", status)}
 		case status == http.StatusOK || status == http.StatusNotFound:
 			return Result{}
 		case status == http.StatusUnauthorized || status == http.StatusForbidden:
@@ -130,7 +130,7 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 		result.Untimed = true
 		return result
 	}
-	return []Check{{Name: "/readyz", Run: live}, {Name: "a consistent read", Timed: true, Run: read}}
+	return []Check{{Name: "/readyz", Run: live}, {Name: "a read from etcd", Timed: true, Run: read}}
 }
 
 // FailureOf describes an error in reaching a server, in words that stay the same from one try to the next.
