@@ -51,3 +51,38 @@ func TestAWatchWithNoTimeoutOutlastsAGracefulStop(t *testing.T) {
 		}
 	})
 }
+
+func TestAWatchWithNoVersionLeavesAtItsFirstBookmark(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		for _, bookmarks := range []bool{true, false} {
+			r := newRig(t, clientlb.Options{})
+			r.client.Timeout = 10 * time.Minute
+			watchOr := func(watch, other http.HandlerFunc) http.HandlerFunc {
+				return func(w http.ResponseWriter, req *http.Request) {
+					map[string]http.HandlerFunc{podsPath: watch, podPath: other}[req.URL.Path](w, req)
+				}
+			}
+			r.a.set(watchOr(then(event("ADDED", "3"), func(w http.ResponseWriter, req *http.Request) {
+				// Shedding is a reason to leave, with no hurry.
+				for i := 0; req.Context().Err() == nil; i++ {
+					if _, _ = r.do(http.MethodGet, podPath, nil); i == 200 && bookmarks {
+						then(event("BOOKMARK", "6"), hang)(w, req)
+					}
+					time.Sleep(100 * time.Millisecond)
+				}
+			}), reply(http.StatusTooManyRequests, "")))
+			for _, f := range []*fake{r.b, r.c} {
+				f.set(watchOr(from(hang, reply(200, event("DELETED", "7"))), reply(200, object("1"))))
+			}
+			want := event("ADDED", "3")
+			if bookmarks {
+				want += event("DELETED", "7")
+			}
+			if r.expect(podsPath+"?watch=true", want); len(r.logged("Ending a watch")) > 0 == bookmarks {
+				t.Errorf("with bookmarks %t, it logged %q", bookmarks, r.logged(""))
+			}
+			// The handler may be asleep.
+			time.Sleep(time.Second)
+		}
+	})
+}

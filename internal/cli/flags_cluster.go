@@ -32,8 +32,9 @@ type clusterFlags struct {
 	overrides  clientcmd.ConfigOverrides
 	addressMap map[string]string
 	xds        xdsFlags
-	// purpose names this process among xds-server's clients.
+	// purpose and quiet are as in reach.Config.
 	purpose  string
+	quiet    bool
 	resolved func() (kubeconfig.Resolved, error)
 }
 
@@ -91,7 +92,7 @@ func (f *clusterFlags) xdsServers() (bootstrap.Config, error) {
 
 // balance is how every command reaches the cluster. Of the options it takes those that have flags, and the logger.
 func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*reach.Cluster, error) {
-	config := reach.Config{Servers: options.Servers, Affinity: options.Affinity, Purpose: f.purpose, Log: options.Logger}
+	config := reach.Config{Servers: options.Servers, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Log: options.Logger}
 	var err error
 	if config.AddressMap, err = parseAddressMap(f.addressMap); err != nil {
 		return nil, err
@@ -119,7 +120,7 @@ func parseAddressMap(entries map[string]string) (address.Map, error) {
 
 // connect returns a balanced client for a short command, and what closes it.
 func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func(), error) {
-	f.purpose = cmd.Name()
+	f.purpose, f.quiet = cmd.Name(), true
 	lb, err := f.balance(cmd.Context(), clientlb.Options{Logger: logr.New(&notices{out: cmd.ErrOrStderr()})})
 	if err != nil {
 		return nil, nil, err

@@ -12,6 +12,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -23,6 +24,7 @@ import (
 	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
@@ -46,7 +48,10 @@ type Config struct {
 	// Purpose tells this process from the machine's others, in apilb status. It has no effect on
 	// the choice of server, so that one command finds what the last has left in a server's caches.
 	Purpose string
-	Log     logr.Logger
+	// Quiet is for a caller that shows its requests' errors. Otherwise the first of each outage is
+	// logged, since kubectl leaves out the cause that a gateway gives it.
+	Quiet bool
+	Log   logr.Logger
 }
 
 // Cluster is a way to the apiservers, until Close.
@@ -63,6 +68,7 @@ type Cluster struct {
 	// ready is closed once requests may go, and used once one has been answered.
 	ready, used chan struct{}
 	markUsed    func()
+	failing     atomic.Bool
 	stop        context.CancelFunc
 	running     sync.WaitGroup
 }
@@ -172,7 +178,7 @@ func memberAt(hostPort string) snapshot.Member {
 	return snapshot.Member{Address: hostPort, Endpoint: balancer.Endpoint{Name: hostPort}}
 }
 
-// gate holds requests back until the cluster is ready.
+// gate holds requests back until the cluster is ready, and notes how they end.
 type gate struct {
 	cluster *Cluster
 	next    http.RoundTripper
@@ -186,6 +192,9 @@ func (g gate) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp, err := g.next.RoundTrip(req)
 	if err == nil {
 		g.cluster.markUsed()
+		g.cluster.failing.Store(false)
+	} else if req.Context().Err() == nil && !g.cluster.config.Quiet && !g.cluster.failing.Swap(true) {
+		g.cluster.config.Log.Error(kube.Diagnose(err), "A request failed")
 	}
 	return resp, err
 }

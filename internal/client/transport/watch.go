@@ -219,7 +219,7 @@ func (w *watchBody) deliver(f frame) {
 func (w *watchBody) end() error {
 	w.leg.stop()
 	if w.cursor.deadline.IsZero() && w.ctx.Err() == nil {
-		w.balancer.options.Log.V(1).Info("Ending a watch", "cause", "it cannot be moved from "+w.leg.attempt.server.Target().HostPort)
+		w.balancer.options.Log.Info("Ending a watch", "cause", "it cannot be moved from "+w.leg.attempt.server.Target().HostPort)
 	}
 	if w.delivered.IsZero() {
 		sleep(w.ctx, shortWatch-time.Since(w.opened))

@@ -59,6 +59,14 @@ func FollowCA(path string) *Credentials {
 func (c *Credentials) look() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.lookLocked()
+}
+
+func (c *Credentials) due() bool {
+	return time.Since(c.start)-time.Duration(c.looked.Load()) >= lookEvery
+}
+
+func (c *Credentials) lookLocked() {
 	defer func() { c.looked.Store(int64(time.Since(c.start))) }()
 	config := rest.Config{TLSClientConfig: c.source()}
 	if rest.LoadTLSFiles(&config) != nil {
@@ -93,8 +101,13 @@ func (c *Credentials) generation() int64 {
 	if c == nil {
 		return 0
 	}
-	if time.Since(c.start)-time.Duration(c.looked.Load()) >= lookEvery {
-		c.look()
+	if c.due() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		// Another request may have looked meanwhile.
+		if c.due() {
+			c.lookLocked()
+		}
 	}
 	return c.changes.Load()
 }
