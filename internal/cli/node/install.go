@@ -1,0 +1,164 @@
+package node
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"hash/crc64"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/apilb/apilb/deploy"
+)
+
+// Options say what to install, and for which cluster.
+type Options struct {
+	// APILB and XDSServer are the paths of the programs. Only a control-plane node needs the second.
+	APILB, XDSServer string
+	// APIServers, as "host:port", replace those that the node knows.
+	APIServers []string
+	Pins       []Pin
+}
+
+// Install installs or upgrades apilb, and returns what the user should know or do next.
+func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
+	err = n.change(ctx, func(p *pass) error {
+		p.installing = true
+		cas, err := p.prepare(ctx, o)
+		if err != nil {
+			return fmt.Errorf("nothing was changed: %w", err)
+		}
+		if err := p.installFiles(ctx, o, cas); err != nil {
+			return err
+		}
+		// First, so that it finishes the work if this process is killed. Until then it waits for the lock.
+		if err := p.start(ctx, maintainUnit, ""); err != nil {
+			return err
+		}
+		err = p.follow(ctx)
+		next = p.next()
+		return err
+	})
+	return next, err
+}
+
+// prepare does all that can refuse an installation, and returns the cluster's CAs, if there is a cluster yet.
+func (p *pass) prepare(ctx context.Context, o Options) ([]*x509.Certificate, error) {
+	if !p.exists("/run/systemd/system") {
+		return nil, errors.New("this machine does not run systemd: use the static pods in deploy/kubeadm")
+	}
+	if err := p.findLocal(); err != nil {
+		return nil, err
+	}
+	if _, err := os.Stat(o.XDSServer); err != nil && p.record.Local != "" && !p.exists(binDir+"/xds-server") {
+		return nil, fmt.Errorf("a control-plane node needs xds-server: put it beside apilb, as %s", o.XDSServer)
+	}
+	if !p.installed {
+		p.record.HadProxy = p.isActive(ctx, proxyUnit)
+		if err := p.checkPorts(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return p.findCluster(ctx, o)
+}
+
+func (p *pass) checkPorts(ctx context.Context) error {
+	for address, needed := range map[string]bool{Endpoint: !p.record.HadProxy, net.JoinHostPort("127.0.0.1", xdsPort): p.record.Local != ""} {
+		if !needed {
+			continue
+		}
+		if conn, err := p.Dial(ctx, "tcp", address); err == nil {
+			conn.Close()
+			return fmt.Errorf("something listens on %s: if it is one of apilb's static pods, remove its manifest, and run this again with the apiservers' addresses", address)
+		}
+	}
+	return nil
+}
+
+// findCluster notes the apiservers to start from, and returns their CAs.
+func (p *pass) findCluster(ctx context.Context, o Options) ([]*x509.Certificate, error) {
+	cas, err := p.nodeCAs()
+	switch {
+	case err != nil:
+		return nil, err
+	case len(cas) > 0 && len(o.Pins) > 0 && len(pinned(cas, o.Pins)) == 0:
+		return nil, fmt.Errorf("this node's CA, %s, does not have that hash: run kubeadm reset before joining another cluster", clusterCA)
+	case len(o.APIServers) == 0 && len(o.Pins) > 0:
+		return nil, errors.New("give the address of at least one apiserver with the hash, such as 192.0.2.11:6443")
+	case len(o.APIServers) == 0:
+		if len(p.seeds()) == 0 && p.exists(kubeletConf) {
+			if p.record.APIServers, err = p.published(ctx); err != nil {
+				return nil, fmt.Errorf("cannot find the apiservers, so give their addresses: %w", err)
+			}
+		}
+		return cas, nil
+	}
+	p.record.APIServers = o.APIServers
+	if len(cas) == 0 && len(o.Pins) > 0 {
+		cas, err = p.fetchCAs(ctx, o.APIServers, o.Pins)
+	} else {
+		if len(cas) == 0 {
+			if cas, err = p.readCerts(ownCA); err != nil {
+				return nil, errors.New("this node does not know the cluster's CA: add --discovery-token-ca-cert-hash, as for kubeadm join; before kubeadm init, give no address")
+			}
+		}
+		err = p.greet(ctx, o.APIServers, cas)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("no address leads to an apiserver of the cluster:\n%w", err)
+	}
+	return cas, nil
+}
+
+// installFiles writes the programs and the units.
+func (p *pass) installFiles(ctx context.Context, o Options, cas []*x509.Certificate) error {
+	if err := errors.Join(p.save(), p.writeCAs(cas)); err != nil {
+		return err
+	}
+	release := crc64.New(crc64.MakeTable(crc64.ECMA))
+	for i, name := range []string{"apilb", "xds-server"} {
+		program, err := os.ReadFile([]string{o.APILB, o.XDSServer}[i])
+		if name == "xds-server" && errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		release.Write(program)
+		if err := p.write(binDir+"/"+name, program, 0o755); err != nil {
+			return err
+		}
+	}
+	err := fs.WalkDir(deploy.Files, "systemd", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		text, _ := deploy.Files.ReadFile(name) // It has just been listed.
+		return p.write(filepath.Join(unitDir, strings.TrimPrefix(name, "systemd/")), text, 0o644)
+	})
+	if err != nil {
+		return err
+	}
+	if err := p.systemctl(ctx, "daemon-reload"); err != nil {
+		return err
+	}
+	p.record.Release = fmt.Sprintf("%x", release.Sum(nil))
+	return p.save()
+}
+
+func (p *pass) next() string {
+	switch {
+	case len(p.seeds()) == 0:
+		return "There is no cluster yet. To start one here, run kubeadm init --control-plane-endpoint " + Endpoint +
+			". To join one, run this again with an apiserver's address and --discovery-token-ca-cert-hash."
+	case !p.exists(kubeletConf):
+		return "The proxy leads to the cluster. Now run kubeadm join " + Endpoint + "."
+	case p.record.Kubelet.Worked == "":
+		return "The kubelet will be moved to the proxy once it runs and has registered."
+	default:
+		return "The kubelet reaches the cluster through the proxy."
+	}
+}

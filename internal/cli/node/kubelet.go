@@ -1,0 +1,191 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/apilb/apilb/internal/cli/servingca"
+)
+
+var errExpired = errors.New("only the cluster can renew it: run kubeadm reset, and join again with a new token")
+
+// kubeletCredentials returns kubelet.conf. The error is fs.ErrNotExist until the kubelet has its first certificate.
+func (p *pass) kubeletCredentials() (kubeconfig, error) {
+	k, err := p.readKubeconfig(kubeletConf)
+	if err != nil {
+		return k, err
+	}
+	pair, err := p.certificateOf(k)
+	if err == nil && time.Now().After(pair.Leaf.NotAfter) {
+		err = fmt.Errorf("the kubelet's certificate expired on %s, and %w", pair.Leaf.NotAfter.Format(time.DateOnly), errExpired)
+	}
+	return k, err
+}
+
+// throughProxy returns a kubeconfig with the same credentials, whose requests the proxy reads.
+// It has nothing that kubeadm upgrade or a rotation of the CA would change.
+func (p *pass) throughProxy(k kubeconfig) (kubeconfig, error) {
+	ca, err := servingca.ReadCA(p.path(servingDir + "/ca.crt"))
+	if err != nil {
+		return k, fmt.Errorf("the proxy has not started: %w", err)
+	}
+	return kubeconfig{movedConf, &clientcmdapi.Cluster{Server: "https://" + Endpoint, TLSServerName: servingca.Name, CertificateAuthorityData: ca}, k.user}, nil
+}
+
+// moveKubelet restarts the kubelet with a kubeconfig for the reading proxy, and goes back unless it then renews its lease.
+func (p *pass) moveKubelet(ctx context.Context) error {
+	own, err := p.kubeletCredentials()
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errExpired) {
+		// At its next start it must be as kubeadm set it up, to get a certificate.
+		p.record.Kubelet.Worked = ""
+		return errors.Join(unlessMissing(err), p.remove(movedEnv))
+	} else if err != nil || len(p.seeds()) == 0 {
+		return err
+	}
+	moved, err := p.throughProxy(own)
+	text := writeKubeconfig(moved.cluster, moved.user)
+	state, want := &p.record.Kubelet, digest(string(text))
+	switch {
+	case state.Worked == want && p.exists(movedEnv) && p.exists(movedConf):
+		if p.installing && !p.DryRun {
+			_, err = p.awaitProxy(ctx, own)
+		}
+		return err
+	case state.Failed == want && !p.installing:
+		return errors.Join(p.moveBack(ctx), state.failure())
+	case p.DryRun:
+		state.Worked = want
+		p.announce("restart the kubelet with %s, and go back unless it renews its lease", movedConf)
+		return nil
+	case p.kubeletKubeconfig(ctx) == "":
+		// It may be what we wrote that keeps it from running.
+		return p.moveBack(ctx)
+	}
+	if moved, err = p.awaitProxy(ctx, own); apierrors.IsNotFound(err) {
+		// It is still registering.
+		return p.moveBack(ctx)
+	} else if err != nil {
+		return errors.Join(fmt.Errorf("the kubelet stays on %s: %w", kubeletConf, err), p.moveBack(ctx))
+	}
+	text = writeKubeconfig(moved.cluster, moved.user)
+	if err = p.tryMove(ctx, moved, text); err == nil {
+		*state = move{Begun: true, Worked: digest(string(text))}
+		return p.save()
+	}
+	if ctx.Err() == nil {
+		state.Failed, state.Cause = digest(string(text)), err.Error()
+		err = state.failure()
+	}
+	return errors.Join(err, p.moveBack(context.WithoutCancel(ctx)))
+}
+
+func (m move) failure() error {
+	return fmt.Errorf("the kubelet went back to %s, since %s; see journalctl -u kubelet -u apilb-proxy, and run apilb node install to try again", kubeletConf, m.Cause)
+}
+
+// awaitProxy returns the kubeconfig for the proxy, once that works. Only an install waits, for the proxy that it has just started.
+func (p *pass) awaitProxy(ctx context.Context, own kubeconfig) (moved kubeconfig, err error) {
+	_ = wait.PollUntilContextTimeout(ctx, time.Second, p.Patience/4, true, func(context.Context) (bool, error) {
+		if moved, err = p.throughProxy(own); err == nil {
+			_, err = p.leaseRenewed(ctx, moved)
+		}
+		return err == nil || !p.installing, nil
+	})
+	if err != nil {
+		err = fmt.Errorf("its lease cannot be read through the proxy (%w); see apilb node status", err)
+	}
+	return moved, err
+}
+
+func (p *pass) tryMove(ctx context.Context, moved kubeconfig, text []byte) error {
+	p.record.Kubelet = move{Begun: true}
+	if err := p.save(); err != nil {
+		return err
+	}
+	if err := p.write(movedConf, text, 0o600); err != nil {
+		return err
+	}
+	if err := p.write(movedEnv, []byte("KUBELET_KUBECONFIG_ARGS=--kubeconfig="+movedConf+"\n"), 0o644); err != nil {
+		return err
+	}
+	if err := p.systemctl(ctx, "try-restart", kubeletUnit); err != nil {
+		return err
+	}
+	// The time in the lease is from this machine's clock too.
+	restarted := time.Now()
+	var problem error
+	_ = wait.PollUntilContextTimeout(ctx, time.Second, p.Patience, true, func(context.Context) (bool, error) {
+		renewed, err := p.leaseRenewed(ctx, moved)
+		if err != nil || !renewed.After(restarted) {
+			problem = errors.Join(fmt.Errorf("it did not renew its lease through the proxy within %s", p.Patience), err)
+			return false, nil
+		}
+		uses := p.kubeletKubeconfig(ctx)
+		if problem = nil; uses != movedConf {
+			problem = errors.New("its unit does not take --kubeconfig from $KUBELET_KUBECONFIG_ARGS alone, as kubeadm's does")
+		}
+		return uses != "", nil
+	})
+	return problem
+}
+
+// moveBack returns the kubelet to kubeadm's kubeconfig.
+func (p *pass) moveBack(ctx context.Context) error {
+	if !p.record.Kubelet.Begun {
+		return nil
+	}
+	p.record.Kubelet.Worked = ""
+	// The kubelet goes back even if the disk is too full for the record.
+	saved := p.save()
+	if err := p.remove(movedEnv); err != nil {
+		return err
+	}
+	if err := p.systemctl(ctx, "try-restart", kubeletUnit); err != nil {
+		return err
+	}
+	p.record.Kubelet.Begun = false
+	return errors.Join(saved, p.remove(movedConf), p.save())
+}
+
+// leaseRenewed asks, with a kubelet's kubeconfig, when that kubelet last renewed its lease.
+func (p *pass) leaseRenewed(ctx context.Context, k kubeconfig) (time.Time, error) {
+	pair, err := p.certificateOf(k)
+	if err != nil {
+		return time.Time{}, err
+	}
+	client, err := p.client(k)
+	if err != nil {
+		return time.Time{}, err
+	}
+	name := strings.TrimPrefix(pair.Leaf.Subject.CommonName, "system:node:")
+	lease, err := client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(ctx, name, metav1.GetOptions{})
+	if err != nil || lease.Spec.RenewTime == nil {
+		return time.Time{}, err
+	}
+	return lease.Spec.RenewTime.Time, nil
+}
+
+// kubeletKubeconfig returns the path that the running kubelet was given, or "" if none runs.
+func (p *pass) kubeletKubeconfig(ctx context.Context) (name string) {
+	pid, _ := p.Systemctl(ctx, "show", "--property=MainPID", "--value", kubeletUnit)
+	line, _ := p.read("/proc/" + strings.TrimSpace(pid) + "/cmdline")
+	args := strings.Split(string(line), "\x00")
+	for i, arg := range args {
+		if value, is := strings.CutPrefix(arg, "--kubeconfig="); is {
+			name = value
+		} else if i > 0 && args[i-1] == "--kubeconfig" {
+			name = arg
+		}
+	}
+	return name
+}

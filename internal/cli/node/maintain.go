@@ -1,0 +1,45 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+// maintainEvery is the time between passes. One that has nothing to do reads a few files, and asks the proxy whether it is ready.
+const maintainEvery = 5 * time.Second
+
+// Maintain follows kubeadm's files and renews the certificates, until ctx ends. It reports each new problem, and nil when the last has gone.
+func (n Node) Maintain(ctx context.Context, report func(error)) {
+	var last string
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		err := n.maintainOnce(ctx)
+		var text string
+		if err != nil {
+			text = err.Error()
+		}
+		if text != last && ctx.Err() == nil {
+			report(err)
+		}
+		last = text
+	}, maintainEvery)
+}
+
+func (n Node) maintainOnce(ctx context.Context) error {
+	err := n.change(ctx, func(p *pass) error {
+		if _, meant := p.record.Started[maintainUnit]; !meant {
+			return errNotInstalled
+		}
+		return p.follow(ctx)
+	})
+	// Without the lock, since dead servers take long, and the remedy needs it.
+	if p, lookErr := n.look(); lookErr == nil && p.record.Started[proxyUnit] != "" {
+		if _, unready := p.askProxy(ctx, "/readyz"); unready != nil {
+			_, lost := p.checkAPIServers(ctx)
+			return errors.Join(err, lost)
+		}
+	}
+	return err
+}

@@ -1,0 +1,75 @@
+package node
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+)
+
+const recordVersion = 1
+
+// record is what a pass cannot see from the node itself. What must be undone is saved before it is done, and what has been achieved, after.
+type record struct {
+	Version int `json:"version"`
+	// APIServers are where the proxy starts from.
+	APIServers []string `json:"apiservers,omitempty"`
+	// Local is this node's own apiserver. It is remembered because its manifest is away while it restarts.
+	Local string `json:"local,omitempty"`
+
+	// Files has those written outside our own folders, and whether each replaced another.
+	Files map[string]bool `json:"files"`
+	// Folders were made for those.
+	Folders []string `json:"folders,omitempty"`
+	// HadProxy says that a proxy's unit was running before.
+	HadProxy bool `json:"hadProxy,omitempty"`
+
+	// Release is a checksum of the programs.
+	Release string `json:"release,omitempty"`
+	// Started has, for each unit that may be enabled, a digest of what it was last started with.
+	Started map[string]string `json:"started"`
+	// Roles is a digest of what was last applied to the cluster.
+	Roles   string `json:"roles,omitempty"`
+	Kubelet move   `json:"kubelet,omitzero"`
+}
+
+// move is how far the kubelet has been moved to the proxy.
+type move struct {
+	// Begun says that the kubelet may be running with movedConf.
+	Begun bool `json:"begun,omitempty"`
+	// Worked and Failed are digests of the kubeconfig with which it did.
+	Worked string `json:"worked,omitempty"`
+	Failed string `json:"failed,omitempty"`
+	Cause  string `json:"cause,omitempty"`
+}
+
+func (p *pass) load() error {
+	p.record = record{Version: recordVersion, Files: map[string]bool{}, Started: map[string]string{}}
+	text, err := p.read(recordFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("%w; run this as root", err)
+	}
+	if err := json.Unmarshal(text, &p.record); err != nil || p.record.Files == nil || p.record.Started == nil {
+		return fmt.Errorf("%s is damaged: restore it, or remove it and run apilb node install, after which uninstall cannot restore what was replaced", recordFile)
+	}
+	if p.record.Version > recordVersion {
+		return fmt.Errorf("%s has version %d, from a later apilb: use that one", recordFile, p.record.Version)
+	}
+	p.installed, p.saved = true, string(text)
+	return nil
+}
+
+// save writes the record, if it has changed.
+func (p *pass) save() error {
+	text, _ := json.MarshalIndent(p.record, "", "  ") // Plain fields cannot fail.
+	if p.DryRun || string(text) == p.saved {
+		return nil
+	}
+	if err := replace(p.path(recordFile), text, 0o600); err != nil {
+		return err
+	}
+	p.saved = string(text)
+	return nil
+}

@@ -1,0 +1,207 @@
+package node
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/client-go/util/cert"
+
+	"github.com/apilb/apilb/internal/endpoint/address"
+)
+
+// follow brings our files and services in line with kubeadm's. One part's failure does not hold up the others.
+func (p *pass) follow(ctx context.Context) error {
+	found := errors.Join(p.followCA(), p.findLocal(), p.save())
+	return errors.Join(found, p.runXDSServer(ctx), p.runProxy(ctx), p.moveKubelet(ctx), p.save())
+}
+
+// followCA copies what the node trusts. A node that has been reset keeps the copy, and so can join again.
+func (p *pass) followCA() error {
+	cas, err := p.nodeCAs()
+	if err != nil || len(cas) == 0 {
+		return err
+	}
+	known, _ := p.readCerts(ownCA)
+	related := slices.ContainsFunc(known, func(ca *x509.Certificate) bool { return slices.ContainsFunc(cas, ca.Equal) })
+	if len(known) > 0 && !related && p.exists(clusterCAKey) {
+		// kubeadm init has made another cluster.
+		p.record.APIServers = nil
+		if err := p.save(); err != nil {
+			return err
+		}
+	}
+	return p.writeCAs(cas)
+}
+
+func (p *pass) writeCAs(cas []*x509.Certificate) error {
+	if len(cas) == 0 {
+		return nil
+	}
+	text, err := cert.EncodeCertificates(cas...)
+	if err != nil {
+		return err
+	}
+	return p.write(ownCA, text, 0o644)
+}
+
+// seeds are the apiservers that the proxy starts from. It learns of the others from xds-server.
+func (p *pass) seeds() []string {
+	if len(p.record.APIServers) == 0 && p.record.Local != "" {
+		return []string{p.record.Local}
+	}
+	return p.record.APIServers
+}
+
+// xdsServerOf returns the address of the xds-server beside an apiserver.
+func xdsServerOf(apiserver string) string {
+	return net.JoinHostPort(address.HostOf(apiserver), xdsPort)
+}
+
+func (p *pass) runProxy(ctx context.Context) error {
+	seeds := p.seeds()
+	if len(seeds) == 0 || !p.exists(ownCA) {
+		return nil
+	}
+	var xdsServers []string
+	for _, seed := range seeds {
+		xdsServers = append(xdsServers, xdsServerOf(seed))
+	}
+	// A kubelet uses the certificate that it has rotated, even if its kubeconfig holds another.
+	identity := writeKubeconfig(&clientcmdapi.Cluster{Server: "https://" + Endpoint}, &clientcmdapi.AuthInfo{ClientCertificate: kubeletCert, ClientKey: kubeletCert})
+	if err := p.write(rotatedIdentity, identity, 0o644); err != nil {
+		return err
+	}
+	flags, err := p.writeFlags(proxyUnit, []string{
+		"--apiserver-endpoints=" + strings.Join(seeds, ","), "--certificate-authority=" + ownCA, "--state-file=" + proxyState,
+		"--xds-server=" + strings.Join(xdsServers, ","), "--xds-server-name=" + xdsName,
+		"--xds-ca-file=" + ownCA, "--xds-cert-file=" + kubeletCert, "--xds-key-file=" + kubeletCert,
+		"--serving-dir=" + servingDir, "--identity=" + kubeletConf, "--identity=" + rotatedIdentity,
+		"--never-older-for=kubelet,kube-controller-manager,kube-scheduler", "--metrics-bind-address=" + proxyMetrics,
+	})
+	if err != nil {
+		return err
+	}
+	if (p.installing || p.record.Started[proxySocket] == "") && p.isActive(ctx, proxyUnit) && !p.isActive(ctx, proxySocket) {
+		// It holds the port itself.
+		if err := errors.Join(p.note(proxyUnit, ""), p.systemctl(ctx, "stop", proxyUnit)); err != nil {
+			return err
+		}
+	}
+	if err := p.start(ctx, proxySocket, ""); err != nil {
+		return err
+	}
+	return p.start(ctx, proxyUnit, flags)
+}
+
+func (p *pass) runXDSServer(ctx context.Context) error {
+	if p.record.Local == "" {
+		return errors.Join(p.stop(ctx, xdsUnit), p.remove(xdsServingCert), p.remove(xdsClientCert), p.remove(xdsConf))
+	}
+	args, err := p.prepareXDSServer()
+	if !p.exists(xdsServingCert) || !p.exists(xdsClientCert) {
+		return err
+	}
+	if !p.exists(binDir + "/xds-server") {
+		return errors.New("this is a control-plane node, which needs xds-server: run apilb node install from a folder that has both programs")
+	}
+	flags, startErr := p.writeFlags(xdsUnit, args)
+	if startErr == nil {
+		startErr = p.start(ctx, xdsUnit, flags)
+	}
+	return errors.Join(err, startErr, p.grantRoles(ctx))
+}
+
+// PrepareXDSServer writes xds-server's credentials on a control-plane node, and returns its flags. It starts nothing.
+func (n Node) PrepareXDSServer() ([]string, error) {
+	p, err := n.look()
+	if err == nil {
+		err = p.findLocal()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return p.prepareXDSServer()
+}
+
+func (p *pass) prepareXDSServer() ([]string, error) {
+	// The paths are relative to the kubeconfig. The files are read again as they change.
+	const up = "../../.."
+	config := writeKubeconfig(&clientcmdapi.Cluster{Server: "https://" + p.record.Local, CertificateAuthority: up + clusterCA},
+		&clientcmdapi.AuthInfo{ClientCertificate: up + xdsClientCert, ClientKey: up + xdsClientCert})
+	return []string{
+		"--kubeconfig=" + xdsConf, "--listen=:" + xdsPort, "--advertise-address=" + xdsServerOf(p.record.Local),
+		"--node-selector=node-role.kubernetes.io/control-plane", "--state-file=" + stateDir + "/xds-server.json",
+		"--tls-cert-file=" + xdsServingCert, "--tls-private-key-file=" + xdsServingCert, "--client-ca-file=" + clusterCA, "--token-audience=apilb",
+		"--health-probe-bind-address=127.0.0.1:18001", "--metrics-bind-address=127.0.0.1:18002",
+	}, errors.Join(p.renewCertificates(), p.write(xdsConf, config, 0o644))
+}
+
+// writeFlags writes the file from which a unit takes its flags, and returns its text.
+func (p *pass) writeFlags(unit string, args []string) (string, error) {
+	text := fmt.Sprintf("# apilb node writes this file. For more flags, run systemctl edit %s, and set APILB_EXTRA_ARGS.\nAPILB_ARGS=%s\n", unit, strings.Join(args, " "))
+	return text, p.write("/etc/default/"+strings.TrimSuffix(unit, ".service"), []byte(text), 0o644)
+}
+
+func (p *pass) systemctl(ctx context.Context, args ...string) error {
+	command := "systemctl " + strings.Join(args, " ")
+	if !p.announce("%s", command) {
+		return nil
+	}
+	if out, err := p.Systemctl(ctx, args...); err != nil {
+		return fmt.Errorf("%s: %w: %s", command, err, strings.TrimSpace(out))
+	}
+	return nil
+}
+
+func (p *pass) isActive(ctx context.Context, unit string) bool {
+	_, err := p.Systemctl(ctx, "is-active", unit)
+	return err == nil
+}
+
+func (p *pass) note(unit, started string) error {
+	p.record.Started[unit] = started
+	return p.save()
+}
+
+// start enables a unit, and restarts it if its program or its flags have changed. A socket is never restarted.
+func (p *pass) start(ctx context.Context, unit, flags string) error {
+	was, want := p.record.Started[unit], digest(p.record.Release, flags)
+	if was == want && !p.installing {
+		return nil
+	}
+	if err := p.note(unit, was); err != nil {
+		return err
+	}
+	verb := "restart"
+	if was == want || unit == proxySocket {
+		verb = "start"
+	}
+	for _, verb := range []string{"enable", verb} {
+		if err := p.systemctl(ctx, verb, unit); err != nil {
+			return err
+		}
+	}
+	return p.note(unit, want)
+}
+
+// stop undoes start.
+func (p *pass) stop(ctx context.Context, unit string) error {
+	if _, started := p.record.Started[unit]; !started {
+		return nil
+	}
+	// If this is cut short, the unit is neither taken for running nor forgotten.
+	if err := p.note(unit, ""); err != nil {
+		return err
+	}
+	if err := p.systemctl(ctx, "disable", "--now", unit); err != nil {
+		return err
+	}
+	delete(p.record.Started, unit)
+	return p.save()
+}

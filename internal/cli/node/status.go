@@ -1,0 +1,178 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/files/statefile"
+)
+
+// Finding is the state of one part of an installation.
+type Finding struct {
+	Part string `json:"part"`
+	OK   bool   `json:"ok"`
+	// Detail says, for a part that is not OK, what it needs.
+	Detail string `json:"detail"`
+}
+
+// Status looks at the installation, and changes nothing.
+func (n Node) Status(ctx context.Context) ([]Finding, error) {
+	p, err := n.look()
+	if err != nil {
+		return nil, err
+	} else if !p.installed {
+		return nil, errNotInstalled
+	}
+	var findings []Finding
+	add := func(part string, check func(context.Context) (string, error)) {
+		detail, err := check(ctx)
+		if err != nil {
+			detail = err.Error()
+		}
+		findings = append(findings, Finding{part, err == nil, detail})
+	}
+	add("services", p.checkServices)
+	if len(p.seeds()) == 0 {
+		return append(findings, Finding{"apiservers", true, p.next()}), nil
+	}
+	add("apiservers", p.checkAPIServers)
+	add("kubelet", p.checkKubelet)
+	// Until it has joined, the node has no certificate for xds-server.
+	if p.exists(kubeletConf) {
+		add("updates", p.checkUpdates)
+	}
+	if p.record.Local != "" {
+		add("xds-server", p.checkXDSServer)
+	}
+	return findings, nil
+}
+
+func (p *pass) checkServices(ctx context.Context) (string, error) {
+	units := slices.Sorted(maps.Keys(p.record.Started))
+	if !slices.Contains(units, maintainUnit) {
+		return "", errors.New("an install or uninstall was interrupted: run it again")
+	}
+	for _, unit := range units {
+		if !p.isActive(ctx, unit) {
+			return "", fmt.Errorf("%s is not running: see journalctl -u %[1]s, and run apilb node install to start it", unit)
+		}
+	}
+	return strings.Join(units, ", ") + " are running", nil
+}
+
+// checkAPIServers tries those that the proxy was given and those that it has saved.
+func (p *pass) checkAPIServers(ctx context.Context) (string, error) {
+	servers := slices.Clone(p.seeds())
+	if len(servers) == 0 {
+		return "", nil
+	}
+	cas, err := p.readCerts(ownCA)
+	if err != nil {
+		return "", fmt.Errorf("%w; run apilb node install", err)
+	}
+	text, _ := p.read(proxyState)
+	state, _, _ := statefile.Parse(text, xdsServerOf(servers[0]))
+	for _, m := range state.Snapshot.Members {
+		servers = append(servers, m.Address)
+	}
+	servers = slices.Compact(slices.Sorted(slices.Values(servers)))
+	list := strings.Join(servers, ", ")
+	switch err := p.greet(ctx, servers, cas); {
+	case err == nil:
+		return "the node knows " + list + ", and at least one answers", nil
+	case trust.Refused(err):
+		return "", fmt.Errorf("none of %s has a certificate that this node accepts: check the clock, and the apiservers' expiry. "+
+			"If the cluster has a new CA, run kubeadm reset, apilb node install with the new hash, and kubeadm join", list)
+	default:
+		return "", fmt.Errorf("none of %s answers: if they have been replaced, run apilb node install with the address of a new one", list)
+	}
+}
+
+func (p *pass) checkKubelet(ctx context.Context) (string, error) {
+	own, err := p.kubeletCredentials()
+	switch uses := p.kubeletKubeconfig(ctx); {
+	case errors.Is(err, fs.ErrNotExist):
+		return "it has not joined yet: run kubeadm join " + Endpoint, nil
+	case err != nil:
+		return "", err
+	case p.record.Kubelet.Failed != "":
+		return "", p.record.Kubelet.failure()
+	case uses == "":
+		return "", errors.New("it is not running: see journalctl -u kubelet")
+	case uses != movedConf || p.record.Kubelet.Worked == "":
+		return "", errors.New("it has not been moved to the proxy yet: see journalctl -u apilb-node")
+	}
+	moved, err := p.throughProxy(own)
+	if err != nil {
+		return "", err
+	}
+	renewed, err := p.leaseRenewed(ctx, moved)
+	if err != nil {
+		return "", fmt.Errorf("its lease cannot be read through the proxy: %w", err)
+	}
+	// A kubelet renews every 10 s, and its lease lasts 40.
+	age := time.Since(renewed).Round(time.Second)
+	if age > 40*time.Second {
+		return "", fmt.Errorf("it has not renewed its lease for %s: see journalctl -u kubelet", age)
+	}
+	return fmt.Sprintf("it uses the proxy, and renewed its lease %s ago", age), nil
+}
+
+func (p *pass) checkUpdates(ctx context.Context) (string, error) {
+	metrics, err := p.askProxy(ctx, "/metrics")
+	if err != nil {
+		return "", fmt.Errorf("the proxy does not answer: %w", err)
+	}
+	if !strings.Contains(metrics, "\napilb_client_xds_connected 1\n") {
+		return "", errors.New("the proxy reaches no xds-server, and so would not learn of a new apiserver: " +
+			"run apilb node install on the control-plane nodes, open their port " + xdsPort + ", and see journalctl -u apilb-proxy")
+	}
+	return "the proxy follows an xds-server", nil
+}
+
+func (p *pass) checkXDSServer(context.Context) (string, error) {
+	const see = "see journalctl -u apilb-node"
+	cas, err := p.readCerts(clusterCA)
+	if err != nil {
+		return "", err
+	}
+	var expiries []time.Time
+	for _, c := range ownCertificates {
+		leaf, err := p.verifyOwn(c, cas)
+		if err != nil {
+			return "", fmt.Errorf("%s: %w; %s", c.file, err, see)
+		}
+		expiries = append(expiries, leaf.NotAfter)
+	}
+	if p.record.Started[xdsUnit] == "" || p.record.Roles == "" {
+		return "", errors.New("it has not been started, or granted its roles: " + see)
+	}
+	return "its certificates last until " + slices.MinFunc(expiries, time.Time.Compare).Format(time.DateOnly), nil
+}
+
+// askProxy gets a page from the proxy's metrics port.
+func (p *pass) askProxy(ctx context.Context, page string) (string, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+proxyMetrics+page, nil)
+	if err != nil {
+		return "", err
+	}
+	resp, err := (&http.Client{Timeout: requestTimeout, Transport: &http.Transport{DialContext: p.Dial, DisableKeepAlives: true}}).Do(req)
+	if err != nil {
+		return "", err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return "", errors.New(resp.Status)
+	}
+	text, err := io.ReadAll(io.LimitReader(resp.Body, maxFile))
+	return string(text), err
+}
