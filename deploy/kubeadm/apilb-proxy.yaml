@@ -8,6 +8,8 @@ metadata:
 spec:
   hostNetwork: true
   priorityClassName: system-node-critical
+  # Nothing looks up the class for a static pod, and a graceful shutdown of the node goes by the number.
+  priority: 2000001000
   securityContext:
     # Root, to read the kubelet's certificate. It has no capabilities.
     runAsUser: 0
@@ -27,12 +29,17 @@ spec:
     - --xds-key-file=/var/lib/kubelet/pki/kubelet-client-current.pem
     - --certificate-authority=/etc/kubernetes/pki/ca.crt
     - --state-file=/var/lib/apilb/proxy.json
+    - --metrics-bind-address=:7446
     env:
     - name: NODE_NAME
       valueFrom:
         fieldRef: {fieldPath: spec.nodeName}
+    ports:
+    - {name: metrics, containerPort: 7446}
     livenessProbe:
-      tcpSocket: {host: 127.0.0.1, port: 7445}
+      httpGet: {host: 127.0.0.1, path: /livez, port: metrics}
+    readinessProbe:
+      httpGet: {host: 127.0.0.1, path: /readyz, port: metrics}
     resources:
       requests: {cpu: 20m, memory: 48Mi}
     securityContext:

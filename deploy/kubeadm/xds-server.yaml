@@ -1,4 +1,4 @@
-# A static pod for each control-plane node. docs/kubeadm.md makes the files in /etc/kubernetes/apilb.
+# A static pod for each control-plane node. docs/kubeadm.md lists the files that it needs in /etc/kubernetes/apilb.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -8,6 +8,8 @@ metadata:
 spec:
   hostNetwork: true
   priorityClassName: system-node-critical
+  # Nothing looks up the class for a static pod, and a graceful shutdown of the node goes by the number.
+  priority: 2000001000
   securityContext:
     # Root, to read the keys. It has no capabilities.
     runAsUser: 0
@@ -27,6 +29,7 @@ spec:
     - --token-audience=apilb
     - --state-file=/var/lib/apilb/xds-server.json
     - --health-probe-bind-address=127.0.0.1:18001
+    - --metrics-bind-address=:18002
     env:
     - name: POD_IP
       valueFrom:
@@ -34,6 +37,7 @@ spec:
     ports:
     - {name: xds, containerPort: 18000}
     - {name: probes, containerPort: 18001}
+    - {name: metrics, containerPort: 18002}
     livenessProbe:
       httpGet: {host: 127.0.0.1, path: /livez, port: probes}
     readinessProbe:
