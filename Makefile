@@ -13,7 +13,7 @@ ifeq ($(shell command -v go),)
 $(error Go is not on PATH: install Go 1.26 or later)
 endif
 
-.PHONY: build demo test simulate bench lint generate check-generated
+.PHONY: build demo test test-guest simulate bench lint generate check-generated
 
 build: ## Build bin/xds-server and bin/apilb.
 	go build -o "$(BIN)/" ./cmd/...
@@ -26,6 +26,15 @@ demo: ## Show a plain and a balanced client side by side while their apiserver f
 test: ## Run the unit and end-to-end tests.
 	go test -race -timeout 20m ./...
 	go test -C e2e -race -count=1 -timeout 60m -v . $(TESTFLAGS)
+
+$(APILB_CACHE)/guest/.installed: e2e/guest/image/build.sh e2e/guest/image/configure.sh
+	sh e2e/guest/image/build.sh "$(@D)" && touch "$@"
+
+# The programs are built as deploy/Dockerfile builds them, since they go into its image.
+test-guest: $(APILB_CACHE)/guest/.installed ## Run apilb node, kubeadm and a kubelet in QEMU. Needs root, qemu-system-x86, mmdebstrap and haproxy.
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w' -o "$(BIN)/static/" ./cmd/...
+	APILB_E2E_GUEST="$(<D)" APILB_E2E_APILB="$(BIN)/static/apilb" APILB_E2E_XDS_SERVER="$(BIN)/static/xds-server" \
+		go test -C e2e -count=1 -timeout 2h -v ./guest $(TESTFLAGS)
 
 simulate: ## Run the simulated networks at length, and print the figures.
 	GOMAXPROCS=1 GOGC=400 go test ./internal/simulation -count=1 -timeout 2h -v -hours 100 -trials 100 $(TESTFLAGS)

@@ -1,0 +1,40 @@
+package guest
+
+import "testing"
+
+// offline has kubeadm init look up no version, and start no CoreDNS, for which there is no image.
+const offline = `kubeadm() {
+  case "$1 ${2-}" in
+  "init phase") command kubeadm "$@" --kubernetes-version "$(command kubeadm version -o short)" ;;
+  init*) command kubeadm "$@" --kubernetes-version "$(command kubeadm version -o short)" --skip-phases addon/coredns ;;
+  *) command kubeadm "$@" ;;
+  esac
+}
+`
+
+// awaitControlPlane waits until the kubelet uses the proxy, which follows the node's own xds-server, and admin.conf works.
+func (m *machine) awaitControlPlane(t *testing.T) {
+	t.Helper()
+	m.awaitMoved(t)
+	contains(t, m.run(t, "grep server: /etc/kubernetes/admin.conf"), "https://127.0.0.1:7445")
+	m.await(t, "kubectl -n kube-system rollout status daemonset/kube-proxy --timeout=1m")
+	contains(t, m.run(t, "kubectl -n kube-system get configmap kube-proxy -o yaml | grep server:"), "https://127.0.0.1:7445")
+}
+
+// The first node of a new cluster, through a real kubeadm init and a real upgrade to the next minor version.
+func TestControlPlane(t *testing.T) {
+	m := boot(t)
+	step(t, "init", func(t *testing.T) {
+		m.awaitBoot(t)
+		m.run(t, "pause_image; control_plane_images $OLD; use $OLD kubeadm kubelet kubectl")
+		m.run(t, offline+guide(t, "The first node"))
+		m.awaitControlPlane(t)
+	})
+	step(t, "upgrade", func(t *testing.T) {
+		m.run(t, "control_plane_images $NEW; use $NEW kubeadm")
+		m.run(t, "kubeadm upgrade apply $NEW --yes")
+		m.run(t, "use $NEW kubelet kubectl; systemctl restart kubelet")
+		m.await(t, "kubectl get node guest | grep -w Ready | grep $NEW")
+		m.awaitControlPlane(t)
+	})
+}

@@ -1,0 +1,73 @@
+// Package guest tests apilb on a real node: a Debian guest in QEMU, with systemd, containerd, a kubelet and kubeadm.
+// Its network leads only to this process's own namespace. Run it with make test-guest.
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/e2e/sandbox"
+)
+
+// imageVariable names the folder that image/build.sh has filled.
+const imageVariable = "APILB_E2E_GUEST"
+
+func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard())
+	if err := prepare(); err != nil {
+		fmt.Fprintln(os.Stderr, "error:", err)
+		os.Exit(1)
+	}
+	os.Exit(m.Run())
+}
+
+func prepare() error {
+	if os.Getenv(imageVariable) == "" {
+		return errors.New(imageVariable + " is not set: run make test-guest")
+	}
+	if err := programs.Require(programs.APIServer, programs.OldestAPIServer, programs.Etcd, programs.HAProxy, programs.XDSServer, programs.APILB); err != nil {
+		return err
+	}
+	return sandbox.Enter()
+}
+
+// must is for a call that returns a value: must(f())(t).
+func must[V any](value V, err error) func(*testing.T) V {
+	return func(t *testing.T) V {
+		t.Helper()
+		cluster.Must(t, err)
+		return value
+	}
+}
+
+func contains(t *testing.T, text string, wants ...string) {
+	t.Helper()
+	for _, want := range wants {
+		if !strings.Contains(text, want) {
+			t.Errorf("want %q in:\n%s", want, text)
+		}
+	}
+}
+
+// patience bounds each wait. An emulated guest is some twenty times slower than its host.
+const patience = 10 * time.Minute
+
+func eventually(t *testing.T, what string, check func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(patience / 2); ; cluster.Sleep(t, time.Second) {
+		if err := check(); err == nil {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatalf("waiting until %s: %v", what, err)
+		}
+	}
+}

@@ -1,0 +1,147 @@
+package guest
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/internal/cli/node"
+)
+
+// startXDS runs a node's xds-server with the certificates and flags that apilb node gives it. Only the ports differ, since the nodes share a machine.
+func (p *plane) startXDS(t *testing.T, n *planeNode) {
+	flags := must(node.Node{Root: n.root, Say: func(string) {}}.PrepareXDSServer())(t)
+	n.xds = cluster.Spawn(cluster.OwnedBy(p.owner, t), "xds-server", slices.Concat([]string{programs.Path(programs.XDSServer)}, n.inRoot(flags),
+		[]string{"--listen=" + n.IP + ":18000", "--health-probe-bind-address=", "--metrics-bind-address="})...)
+	n.xds.AwaitLog(t, "Serving")
+}
+
+func (p *plane) startAllXDS(t *testing.T) {
+	for _, name := range []string{"namespace", "rbac", "flowschema"} {
+		p.kubectl(t, "apply", "-f", filepath.Join(programs.Root(), "deploy/base", name+".yaml"))
+	}
+	for _, n := range p.nodes {
+		p.startXDS(t, n)
+	}
+}
+
+// awaitMoved waits until the kubelet uses the reading proxy, and all else is well too.
+func (m *machine) awaitMoved(t *testing.T) {
+	t.Helper()
+	m.await(t, "grep -q worked /etc/apilb/node/installation.json")
+	status := m.await(t, guide(t, "Checking a node"))
+	t.Log(status)
+	contains(t, status, "[pass] kubelet: it uses the proxy", "[pass] updates")
+}
+
+// sameFiles compares two results of the guest's function files.
+func sameFiles(t *testing.T, before, after string) {
+	t.Helper()
+	was, is := strings.Split(before, "\n"), strings.Split(after, "\n")
+	if len(was) < 100 {
+		t.Errorf("this is no list of files: %s", before)
+	}
+	for _, line := range slices.Concat(was, is) {
+		if slices.Contains(was, line) != slices.Contains(is, line) {
+			t.Errorf("there before: %t, and after: %t: %s", slices.Contains(was, line), slices.Contains(is, line), line)
+		}
+	}
+}
+
+// A worker of a cluster that has never had a load balancer.
+func TestWorker(t *testing.T) {
+	m := boot(t)
+	p := startPlane(t, node.Endpoint)
+	p.serveLoopback(t)
+	p.finish(t, m)
+	p.startAllXDS(t)
+
+	step(t, "joins while the first apiserver is dead", func(t *testing.T) {
+		first := p.nodes[0]
+		first.Kill()
+		first.xds.Kill()
+		m.awaitBoot(t)
+		m.run(t, "pause_image; kube_proxy_image $NEW; use $NEW kubeadm kubelet")
+		m.run(t, guide(t, "Every other node"))
+		p.awaitReady(t, "node/"+nodeName)
+		p.awaitReady(t, "-n", "kube-system", "pod", "-l", "k8s-app=kube-proxy")
+		m.awaitMoved(t)
+		p.runPod(t, "first")
+		// kube-proxy has learned of the Service through the proxy.
+		m.await(t, "iptables-save | grep default/kubernetes")
+		first.Start(t)
+		first.xds.Start(t)
+		first.AwaitReady(t)
+	})
+	t.Run("faults", func(t *testing.T) {
+		p.observe(t, m, func() { p.harass(t, func(n *planeNode) { p.startXDS(t, n) }) }).wantUnharmed(t)
+	})
+	t.Run("apilb is upgraded", func(t *testing.T) {
+		const pid = "systemctl show --property MainPID --value "
+		kubelet, proxy := m.run(t, pid+"kubelet"), m.run(t, pid+"apilb-proxy")
+		p.observe(t, m, func() {
+			// Requests go on until the install has ended.
+			out := m.run(t, `mkdir /tmp/next; cp bin/* /tmp/next/; echo >>/tmp/next/apilb
+(/tmp/next/apilb node install && touch /tmp/next/ok; touch /tmp/next/ended) &
+for _ in $(seq 1000); do
+  curl -sS --fail -o /dev/null -w '%{http_code} ' --cacert /var/lib/apilb/node/serving/ca.crt --cert /var/lib/kubelet/pki/kubelet-client-current.pem \
+    "https://apilb.localhost:7445/api/v1/nodes/guest?timeout=[30-39]s" >/dev/null
+  test ! -e /tmp/next/ended || break
+done
+wait; test -e /tmp/next/ok`)
+			contains(t, out, "systemctl restart apilb-proxy.service")
+		}).wantUnharmed(t)
+		if m.run(t, pid+"kubelet") != kubelet || m.run(t, pid+"apilb-proxy") == proxy {
+			t.Error("want the proxy restarted, and not the kubelet")
+		}
+	})
+	t.Run("kubeadm upgrade node", func(t *testing.T) {
+		m.run(t, "kubeadm upgrade node; systemctl restart kubelet")
+		m.awaitMoved(t)
+	})
+	t.Run("reboots with every xds-server down", func(t *testing.T) {
+		for _, n := range p.nodes {
+			n.xds.Kill()
+		}
+		m.reboot(t)
+		p.awaitRenewal(t)
+		p.runPod(t, "second")
+		contains(t, m.run(t, "! apilb node status"), "[pass] kubelet: it uses the proxy", "[fail] updates")
+		for _, n := range p.nodes {
+			n.xds.Start(t)
+		}
+	})
+	t.Run("keeps the kubelet from an older apiserver", func(t *testing.T) {
+		old := p.add(t, oldest())
+		m.await(t, "grep "+old.Address+" /var/lib/apilb/node/proxy.json")
+		start := time.Now()
+		var resumes []func()
+		for _, n := range p.nodes {
+			resumes = append(resumes, n.Hang())
+		}
+		cluster.Sleep(t, 2*faultLasts)
+		for _, resume := range resumes {
+			resume()
+		}
+		p.awaitRenewal(t)
+		var asked bool
+		for _, e := range old.audit(t, start) {
+			if e.RequestURI == "/version" {
+				asked = true
+			} else if strings.HasPrefix(e.UserAgent, "kubelet/") {
+				t.Errorf("the kubelet reached it: %+v", e)
+			}
+		}
+		if !asked {
+			t.Errorf("the proxy did not even try it:\n%s", must(os.ReadFile(old.root+"/audit.log"))(t))
+		}
+	})
+	t.Run("is not cut off by uninstall", func(t *testing.T) {
+		contains(t, m.run(t, "! apilb node uninstall"), "nothing was changed", "kubeadm reset")
+	})
+}
