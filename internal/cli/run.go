@@ -1,116 +1,146 @@
 package cli
 
 import (
-	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"os/signal"
-	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	clientauthv1 "k8s.io/client-go/pkg/apis/clientauthentication/v1"
+	"github.com/spf13/pflag"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
-	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/cli/gateway"
-	"github.com/apilb/apilb/internal/kube/kubeconfig"
-	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/internal/cli/standin"
 )
 
-const (
-	tokenEnv       = "APILB_RUN_TOKEN" //nolint:gosec // A variable's name.
-	credentialVerb = "run-credential"  //nolint:gosec // A command's name.
-)
+type runOptions struct {
+	cluster  clusterFlags
+	balancer clientlb.Options
+}
 
-func runCommand() *cobra.Command {
-	var cluster clusterFlags
-	var options clientlb.Options
+func runCommands() []*cobra.Command {
+	var o runOptions
 	cmd := &cobra.Command{
 		Use:   "run -- COMMAND [ARGUMENT...]",
 		Short: "Run a command with failover between apiservers",
-		Long: "Run a command with a $KUBECONFIG whose current context goes through the balancer. No credential is written to disk.\n\n" +
+		Long: "Run a command with a stand-in for your kubeconfig, whose contexts all go through the balancer. The stand-in is in $KUBECONFIG, " +
+			"and replaces a file that the command is given with --kubeconfig. It holds none of your credentials. " +
+			"What the command changes in it is saved to your own kubeconfig when the command ends.\n\n" +
 			"Signals are passed on. The exit code is the command's, 128 plus the signal that ended it, or 127 if it could not be started.",
-		Example: "  apilb run -- kubectl get pods",
+		Example: "  apilb run -- kubectl get pods\n  alias kubectl='apilb run -- kubectl'",
 		Args:    cobra.MinimumNArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			options.Logger = logr.New(&notices{out: cmd.ErrOrStderr()})
-			lb, err := cluster.balance(cmd.Context(), options)
-			if err != nil {
-				return err
-			}
-			defer lb.Close()
-			g, err := gateway.Start(cmd.Context(), lb.Config())
-			if err != nil {
-				return err
-			}
-			defer g.Close()
-			dir, err := os.MkdirTemp("", "apilb-run-")
-			if err != nil {
-				return err
-			}
-			defer os.RemoveAll(dir)
-			env, err := childEnv(cluster.clientConfig(), g, dir)
-			if err != nil {
-				return err
-			}
-			return runChild(args, env)
-		},
+		RunE:    func(cmd *cobra.Command, args []string) error { return o.run(cmd, args) },
 	}
 	cmd.Flags().SetInterspersed(false)
-	cluster.add(cmd.Flags())
-	options.AddFlags(cmd.Flags())
-	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
-	return cmd
+	o.cluster.add(cmd.Flags())
+	o.cluster.addBalancing(cmd, &o.balancer)
+	return []*cobra.Command{cmd}
 }
 
-// childEnv lays a kubeconfig over the user's. It redefines only the chosen
-// context, so the others stay as they are.
-func childEnv(clientConfig clientcmd.ClientConfig, g *gateway.Gateway, dir string) ([]string, error) {
-	self, err := os.Executable()
+func (o *runOptions) run(cmd *cobra.Command, line commandLine) error {
+	if words := line.needsOwnFiles(); words > 0 {
+		// To kubectl config, --server is a value to save.
+		return o.runDirectly(cmd.Flags(), line, words, "context", "as")
+	}
+	if flag := line.directFlag(); flag != "" {
+		fmt.Fprintf(cmd.ErrOrStderr(), "apilb: %s has %s, so it runs without the balancer\n", line.program(), flag)
+		return o.runDirectly(cmd.Flags(), line, 1, "context", "as", "server", "request-timeout")
+	}
+	o.cluster.purpose, o.balancer.Logger = line.program(), logr.New(&notices{out: cmd.ErrOrStderr()})
+	replace := o.adoptKubeconfig(line, cmd.ErrOrStderr())
+
+	routes, err := newRoutes(&o.cluster, o.balancer)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	merged, _ := kubeconfig.Merged(clientConfig) // A pod has no kubeconfig.
-	namespace, _, _ := clientConfig.Namespace()
-	name := filepath.Base(dir)
-	overlay := clientcmdapi.NewConfig()
-	overlay.CurrentContext = cmp.Or(merged.CurrentContext, name)
-	overlay.Contexts[overlay.CurrentContext] = &clientcmdapi.Context{Cluster: name, AuthInfo: name, Namespace: namespace}
-	overlay.Clusters[name] = &clientcmdapi.Cluster{Server: g.URL, CertificateAuthorityData: g.CA}
-	overlay.AuthInfos[name] = &clientcmdapi.AuthInfo{Exec: &clientcmdapi.ExecConfig{
-		APIVersion: clientauthv1.SchemeGroupVersion.String(), Command: self, Args: []string{credentialVerb},
-		InteractiveMode: clientcmdapi.NeverExecInteractiveMode,
-	}}
-	path := filepath.Join(dir, "kubeconfig")
-	if err := clientcmd.WriteToFile(*overlay, path); err != nil {
-		return nil, err
-	}
-	files := slices.DeleteFunc(clientConfig.ConfigAccess().GetLoadingPrecedence(), func(file string) bool {
-		_, err := os.Stat(file)
-		return err != nil
+	defer routes.close()
+	// A command may bury the answer that says why, or ask again and again.
+	var said sync.Map
+	var started atomic.Bool
+	g, err := gateway.New(func(route gateway.Route) (*rest.Config, error) {
+		config, err := routes.open(cmd.Context(), route)
+		if err != nil && started.Load() {
+			if _, again := said.LoadOrStore(route, true); !again {
+				fmt.Fprintln(cmd.ErrOrStderr(), "apilb:", err)
+			}
+		}
+		return config, err
 	})
-	// Go takes the current context from the first file, and Python from the last.
-	files = slices.Concat([]string{path}, files, []string{path})
-	return append(os.Environ(),
-		tokenEnv+"="+g.Token,
-		clientcmd.RecommendedConfigPathEnvVar+"="+strings.Join(files, string(filepath.ListSeparator)),
-		// kubectl keeps a cache for each host and port, and this port is used once.
-		"KUBECACHEDIR="+filepath.Join(dir, "cache"),
-	), nil
+	if err != nil {
+		return err
+	}
+	defer g.Close()
+	// With no flags to get wrong, a current context that is unusable is no reason to stop: the command may be about to choose another.
+	if strict := choosesMoreThanAFile(cmd.Flags()); strict || !line.choosesContext() {
+		if err := g.Prepare(routes.chosen); err != nil && strict {
+			return err
+		}
+	}
+	file, err := standin.Write(cmd.Context(), routes.config, g)
+	if err != nil {
+		return err
+	}
+	defer file.Remove()
+
+	started.Store(true)
+	ended := runChild(replace(file.Path), file.Env())
+	if err := file.Save(o.cluster.path); err != nil {
+		return fmt.Errorf("%s changed its kubeconfig, but the change is not saved in yours: %w; make it without apilb run", line.program(), err)
+	}
+	return ended
+}
+
+func choosesMoreThanAFile(flags *pflag.FlagSet) bool {
+	return flags.NFlag() > 1 || flags.NFlag() == 1 && !flags.Changed("kubeconfig")
+}
+
+// adoptKubeconfig takes the command's --kubeconfig for our own. It returns what puts the stand-in in that file's place.
+func (o *runOptions) adoptKubeconfig(line commandLine, warnings io.Writer) func(standIn string) commandLine {
+	path, at := line.kubeconfig()
+	_, err := os.Stat(path)
+	switch {
+	case path == "":
+	case err != nil:
+		fmt.Fprintf(warnings, "apilb: %s has a --kubeconfig that cannot be balanced: %v\n", line.program(), err)
+	case o.cluster.path != "" && absolute(o.cluster.path) != absolute(path):
+		fmt.Fprintf(warnings, "apilb: %s has another --kubeconfig than apilb run, and uses it without the balancer\n", line.program())
+	default:
+		o.cluster.path = path
+		return func(standIn string) commandLine {
+			return slices.Replace(slices.Clone(line), at, at+1, strings.TrimSuffix(line[at], path)+standIn)
+		}
+	}
+	return func(string) commandLine { return line }
+}
+
+// runDirectly runs kubectl or Helm with the user's own files. After its first words, it passes on those of the named flags that were given.
+func (o *runOptions) runDirectly(flags *pflag.FlagSet, line commandLine, words int, names ...string) error {
+	var env, passed []string
+	if o.cluster.path != "" {
+		env = []string{clientcmd.RecommendedConfigPathEnvVar + "=" + o.cluster.path}
+	}
+	for _, name := range names {
+		if theirs := dialects[line.program()].spelling[name]; theirs != "" && flags.Changed(name) {
+			passed = append(passed, theirs+"="+flags.Lookup(name).Value.String())
+		}
+	}
+	return runChild(slices.Concat(line[:words], passed, line[words:]), env)
 }
 
 func runChild(args, env []string) error {
 	child := exec.Command(args[0], args[1:]...) //nolint:gosec,noctx // The user's own command, which only signals end.
-	child.Stdin, child.Stdout, child.Stderr, child.Env = os.Stdin, os.Stdout, os.Stderr, env
+	child.Stdin, child.Stdout, child.Stderr, child.Env = os.Stdin, os.Stdout, os.Stderr, append(os.Environ(), env...)
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, passedSignals...)
 	defer signal.Stop(signals)
@@ -138,22 +168,3 @@ func runChild(args, env []string) error {
 		}
 	}
 }
-
-// credentialCommand is the exec plugin in the child's kubeconfig.
-func credentialCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: credentialVerb, Hidden: true, Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			token := os.Getenv(tokenEnv)
-			if token == "" {
-				return fmt.Errorf("%s is not set: the command under apilb run must pass its environment on", tokenEnv)
-			}
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(clientauthv1.ExecCredential{
-				TypeMeta: metav1.TypeMeta{APIVersion: clientauthv1.SchemeGroupVersion.String(), Kind: "ExecCredential"},
-				Status:   &clientauthv1.ExecCredentialStatus{Token: token},
-			})
-		},
-	}
-}
-
-func runCommands() []*cobra.Command { return []*cobra.Command{runCommand(), credentialCommand()} }

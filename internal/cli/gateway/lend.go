@@ -5,63 +5,112 @@ import (
 	"crypto/rand"
 	"crypto/subtle"
 	"crypto/tls"
+	"encoding/hex"
 	"errors"
 	"net"
 	"net/http"
+	"strings"
+	"sync"
 	"time"
 
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/util/cert"
 )
 
-// Gateway lends a balanced config to a child process, until Close. The child talks to
-// a loopback port with a one-time token, and the real credentials stay in this process.
+// Route names a kubeconfig's cluster, and the user to be there.
+type Route struct{ Cluster, User string }
+
+// Gateway lends a kubeconfig's clusters to a child process, until Close. The child chooses a cluster
+// by a loopback port and a user by a one-time token, and the real credentials stay in this process.
 type Gateway struct {
-	// URL, CA and Token are what a client needs. CA is PEM.
-	URL, Token string
-	CA         []byte
-	server     *http.Server
+	// CA is PEM, and verifies every port.
+	CA []byte
+
+	certificate tls.Certificate
+	secret      string
+	open        func(Route) (*rest.Config, error)
+	servers     []*http.Server
+
+	mu         sync.Mutex
+	forwarders map[Route]http.Handler
 }
 
-// Start serves the config on loopback.
-func Start(ctx context.Context, config *rest.Config) (*Gateway, error) {
-	forwarder, err := forwarderFor(config)
-	if err != nil {
-		return nil, err
-	}
-	chain, key, err := cert.GenerateSelfSignedCertKey("127.0.0.1", nil, nil)
-	if err != nil {
-		return nil, err
-	}
-	pair, err := tls.X509KeyPair(chain, key)
-	if err != nil {
-		return nil, err
-	}
+// New returns a gateway with no ports. It calls open for a route's first request, one call at a time, and again if that failed.
+func New(open func(Route) (*rest.Config, error)) (*Gateway, error) {
+	ca, certificate, err := loopbackCertificate()
+	return &Gateway{CA: ca, certificate: certificate, secret: rand.Text(), open: open, forwarders: map[Route]http.Handler{}}, err
+}
+
+// Token returns what the child sends to act as a user.
+func (g *Gateway) Token(user string) string { return g.secret + "." + hex.EncodeToString([]byte(user)) }
+
+// Listen serves a cluster, and returns its URL.
+func (g *Gateway) Listen(ctx context.Context, cluster string) (string, error) {
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", "127.0.0.1:0")
 	if err != nil {
-		return nil, err
+		return "", err
 	}
-	g := &Gateway{URL: "https://" + listener.Addr().String(), Token: rand.Text(), CA: chain}
-	g.server = &http.Server{
-		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{pair}},
+	server := &http.Server{
+		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{g.certificate}},
 		ErrorLog:  Quiet, ReadHeaderTimeout: time.Minute,
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			// Other users of this machine can reach loopback too.
-			if subtle.ConstantTimeCompare([]byte(r.Header.Get("Authorization")), []byte("Bearer "+g.Token)) != 1 {
-				Refuse(w, http.StatusUnauthorized, errors.New("apilb run: the command must use the kubeconfig in $KUBECONFIG, with no credentials of its own"))
-				return
-			}
-			r = r.Clone(r.Context())
-			r.Header.Del("Authorization")
-			forwarder.ServeHTTP(w, r)
-		}),
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { g.serve(w, r, cluster) }),
 	}
-	go func() { _ = g.server.ServeTLS(listener, "", "") }()
-	return g, nil
+	g.servers = append(g.servers, server)
+	go func() { _ = server.ServeTLS(listener, "", "") }()
+	return "https://" + listener.Addr().String(), nil
 }
 
-// Close stops serving.
-func (g *Gateway) Close() error { return g.server.Close() }
+func (g *Gateway) serve(w http.ResponseWriter, r *http.Request, cluster string) {
+	secret, encoded, _ := strings.Cut(r.Header.Get("Authorization"), ".")
+	user, err := hex.DecodeString(encoded)
+	// Other users of this machine can reach loopback too.
+	if subtle.ConstantTimeCompare([]byte(secret), []byte("Bearer "+g.secret)) != 1 || err != nil {
+		Refuse(w, http.StatusUnauthorized, errors.New("apilb run: the command must use the kubeconfig in $KUBECONFIG, with no credentials of its own"))
+		return
+	}
+	forwarder, err := g.forwarder(Route{cluster, string(user)})
+	if err != nil {
+		Refuse(w, http.StatusBadGateway, err)
+		return
+	}
+	r.Header.Del("Authorization")
+	forwarder.ServeHTTP(w, r)
+}
+
+// Prepare opens a route before its first request.
+func (g *Gateway) Prepare(route Route) error {
+	_, err := g.forwarder(route)
+	return err
+}
+
+func (g *Gateway) forwarder(route Route) (http.Handler, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.forwarders == nil {
+		return nil, http.ErrServerClosed
+	}
+	if forwarder, found := g.forwarders[route]; found {
+		return forwarder, nil
+	}
+	config, err := g.open(route)
+	if err != nil {
+		return nil, err
+	}
+	forwarder, err := forwarderFor(config)
+	if err == nil {
+		g.forwarders[route] = forwarder
+	}
+	return forwarder, err
+}
+
+// Close stops serving. Once it has returned, open is not called again.
+func (g *Gateway) Close() {
+	for _, server := range g.servers {
+		server.Close()
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.forwarders = nil
+}
 
 func forwarderFor(config *rest.Config) (http.Handler, error) {
 	target, _, err := rest.DefaultServerUrlFor(config)

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -22,21 +23,32 @@ func TestTheGatewayTradesItsTokenForTheRealCredentials(t *testing.T) {
 	server.EnableHTTP2 = true
 	server.StartTLS()
 	defer server.Close()
-	g, err := Start(t.Context(), &rest.Config{Host: server.URL + "/prefix", BearerToken: "real", TLSClientConfig: rest.TLSClientConfig{
-		CAData: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
-	}})
+	g, err := New(func(route Route) (*rest.Config, error) {
+		if route.User == "unusable" {
+			return nil, errors.New("no such file")
+		}
+		return &rest.Config{Host: server.URL + "/" + route.Cluster, BearerToken: route.User, TLSClientConfig: rest.TLSClientConfig{
+			CAData: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
+		}}, nil
+	})
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer g.Close()
+	base, err := g.Listen(t.Context(), "prefix")
+	if err != nil {
+		t.Fatal(err)
+	}
 	for name, test := range map[string]struct {
 		token, path, upgrade string
 		code                 int
 		body                 string
 	}{
-		"a request":     {g.Token, "/api?a=b;c", "", http.StatusOK, "HTTP/2.0 /prefix/api?a=b;c [Bearer real]"},
-		"an upgrade":    {g.Token, "/exec", "SPDY/3.1", http.StatusOK, "HTTP/1.1 /prefix/exec [Bearer real]"},
-		"a failure":     {g.Token, "/broken", "", http.StatusBadGateway, `"kind":"Status"`},
+		"a request":     {g.Token("real"), "/api?a=b;c", "", http.StatusOK, "HTTP/2.0 /prefix/api?a=b;c [Bearer real]"},
+		"an upgrade":    {g.Token("real"), "/exec", "SPDY/3.1", http.StatusOK, "HTTP/1.1 /prefix/exec [Bearer real]"},
+		"a failure":     {g.Token("real"), "/broken", "", http.StatusBadGateway, `"kind":"Status"`},
+		"another user":  {g.Token("a.b"), "/api", "", http.StatusOK, "[Bearer a.b]"},
+		"a broken user": {g.Token("unusable"), "/api", "", http.StatusBadGateway, "no such file"},
 		"no token":      {"", "/api", "", http.StatusUnauthorized, "$KUBECONFIG"},
 		"another token": {"real", "/api", "", http.StatusUnauthorized, "$KUBECONFIG"},
 	} {
@@ -44,7 +56,7 @@ func TestTheGatewayTradesItsTokenForTheRealCredentials(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		req, _ := http.NewRequest(http.MethodGet, g.URL+test.path, nil)
+		req, _ := http.NewRequest(http.MethodGet, base+test.path, nil)
 		if test.upgrade != "" {
 			req.Header = http.Header{"Connection": {"Upgrade"}, "Upgrade": {test.upgrade}}
 		}
