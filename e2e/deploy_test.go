@@ -8,7 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
@@ -32,12 +31,12 @@ func TestManifests(t *testing.T) {
 		return cluster.Command(t, append([]string{kubectl(t), "--kubeconfig", kubeconfig, "--warnings-as-errors"}, args...)...).OK(t)
 	}
 	k("apply", "-k", "../deploy/base")
-	for _, overlay := range []string{"network-policy", "register", "write-endpoints"} {
+	for _, overlay := range []string{"client-certificates", "network-policy", "register", "write-endpoints"} {
 		k("apply", "--dry-run=server", "-k", "../deploy/overlays/"+overlay)
 	}
 	contains(t, k("kustomize", "../deploy/overlays/monitoring"), "kind: ServiceMonitor")
 	k("apply", "--dry-run=server", "-f", "../deploy/kubeadm")
-	chart := cluster.Command(t, cluster.Program(t, programs.Helm), "template", "../deploy/helm/apilb", "-n", "apilb-system", "--kube-version", "1.34.0").OK(t)
+	chart := helmTemplate(t, chartDir).OK(t)
 	chartFile := cluster.File(t, "chart.yaml", []byte(chart))
 	k("apply", "--dry-run=server", "-f", chartFile)
 
@@ -47,7 +46,7 @@ func TestManifests(t *testing.T) {
 	asUser := c.KubeconfigFor(t, c.Servers[0], "")
 	cluster.Command(t, kubectl(t), "--kubeconfig", asUser, "config", "set-credentials", "tester", "--client-certificate", userCert, "--client-key", userKey, "--embed-certs").OK(t)
 	for path, content := range map[string][]byte{
-		"/etc/apilb/tls/tls.crt": server.Cert, "/etc/apilb/tls/tls.key": server.Key,
+		"/etc/apilb/tls/tls.crt": server.Cert, "/etc/apilb/tls/tls.key": server.Key, "/etc/apilb/client-ca/ca.crt": c.CA.Cert,
 		"/etc/kubernetes/apilb/tls.crt": server.Cert, "/etc/kubernetes/apilb/tls.key": server.Key, "/etc/kubernetes/pki/ca.crt": c.CA.Cert,
 		"/etc/kubernetes/apilb/xds-server.conf":           must(os.ReadFile(asUser))(t),
 		"/var/lib/kubelet/pki/kubelet-client-current.pem": append(node.Cert, node.Key...),
@@ -79,15 +78,18 @@ func TestManifests(t *testing.T) {
 		}
 	}
 	asAccount := "--kubeconfig=" + c.KubeconfigFor(t, c.Servers[0], token(t, c, "apilb-system", "xds-server"))
-	for name, text := range map[string]string{"kustomize": k("kustomize", "../deploy/base"), "helm": chart} {
+	for name, text := range map[string]string{
+		"kustomize": k("kustomize", "../deploy/base"), "kustomize for Envoy": k("kustomize", "../deploy/overlays/client-certificates"),
+		"helm": chart, "helm for Envoy": helmTemplate(t, chartDir, "--set", "clientCA.configMap=kube-root-ca.crt").OK(t),
+	} {
 		t.Run(name, func(t *testing.T) {
-			var deployment appsv1.Deployment
-			for document := range strings.SplitSeq(text, "\n---\n") {
-				if strings.Contains(document, "\nkind: Deployment") {
-					cluster.Must(t, yaml.Unmarshal([]byte(document), &deployment))
-				}
+			works(t, start(t, podOf(t, text), asAccount, cluster.AddressMap()))
+			if strings.HasSuffix(name, "Envoy") {
+				cert, key := node.Write(cluster.Dir(t), "envoy")
+				awaitServedBy(t, c, cluster.Envoy(t, "--xds-server", "127.0.0.1:18000", "--xds-server-name", "xds-server.apilb-system.svc",
+					"--xds-ca-file", c.CAFile, "--xds-cert-file", cert, "--xds-key-file", key, "--id", c.IDFor(0, true, c.Servers[1])), c.Servers[1])
+				return
 			}
-			works(t, start(t, deployment.Spec.Template.Spec, asAccount, cluster.AddressMap()))
 			metrics := must(fetch(http.DefaultClient, "http://127.0.0.1:18002/metrics"))(t)
 			for _, file := range []string{"alerts.yaml", "dashboard.json"} {
 				for _, name := range regexp.MustCompile(`apilb_(server|xds|policy|write)_\w+`).FindAll(must(os.ReadFile("../deploy/monitoring/"+file))(t), -1) {

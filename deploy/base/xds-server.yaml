@@ -15,6 +15,13 @@ spec:
     spec:
       serviceAccountName: xds-server
       priorityClassName: system-cluster-critical
+      affinity:
+        nodeAffinity:
+          # Not required, since a managed cluster has no such nodes.
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            preference:
+              matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
       tolerations:
       - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
       topologySpreadConstraints:

@@ -2,13 +2,65 @@ image:
   repository: ghcr.io/apilb/apilb
   # Defaults to the chart's appVersion.
   tag: ""
+  # Such as sha256:…, which then decides the image.
+  digest: ""
+  pullPolicy: ""
+# Such as [{name: my-registry}].
+imagePullSecrets: []
 replicas: 3
-# The default affinity: client, none, local or resource.
-affinity: client
-# A kubernetes.io/tls Secret, which you provide.
+
+# How clients choose an apiserver, unless they or the policy say: client, none, local or resource.
+apiserverAffinity: client
+# More flags for xds-server, and what they need.
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# A kubernetes.io/tls Secret for xds-server.NAMESPACE.svc, which you provide unless certManager does.
 tlsSecret: xds-server-tls
+certManager:
+  enabled: false
+  # Such as {kind: ClusterIssuer, name: mine}. If empty, the chart makes a CA and the Issuer apilb-ca.
+  issuerRef: {}
+  # Further names and addresses by which clients reach xds-server.
+  dnsNames: []
+  ipAddresses: []
+# Clients send a ServiceAccount token. Envoy cannot, so name a ConfigMap or a Secret with the CA of
+# its certificate. The ConfigMap kube-root-ca.crt lets in the cluster's own client certificates.
+clientCA:
+  configMap: ""
+  secret: ""
+  key: ca.crt
+
+# The pods' affinity. If empty, they prefer control-plane nodes. A word here is taken for apiserverAffinity.
+affinity:
+nodeSelector: {}
+# In addition to the one for control-plane nodes.
+tolerations: []
+# If empty, the pods spread over nodes.
+topologySpreadConstraints: []
 priorityClassName: system-cluster-critical
 resources:
   requests: {cpu: 50m, memory: 128Mi}
-# More flags for xds-server.
-extraArgs: []
+podAnnotations: {}
+podLabels: {}
+# Merged over settings that meet the restricted Pod Security profile. Set runAsUser and fsGroup to null where the cluster assigns them.
+podSecurityContext: {runAsUser: 65532, fsGroup: 65532}
+securityContext: {}
+service:
+  annotations: {}
+
+monitoring:
+  # These two need the Prometheus Operator. The labels are those that your Prometheus selects.
+  serviceMonitor:
+    enabled: false
+    labels: {}
+    interval: ""
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

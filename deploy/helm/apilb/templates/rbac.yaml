@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: xds-server
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -43,7 +43,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: apilb-xds-server
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
 rules:
 - {apiGroups: [""], resources: [configmaps], resourceNames: [apilb-policy], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
@@ -53,7 +53,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: apilb-xds-server
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: apilb-xds-server}
 subjects:
 - {kind: ServiceAccount, name: xds-server, namespace: {{ .Release.Namespace | quote }} }

@@ -1,36 +1,71 @@
+{{- /* "helm upgrade --reuse-values" brings an earlier chart's defaults, so any value may be absent. */}}
+{{- $clientCA := .Values.clientCA | default dict }}
+{{- if and $clientCA.configMap $clientCA.secret }}
+{{- fail "clientCA: name a configMap or a secret, not both" }}
+{{- end }}
+{{- $word := kindIs "string" .Values.affinity | ternary .Values.affinity "" }}
+{{- $chosen := .Values.apiserverAffinity | default "client" }}
+{{- $apiserverAffinity := ne $chosen "client" | ternary $chosen ($word | default $chosen) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: xds-server
-  namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: xds-server
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "apilb.labels" (list . dict) }}
 spec:
   replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {app.kubernetes.io/name: xds-server}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: xds-server}
+      labels: {{ include "apilb.texts" (merge (dict "app.kubernetes.io/name" "xds-server") (.Values.podLabels | default dict)) }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ include "apilb.texts" . }}
+      {{- end }}
     spec:
       serviceAccountName: xds-server
       priorityClassName: {{ quote .Values.priorityClassName }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{ include "apilb.texts" . }}
+      {{- end }}
+      {{- if and .Values.affinity (not $word) }}
+      affinity: {{ toJson .Values.affinity }}
+      {{- else }}
+      affinity:
+        nodeAffinity:
+          # Not required, since a managed cluster has no such nodes.
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            preference:
+              matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+      {{- end }}
       tolerations:
       - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+      {{- range .Values.tolerations }}
+      - {{ toJson . }}
+      {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints: {{ toJson . }}
+      {{- else }}
       topologySpreadConstraints:
       - maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway
         labelSelector:
           matchLabels: {app.kubernetes.io/name: xds-server}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- end }}
+      {{- $pod := hasKey .Values "podSecurityContext" | ternary .Values.podSecurityContext (dict "runAsUser" 65532 "fsGroup" 65532) }}
+      securityContext: {{ mergeOverwrite (dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault")) $pod | toJson }}
       containers:
       - name: xds-server
-        image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+        {{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+        image: {{ list $image .Values.image.digest | compact | join "@" | quote }}
+        {{- with .Values.image.pullPolicy }}
+        imagePullPolicy: {{ . }}
+        {{- end }}
         command: [/usr/local/bin/xds-server]
         args:
         - --listen=:18000
@@ -45,7 +80,10 @@ spec:
         - --metrics-bind-address=:18002
         - --shutdown-delay-duration=2s
         - --logging-format=json
-        - {{ printf "--affinity=%s" .Values.affinity | quote }}
+        - {{ printf "--affinity=%s" $apiserverAffinity | quote }}
+        {{- if or $clientCA.configMap $clientCA.secret }}
+        - --client-ca-file=/etc/apilb/client-ca/ca.crt
+        {{- end }}
         {{- range .Values.extraArgs }}
         - {{ quote . }}
         {{- end }}
@@ -53,6 +91,9 @@ spec:
         - name: POD_IP
           valueFrom:
             fieldRef: {fieldPath: status.podIP}
+        {{- range .Values.extraEnv }}
+        - {{ toJson . }}
+        {{- end }}
         ports:
         - {name: xds, containerPort: 18000}
         - {name: probes, containerPort: 18001}
@@ -63,27 +104,45 @@ spec:
           httpGet: {path: /readyz, port: probes}
           periodSeconds: 2
         resources: {{ toJson .Values.resources }}
-        securityContext:
-          allowPrivilegeEscalation: false
-          readOnlyRootFilesystem: true
-          capabilities: {drop: [ALL]}
+        {{- $container := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+        securityContext: {{ mergeOverwrite $container (.Values.securityContext | default dict) | toJson }}
         volumeMounts:
         - {name: tls, mountPath: /etc/apilb/tls, readOnly: true}
         - {name: state, mountPath: /var/lib/apilb}
+        {{- if or $clientCA.configMap $clientCA.secret }}
+        - {name: client-ca, mountPath: /etc/apilb/client-ca, readOnly: true}
+        {{- end }}
+        {{- range .Values.extraVolumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
       volumes:
       - name: tls
         secret:
           secretName: {{ quote .Values.tlsSecret }}
       - name: state
         emptyDir: {}
+      {{- $items := list (dict "key" ($clientCA.key | default "ca.crt") "path" "ca.crt") }}
+      {{- with $clientCA.configMap }}
+      - name: client-ca
+        configMap: {{ dict "name" . "items" $items | toJson }}
+      {{- end }}
+      {{- with $clientCA.secret }}
+      - name: client-ca
+        secret: {{ dict "secretName" . "items" $items | toJson }}
+      {{- end }}
+      {{- range .Values.extraVolumes }}
+      - {{ toJson . }}
+      {{- end }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: xds-server
-  namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: xds-server
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "apilb.labels" (list . dict) }}
+  {{- with (.Values.service).annotations }}
+  annotations: {{ include "apilb.texts" . }}
+  {{- end }}
 spec:
   selector: {app.kubernetes.io/name: xds-server}
   ports:
@@ -94,9 +153,8 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: xds-server
-  namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: xds-server
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "apilb.labels" (list . dict) }}
 spec:
   maxUnavailable: 1
   selector:
