@@ -75,19 +75,24 @@ func (c *Checker) expect(name string, problem error, otherwise Outcome, remedy s
 func (c *Checker) Run(ctx context.Context) []Result {
 	servers := c.controlPlane(ctx)
 	err := c.Client.Discovery().RESTClient().Get().AbsPath("/version").Do(ctx).Error()
-	if c.expect("the kubeconfig reaches the cluster", err, Fail, cmp.Or(kube.Remedy(err), "check the kubeconfig's server and credentials")) {
-		c.permissions(ctx)
-		if len(servers) == 0 {
-			servers = c.slice(ctx)
-		}
-		c.policy(ctx, servers)
+	reached := c.expect("the kubeconfig reaches the cluster", err, Fail, cmp.Or(kube.Remedy(err), "check the kubeconfig's server and credentials"))
+	if reached && len(servers) == 0 {
+		servers = c.slice(ctx)
 	}
 	if len(servers) == 1 {
 		c.expect("there are several apiservers", errors.New("there is one"), Warn, "add control-plane nodes; with one there is nowhere to fail over to")
 	}
+	var answers func() []answer
 	direct, err := health.NewDirect(c.Config)
 	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") {
-		addresses := c.servers(ctx, direct, servers)
+		answers = c.askAll(ctx, direct, servers)
+	}
+	if reached {
+		c.permissions(ctx)
+		c.policy(ctx, servers)
+	}
+	if answers != nil {
+		addresses := c.servers(direct, servers, answers())
 		c.anonymous(ctx, addresses)
 		c.alike(survey.Take(ctx, direct, addresses), addresses, servers)
 	}

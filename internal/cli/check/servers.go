@@ -19,16 +19,23 @@ type answer struct {
 	err error
 }
 
-// servers checks each apiserver, and returns the addresses of those that answered.
-func (c *Checker) servers(ctx context.Context, direct *health.Direct, all []*apilbv1.ServerStatus) (answered []string) {
+// askAll starts asking the apiservers, so that the wait for one that hangs overlaps with the other checks.
+func (c *Checker) askAll(ctx context.Context, direct *health.Direct, all []*apilbv1.ServerStatus) (await func() []answer) {
 	answers := make([]answer, len(all))
 	var asking sync.WaitGroup
 	for i, s := range all {
-		if s.GetLost() == nil {
-			asking.Go(func() { answers[i] = ask(ctx, direct, c.AddressMap.Apply(s.GetAddress())) })
+		if hostPort := c.AddressMap.Apply(s.GetAddress()); s.GetLost() == nil {
+			asking.Go(func() { answers[i] = ask(ctx, direct, hostPort) })
 		}
 	}
-	asking.Wait()
+	return func() []answer {
+		asking.Wait()
+		return answers
+	}
+}
+
+// servers judges each apiserver, and returns the addresses of those that answered.
+func (c *Checker) servers(direct *health.Direct, all []*apilbv1.ServerStatus, answers []answer) (answered []string) {
 	for i, s := range all {
 		hostPort := c.AddressMap.Apply(s.GetAddress())
 		if c.server(s, hostPort, direct.Proxy(hostPort), answers[i]); s.GetLost() == nil && answers[i].err == nil {

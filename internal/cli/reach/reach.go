@@ -2,7 +2,7 @@
 // apiservers works, with a kubeconfig that names only one.
 //
 // It follows an xds-server if there is one. Otherwise requests go to the
-// kubeconfig's servers, with the members that were learned last time on standby.
+// kubeconfig's servers, with the members that were learned last time in reserve.
 package reach
 
 import (
@@ -156,15 +156,15 @@ func (c *Cluster) run(ctx context.Context) {
 	<-ctx.Done()
 }
 
-// standBy ranks members below the configured servers. Nobody has said that they
-// are well, or that the user wants them in place of the kubeconfig's load balancer.
+// standBy ranks members just below the configured servers, where a late read is still hedged to them.
+// Nobody has said that the user wants them in place of the kubeconfig's load balancer.
 func (c *Cluster) standBy(members []snapshot.Member) {
 	if len(members) == 0 {
 		return
 	}
 	var s snapshot.Snapshot
 	for _, m := range members {
-		m.Health = balancer.Standby
+		m.Health, m.Reason = balancer.Draining, "it only stands in for the kubeconfig's server"
 		s.Members = append(s.Members, m)
 	}
 	// The pool goes by the last entry for an address.
