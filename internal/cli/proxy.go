@@ -74,6 +74,10 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	if err := errors.Join(xdsErr, seedsErr, mapErr); err != nil {
 		return err
 	}
+	// The apiservers are dialled directly, so the control plane beside them is too.
+	for i := range xds.Servers {
+		xds.Servers[i].NoProxy = true
+	}
 	p := &proxy.Proxy{Rebalance: o.rebalance, Log: log}
 	if o.caFile != "" {
 		if p.TLS, err = (tlsfiles.Files{CA: o.caFile}).Client(trust.SharedName); err != nil {
