@@ -67,3 +67,17 @@ func TestAskFailsIfNoReplicaAnswers(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestAReplicaThatHasJustStartedHidesNothing(t *testing.T) {
+	var servers []bootstrap.Server
+	for _, status := range []*apilbv1.GetStatusResponse{
+		{Instance: "new", LostServers: []*apilbv1.ServerStatus{{Name: "a"}, {Name: "b"}}},
+		{Instance: "old", Servers: []*apilbv1.ServerStatus{{Name: "a"}}},
+	} {
+		servers = append(servers, bootstrap.Server{Address: serve(t, status)})
+	}
+	view, err := Ask(t.Context(), bootstrap.Config{Servers: servers}, 0)
+	if got := view.Status; err != nil || len(got.GetServers()) != 1 || len(got.GetLostServers()) != 1 || got.GetLostServers()[0].GetName() != "b" {
+		t.Errorf("got %v, %v", got, err)
+	}
+}

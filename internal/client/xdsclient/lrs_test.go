@@ -29,6 +29,10 @@ func (l loadService) StreamLoadStats(stream loadStream) error { return l(stream)
 
 // reportTo reports to a service, in memory, for a simulated time.
 func reportTo(t *testing.T, span time.Duration, load func() []Load, service loadService) {
+	reportWith(t, span, Config{Load: load}, service)
+}
+
+func reportWith(t *testing.T, span time.Duration, config Config, service loadService) {
 	listener, server := bufconn.Listen(1<<16), grpc.NewServer(grpc.WaitForHandlers(true))
 	lrsv3.RegisterLoadReportingServiceServer(server, service)
 	go func() { _ = server.Serve(listener) }()
@@ -41,7 +45,7 @@ func reportTo(t *testing.T, span time.Duration, load func() []Load, service load
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), span)
 	defer cancel()
-	New(Config{Load: load}).report(ctx, conn, &corev3.Node{})
+	New(config).report(ctx, conn, &corev3.Node{})
 }
 
 // accept asks for reports, and passes each one on until take returns false.

@@ -3,8 +3,6 @@ package controlplane
 import (
 	"crypto/tls"
 
-	certutil "k8s.io/client-go/util/cert"
-
 	"github.com/apilb/apilb/internal/program/metric"
 )
 
@@ -15,14 +13,7 @@ func (c *ControlPlane) certificateExpiries(emit metric.Emit) {
 			emit(float64(current.Certificates[0].Leaf.NotAfter.Unix()), "serving")
 		}
 	}
-	if c.config.Cluster == nil {
-		return
-	}
-	chain, err := certutil.ParseCertsPEM(c.config.Cluster.CertData)
-	if err != nil {
-		chain, err = certutil.CertsFromFile(c.config.Cluster.CertFile)
-	}
-	if err == nil {
-		emit(float64(chain[0].NotAfter.Unix()), "kubeconfig")
+	if expiry := c.config.Credentials.Expiry(); !expiry.IsZero() {
+		emit(float64(expiry.Unix()), "kubeconfig")
 	}
 }

@@ -211,3 +211,29 @@ func TestAFlappingServerStaysOutLonger(t *testing.T) {
 		}
 	}
 }
+
+func TestTheCauseTellsAHungServerFromOneThatHasLostEtcd(t *testing.T) {
+	j, now := NewJudge([]Check{{Name: "a ping"}, {Name: "a read", Timed: true}}), time.Unix(1e9, 0)
+	firstFailing := map[string]int{"hung": 0, "cut off": 1, "well": 2}
+	for name := range firstFailing {
+		j.Add(name)
+	}
+	for step := range 100 {
+		now = now.Add(100 * time.Millisecond)
+		for name, first := range firstFailing {
+			for check, c := range j.checks {
+				if j.Sent(name, check, now); step < 10 || check < first {
+					j.Answered(name, check, Result{}, now)
+				} else if step%30 == 9-check {
+					// The read times out a little before the ping.
+					j.Answered(name, check, Result{Failure: c.Name + " is not answered"}, now)
+				}
+			}
+		}
+		for name, v := range j.Verdicts(now) {
+			if v.Health == balancer.Unhealthy && v.Reason != j.checks[firstFailing[name]].Name+" is not answered" || step == 99 && (v.Health == balancer.Healthy) != (name == "well") {
+				t.Fatalf("step %d: %s is %+v", step, name, v)
+			}
+		}
+	}
+}

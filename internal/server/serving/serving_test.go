@@ -30,7 +30,8 @@ var ca = testpki.NewCA("ca")
 // port is in memory, and claims to be on loopback. Its first Accept fails, as when the kernel is short of memory.
 type port struct {
 	*bufconn.Listener
-	failed atomic.Bool
+	failed  atomic.Bool
+	refusal atomic.Pointer[string]
 }
 
 func (*port) Addr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: 18000} }
@@ -75,6 +76,7 @@ func start(ctx context.Context, t *testing.T, secure bool, ready func() bool) *p
 	p, ok := &port{Listener: bufconn.Listen(1 << 16)}, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})
 	config := Config{
 		Listener: p, MaxConnections: 10, Ready: ready, Page: ok, Metrics: ok, ShutdownDelay: time.Second,
+		OnRefusal: func(_ string, why error) { p.refusal.Store(new(why.Error())) },
 		Register: func(g *grpc.Server) {
 			apilbv1.RegisterStatusServiceServer(g, apilbv1.UnimplementedStatusServiceServer{})
 		},
