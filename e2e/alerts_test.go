@@ -114,6 +114,23 @@ func TestEachAlertFiresForItsFault(t *testing.T) {
 	}
 }
 
+func TestNoAlertFiresDuringARoll(t *testing.T) {
+	c := shared(t)
+	x := c.XDS(t)
+	rules, _ := shippedRules(t, func(wait time.Duration) time.Duration { return wait / 50 })
+	prometheus := cluster.StartPrometheus(t, rules, x.Address)
+	rollAll(t, c, x)
+	// Prometheus saw each server down, so the silence means something.
+	prometheus.AwaitData(t, "sum(max_over_time(apilb_server_lost[1h])) == 3 and sum(apilb_server_healthy) == 3")
+	// Restarts here are short, so the alert for a loss must not even begin to wait.
+	for _, alerts := range []string{`ALERTS{alertstate="firing"}`, `ALERTS{alertname="ApilbServerLost"}`} {
+		if got := must(prometheus.Query(t, "last_over_time("+alerts+"[1h])"))(t); len(got) > 0 {
+			t.Errorf("got %v", got)
+		}
+	}
+	t.Log("\n" + ask(t, x, "history"))
+}
+
 func TestEveryQueryOfTheDashboardReturnsData(t *testing.T) {
 	c := shared(t)
 	x, metrics := c.XDS(t), cluster.Address(cluster.IP(3))

@@ -116,11 +116,11 @@ func TestAnIncidentCanBeExplainedAfterwards(t *testing.T) {
 	}
 	run.Await()
 
-	cluster.Sleep(t, after/10)
+	cluster.Sleep(t, after/40)
 	began := map[*cluster.APIServer]time.Time{hung: time.Now()}
 	hung.Hang()
 	x.AwaitHealthy(t, cut, left)
-	cluster.Sleep(t, after/10)
+	cluster.Sleep(t, after/40)
 	began[cut] = time.Now()
 	cut.EtcdLink.Cut()
 	awaitLost(t, x, hung, cut)
