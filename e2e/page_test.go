@@ -135,7 +135,7 @@ func TestAnIncidentCanBeExplainedAfterwards(t *testing.T) {
 			t.Errorf("%s failed at %v, and is said to have at %v", s.Name, began[s], since)
 		}
 		page.row("servers", s.Advertised, "lost", since.Local().Format(time.TimeOnly), why)
-		page.row("history", s.Advertised+"\tunhealthy", why)
+		page.row("history", s.Advertised+"\tlost", why)
 		for _, id := range ids[s] {
 			page.row("history", s.Advertised+"\tfailover", id, "→")
 			page.row("clients", id+"\t", left.Advertised)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/apilb/apilb/internal/kube/policy"
+	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/xdsserver"
@@ -85,7 +86,7 @@ func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 			p.log.Info("Weight changed", "server", s.Name, "weight", s.operator, "was", was.operator)
 			p.history.Add(newChange(now, ruled, p.name, s.Name, fmt.Sprintf("weight %d, was %d", s.operator, was.operator)))
 		}
-		after[i].causes = p.noteHealth(now, was, s)
+		after[i].told = p.noteHealth(now, was.told, s)
 	}
 	for _, s := range before {
 		if _, stays := find(after, s.Name); !stays && p.roster == nil {
@@ -94,16 +95,25 @@ func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 	}
 }
 
-// noteHealth tells of a new health, and of each cause once while it lasts. It returns the causes so far.
-func (p *pipeline) noteHealth(now time.Time, was, s server) []string {
+// told is what the history has of a server's present health.
+type told struct {
+	since  time.Time
+	causes []string
+}
+
+// fleeting is how long a server that hangs may seem merely slow, since its checks take turns.
+const fleeting = 2 * health.Interval
+
+// noteHealth tells of a new health, and of each cause once while it lasts.
+func (p *pipeline) noteHealth(now time.Time, was told, s server) told {
 	v := s.verdict
-	same := v.Since.Equal(was.verdict.Since)
-	if v.Since.IsZero() || same && (v.Recovering || slices.Contains(was.causes, v.Reason)) {
-		return was.causes
+	same := v.Since.Equal(was.since)
+	if v.Since.IsZero() || same && (v.Recovering || slices.Contains(was.causes, v.Reason)) || v.Health == balancer.Degraded && now.Sub(v.Since) < fleeting {
+		return was
 	}
 	change := newChange(now, healthKinds[v.Health], p.name, s.Name, v.Reason)
 	if v.Health == balancer.Degraded && v.Slow {
-		change.Cause += fmt.Sprintf(": a read takes %v", v.Latency.Round(time.Millisecond))
+		change.Cause += fmt.Sprintf(", which takes %v", v.Latency.Round(time.Millisecond))
 	}
 	values := []any{"server", s.Name, "health", v.Health.String(), "reason", change.GetCause(), "draining", s.draining}
 	if history.Bad(change.GetKind()) && !s.draining {
@@ -115,11 +125,12 @@ func (p *pipeline) noteHealth(now time.Time, was, s server) []string {
 	case same:
 		// Replicas need not see the same causes, so only the first is an Event.
 		p.history.Add(change)
-		return append(slices.Clip(was.causes), v.Reason)
-	case !was.verdict.Since.IsZero() || v.Health != balancer.Healthy:
+		return told{v.Since, append(slices.Clip(was.causes), v.Reason)}
+	case !was.since.IsZero() || v.Health != balancer.Healthy:
+		change.Time = timestamppb.New(v.Since)
 		p.record(change)
 	}
-	return []string{v.Reason}
+	return told{v.Since, []string{v.Reason}}
 }
 
 func find(servers []server, name string) (server, bool) {

@@ -50,6 +50,7 @@ func TestWhatIsRecordedAndLogged(t *testing.T) {
 		}
 	}
 	judge(balancer.Healthy, "", "")
+	judge(balancer.Degraded, "for a moment")
 	judge(balancer.Unhealthy, "late", "etcd", "late", "etcd", "recovering")
 	judge(balancer.Healthy, "")
 	a.draining = true

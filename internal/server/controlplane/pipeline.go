@@ -67,8 +67,7 @@ type server struct {
 	verdict  health.Verdict
 	draining bool
 	operator uint32
-	// causes are those that have been told of since its health last changed.
-	causes []string
+	told     told
 }
 
 func (p *pipeline) run(ctx context.Context) {

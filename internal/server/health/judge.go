@@ -245,7 +245,7 @@ func (j *Judge) evidence(m *member) (health balancer.Health, reason string, know
 		case late && alone && (c.down() || !timed):
 			return balancer.Unhealthy, cmp.Or(c.last.Failure, j.checks[i].Name+" is not answered"), true
 		case late && alone && m.health != balancer.Unhealthy, timed && m.slow != 0 && (m.health != balancer.Healthy || j.clock-m.slow >= minSilence):
-			health, reason = balancer.Degraded, "far slower than its peers"
+			health, reason = balancer.Degraded, "far slower than its peers in "+j.checks[i].Name
 		case late || c.passed == 0 || c.failures > 0, timed && best == 0 && m.health == balancer.Degraded && j.hasRival(m):
 			known = false
 		}
