@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
@@ -22,6 +23,7 @@ import (
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/cli/gateway"
 	"github.com/apilb/apilb/internal/cli/standin"
+	"github.com/apilb/apilb/internal/program/process"
 )
 
 type runOptions struct {
@@ -93,6 +95,8 @@ func (o *runOptions) run(cmd *cobra.Command, line commandLine) error {
 	}
 	defer file.Remove()
 
+	// A command that lasts may hold many watches. For a short one, collecting would only cost time.
+	defer time.AfterFunc(time.Second, process.CollectEarly).Stop()
 	started.Store(true)
 	ended := runChild(replace(file.Path), file.Env())
 	if err := file.Save(o.cluster.path); err != nil {
