@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	pollEvery = time.Second
+	pollEvery = 500 * time.Millisecond
 	// reportLag is how long a server must stay empty. Load reports lag, and a client that has just come may not have sent one.
 	reportLag = 2 * time.Second
 	// maxHolders is how many clients are named, and nameAfter how long they have to leave before that.
