@@ -118,7 +118,7 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 	}
 
 	b := &Balancer{metrics: newMetrics()}
-	poolConfig.OnFailover = b.metrics.failover
+	poolConfig.OnFailover = b.metrics.Failover
 	b.pool = pool.New(poolConfig)
 	b.transport = transport.New(b.pool, origin, transport.Options{
 		AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown, Log: poolConfig.Log, MinVersion: minVersion,

@@ -21,8 +21,6 @@ func newMetrics() *metrics {
 	return &metrics{Client: observe.New(), unregister: func() {}}
 }
 
-func (m *metrics) failover(server, cause string) { m.Failover(server, cause) }
-
 func (m *metrics) register(b *Balancer, registerer prometheus.Registerer) error {
 	if registerer == nil {
 		return nil

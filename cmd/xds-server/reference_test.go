@@ -16,6 +16,8 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/cli"
+	"github.com/apilb/apilb/internal/client/observe"
+	"github.com/apilb/apilb/internal/client/proxy"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
@@ -42,6 +44,8 @@ func TestReferenceIsCurrent(t *testing.T) {
 	}
 	page.WriteString("\n## xds-server metrics\n")
 	describer{&page}.MustRegister(plane.Metrics()...)
+	page.WriteString("\n## apilb proxy metrics\n")
+	describer{&page}.MustRegister(cli.ProxyMetrics(&proxy.Proxy{}, observe.New(), nil)...)
 	page.WriteString("\n## clientlb metrics\n")
 	lb, err := clientlb.New(t.Context(), config, clientlb.Options{Registerer: describer{&page}})
 	if err != nil {

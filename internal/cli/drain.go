@@ -13,10 +13,6 @@ import (
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
-func drainCommands() []*cobra.Command {
-	return []*cobra.Command{drainCommand(), undrainCommand(), rollCommand()}
-}
-
 // waitFlags are those of a command that waits on xds-server's word.
 type waitFlags struct {
 	timeout           time.Duration

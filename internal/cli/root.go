@@ -60,8 +60,11 @@ func NewCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
-	root.AddCommand(bootstrapCommand(), proxyCommand(), checkCommand(), weightCommand(), registerCommand(), kubeconfigCommand(), versionCommand())
-	root.AddCommand(slices.Concat(statusCommands(), drainCommands(), runCommands(), nodeCommands())...)
+	root.AddCommand(
+		bootstrapCommand(), proxyCommand(), checkCommand(), drainCommand(), undrainCommand(), rollCommand(), weightCommand(),
+		registerCommand(), kubeconfigCommand(), runCommand(), versionCommand(),
+	)
+	root.AddCommand(slices.Concat(statusCommands(), nodeCommands())...)
 	return root
 }
 

@@ -31,7 +31,7 @@ type runOptions struct {
 	balancer clientlb.Options
 }
 
-func runCommands() []*cobra.Command {
+func runCommand() *cobra.Command {
 	var o runOptions
 	cmd := &cobra.Command{
 		Use:   "run -- COMMAND [ARGUMENT...]",
@@ -47,7 +47,7 @@ func runCommands() []*cobra.Command {
 	cmd.Flags().SetInterspersed(false)
 	o.cluster.add(cmd.Flags())
 	o.cluster.addBalancing(cmd, &o.balancer)
-	return []*cobra.Command{cmd}
+	return cmd
 }
 
 func (o *runOptions) run(cmd *cobra.Command, line commandLine) error {

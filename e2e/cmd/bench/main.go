@@ -47,7 +47,7 @@ func (b *bench) cluster() *cluster.Cluster {
 }
 
 func scenarios() []scenario {
-	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), affinityScenarios(), []scenario{
+	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), runScenarios(), affinityScenarios(), []scenario{
 		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"soak", "soak", soak},
 	})
 }
@@ -97,7 +97,7 @@ func choose(t cluster.T, only string) []scenario {
 }
 
 func measure(t cluster.T, chosen []scenario, runs int, save string) {
-	cluster.Must(t, programs.Require(programs.APIServer, programs.Etcd, programs.Envoy, programs.HAProxy, programs.Nginx, programs.XDSServer, programs.APILB))
+	cluster.Must(t, programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.HAProxy, programs.Nginx, programs.XDSServer, programs.APILB))
 	if err := sandbox.Enter(); err != nil {
 		t.Logf("%v: scenarios that drop packets will fail", err)
 	}
