@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -61,10 +60,10 @@ func NewCommand() *cobra.Command {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(
-		bootstrapCommand(), proxyCommand(), checkCommand(), drainCommand(), undrainCommand(), rollCommand(), weightCommand(),
-		registerCommand(), kubeconfigCommand(), runCommand(), versionCommand(),
+		bootstrapCommand(), proxyCommand(), statusCommand(), historyCommand(), checkCommand(), forgetCommand(),
+		drainCommand(), undrainCommand(), rollCommand(), weightCommand(), registerCommand(), kubeconfigCommand(), runCommand(), versionCommand(),
 	)
-	root.AddCommand(slices.Concat(statusCommands(), nodeCommands())...)
+	root.AddCommand(nodeCommands()...)
 	return root
 }
 

@@ -152,7 +152,3 @@ func (o *statusOptions) print(out io.Writer, status *apilbv1.GetStatusResponse) 
 	}
 	return nil
 }
-
-func statusCommands() []*cobra.Command {
-	return []*cobra.Command{statusCommand(), historyCommand(), forgetCommand()}
-}

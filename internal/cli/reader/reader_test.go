@@ -164,7 +164,7 @@ func TestAStopFinishesRequestsAndEndsWatchesCleanly(t *testing.T) {
 	}
 	simulate(t, trust.SharedName, slow, func(r *rig) {
 		c := r.client(alice)
-		watch, began := must(c.open(http.MethodGet, "/api/v1/pods?watch=true&resourceVersion=1")), time.Now()
+		watch, began := must(c.open(http.MethodGet, "/api/v1/pods?watch=true&resourceVersion=1")), time.Now() //nolint:bodyclose // The next line does.
 		defer watch.Body.Close()
 		time.AfterFunc(100*time.Millisecond, r.Close)
 		written := make(chan string)

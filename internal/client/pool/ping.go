@@ -92,12 +92,8 @@ func (s *Server) Ask(ctx context.Context, pinger Pinger, q detector.Question) de
 // KnownReady reports whether the last ping that the server answered passed, and has had no new connection since.
 func (s *Server) KnownReady() bool { return s.ready.Load() }
 
-// Reconnected records a new connection, behind which the server may have restarted. That is likelier if it replaces another.
-func (s *Server) Reconnected(replacement bool) {
-	if s.ready.Store(false); replacement {
-		s.epoch.Add(1)
-	}
-}
+// Reconnected records a new connection, behind which the server may have restarted.
+func (s *Server) Reconnected() { s.ready.Store(false) }
 
-// Epoch changes whenever the server may have restarted.
+// Epoch changes whenever the server has been found down, and so may have restarted.
 func (s *Server) Epoch() uint64 { return s.epoch.Load() }

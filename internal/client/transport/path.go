@@ -104,7 +104,7 @@ func (p *path) gotConn(info httptrace.GotConnInfo) {
 	p.dialing.open()
 	if p.shaking.open(); !info.Reused {
 		// Over HTTP/1.1, a new connection alone is no sign of a restart.
-		if p.server.Reconnected(false); failed || !p.unshared.Load() {
+		if p.server.Reconnected(); failed || !p.unshared.Load() {
 			p.route.runs.reconnected(p.server)
 		}
 	}

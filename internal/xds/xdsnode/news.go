@@ -16,8 +16,9 @@ const (
 	newsKey = "apilb.news"
 	maxNews = 16 << 10
 
-	// MaxFailovers is the most that one report tells of, and MaxFailoverAge how old they may be.
-	MaxFailovers   = 16
+	// MaxFailovers is the most that one report tells of.
+	MaxFailovers = 16
+	// MaxFailoverAge is how old they may be.
 	MaxFailoverAge = 24 * time.Hour
 )
 
