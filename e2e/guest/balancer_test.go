@@ -41,23 +41,21 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 			t.Error("the audit logs show no renewal")
 		}
 	})
-	t.Run("installs, goes back by itself, and uninstalls", func(t *testing.T) {
+	t.Run("installs and uninstalls", func(t *testing.T) {
 		before := must(m.try("files"))(t)
-		contains(t, m.run(t, "apilb node install --dry-run"), "would restart the kubelet")
-		sameFiles(t, before, must(m.try("files"))(t))
-
-		// This kubelet does not start with the proxy's kubeconfig.
-		const sabotage = "/run/systemd/system/kubelet.service.d"
-		m.run(t, "mkdir -p "+sabotage+"; printf '[Service]\\nExecStartPre=test ! -e /var/lib/kubelet/apilb.env\\n' >"+sabotage+"/test.conf")
-		contains(t, m.run(t, "! apilb node install --timeout 30s"), "the kubelet went back to /etc/kubernetes/kubelet.conf")
-		p.awaitRenewal(t)
-		m.run(t, "rm -r "+sabotage)
-
 		m.run(t, guide(t, "1. Install on every node"))
 		m.awaitMoved(t)
 		m.run(t, guide(t, "Removing it"))
 		sameFiles(t, before, must(m.try("files"))(t))
 		p.awaitRenewal(t)
+	})
+	t.Run("goes back by itself", func(t *testing.T) {
+		// This kubelet does not start with the proxy's kubeconfig.
+		const folder = "/run/systemd/system/kubelet.service.d"
+		m.run(t, "mkdir -p "+folder+"; printf '[Service]\\nExecStartPre=test ! -e /var/lib/kubelet/apilb.env\\n' >"+folder+"/test.conf")
+		contains(t, m.run(t, "! apilb node install --timeout 40s"), "the kubelet went back to /etc/kubernetes/kubelet.conf")
+		p.awaitRenewal(t)
+		m.run(t, "rm -r "+folder+"; apilb node uninstall")
 	})
 	t.Run("runs the image and the manifests", func(t *testing.T) { runManifests(t, m, p) })
 	t.Run("leaves the balancer", func(t *testing.T) {

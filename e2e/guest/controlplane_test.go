@@ -32,7 +32,8 @@ func TestControlPlane(t *testing.T) {
 	})
 	step(t, "upgrade", func(t *testing.T) {
 		m.run(t, "control_plane_images $NEW; use $NEW kubeadm")
-		m.run(t, "kubeadm upgrade apply $NEW --yes")
+		// Both versions have the same etcd here. The Job of kubeadm's health check gets 15 s, too few for an emulated guest.
+		m.run(t, "kubeadm upgrade apply $NEW --yes --etcd-upgrade=false --ignore-preflight-errors CreateJob")
 		m.run(t, "use $NEW kubelet kubectl; systemctl restart kubelet")
 		m.await(t, "kubectl get node guest | grep -w Ready | grep $NEW")
 		m.awaitControlPlane(t)
