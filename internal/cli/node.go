@@ -21,7 +21,7 @@ import (
 	"github.com/apilb/apilb/internal/program/process"
 )
 
-func nodeCommands() []*cobra.Command {
+func nodeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "node",
 		Short: "Install apilb on a kubeadm node, in place of a load balancer",
@@ -29,7 +29,7 @@ func nodeCommands() []*cobra.Command {
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(nodeInstallCommand(), nodeUninstallCommand(), nodeStatusCommand(), nodeMaintainCommand())
-	return []*cobra.Command{cmd}
+	return cmd
 }
 
 // thisNode prints each change that is made to this machine.

@@ -60,10 +60,9 @@ func NewCommand() *cobra.Command {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(
-		bootstrapCommand(), proxyCommand(), statusCommand(), historyCommand(), checkCommand(), forgetCommand(),
+		bootstrapCommand(), proxyCommand(), nodeCommand(), statusCommand(), historyCommand(), checkCommand(), forgetCommand(),
 		drainCommand(), undrainCommand(), rollCommand(), weightCommand(), registerCommand(), kubeconfigCommand(), runCommand(), versionCommand(),
 	)
-	root.AddCommand(nodeCommands()...)
 	return root
 }
 
