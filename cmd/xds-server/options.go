@@ -145,7 +145,7 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 		}
 	}
 	if _, err := os.Stat(config.StateFile); err != nil {
-		config.Source = withRecall(config.Source, origin, resolved.XDSBootstrap)
+		config.Recall = func(ctx context.Context) []discovery.Member { return recall(ctx, origin, resolved.XDSBootstrap) }
 	}
 	return config, nil
 }

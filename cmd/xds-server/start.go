@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"context"
 	"os"
-	"sync"
 	"time"
 
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/cli/reach"
@@ -20,37 +18,8 @@ import (
 // recallEvery is how long a source has to name the members, before they are sought elsewhere.
 const recallEvery = 500 * time.Millisecond
 
-// withRecall is for a first start. Until the source has spoken, it takes the members as apilb's commands
-// would, from another replica or the user's cache, so that the source can be read through one of them.
-func withRecall(newSource func(kubernetes.Interface) discovery.Source, origin trust.Origin, bootstrapPath string) func(kubernetes.Interface) discovery.Source {
-	return func(client kubernetes.Interface) discovery.Source {
-		source := newSource(client)
-		return func(ctx context.Context, update func([]discovery.Member)) {
-			silent, spoke := context.WithCancel(ctx)
-			var mu sync.Mutex
-			var recalling sync.WaitGroup
-			defer recalling.Wait()
-			defer spoke()
-			recalling.Go(func() {
-				members := recall(silent, origin, bootstrapPath)
-				mu.Lock()
-				defer mu.Unlock()
-				if silent.Err() == nil {
-					klog.FromContext(ctx).Info("Starting from members that were learned elsewhere", "addresses", discovery.Addresses(members))
-					update(members)
-				}
-			})
-			source(ctx, func(members []discovery.Member) {
-				mu.Lock()
-				defer mu.Unlock()
-				spoke()
-				update(members)
-			})
-		}
-	}
-}
-
-// recall tries until it has members, or ctx ends.
+// recall is for a first start. It takes the members as apilb's commands would, from another
+// replica or the user's cache, and tries until it has some or ctx ends.
 func recall(ctx context.Context, origin trust.Origin, bootstrapPath string) (members []discovery.Member) {
 	var xds bootstrap.Config
 	if path := cmp.Or(bootstrapPath, os.Getenv(bootstrap.Env)); path != "" {
@@ -71,5 +40,6 @@ func recall(ctx context.Context, origin trust.Origin, bootstrapPath string) (mem
 			}
 		}
 	}
+	klog.FromContext(ctx).Info("Starting from members that were learned elsewhere", "addresses", discovery.Addresses(members))
 	return members
 }

@@ -147,7 +147,7 @@ func (c *ControlPlane) noteDeparture(e roster.Entry) {
 	case e.Stage == roster.Removed:
 		c.config.Log.Info("An apiserver is no longer expected", "server", e.Name, "reason", e.Cause)
 		c.record(newChange(time.Now(), removed, snapshot.APIServers, e.Name, e.Cause))
-	case onPurpose:
+	case onPurpose && e.Orderly: // A drain that came after a crash does not excuse it.
 		c.config.Log.Info("A drained apiserver is down", "server", e.Name, "reason", e.Cause)
 		c.record(newChange(e.Left, stopped, snapshot.APIServers, e.Name, "down on purpose, while drained"))
 	default:

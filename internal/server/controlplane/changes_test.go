@@ -12,9 +12,11 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/history"
+	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/internal/testutil/testpki"
 	"github.com/apilb/apilb/pkg/balancer"
@@ -73,6 +75,17 @@ func TestWhatIsRecordedAndLogged(t *testing.T) {
 	}
 	if !slices.Equal(got, want) || errorsLogged != 2 {
 		t.Errorf("got %q with %d errors logged, want %q with 2", got, errorsLogged, want)
+	}
+}
+
+func TestADrainAfterACrashDoesNotExcuseIt(t *testing.T) {
+	c := newPlane(t, Config{})
+	c.policy.Servers = map[string]policy.Server{"a:1": {Drain: true}}
+	for _, orderly := range []bool{false, true} {
+		c.noteDeparture(roster.Entry{Name: "a:1", Stage: roster.Lost, Orderly: orderly})
+	}
+	if got := c.history.Newest(2); got[0].GetKind() != lost || got[1].GetKind() != stopped {
+		t.Errorf("got %v", got)
 	}
 }
 

@@ -51,6 +51,8 @@ type Config struct {
 	Credentials *trust.Credentials
 	// Source makes the source of apiservers from the replica's own, balanced, client.
 	Source func(kubernetes.Interface) discovery.Source
+	// Recall, if set, finds members to read Source through. Its context ends once Source has spoken.
+	Recall func(context.Context) []discovery.Member
 	// Listed means that Source is the operator's own list, so a server that leaves it is not lost.
 	Listed     bool
 	AddressMap address.Map
@@ -145,7 +147,7 @@ func New(config Config) (*ControlPlane, error) {
 		c.writer = writeback.New(c.Client, config.Namespace)
 	}
 	c.apiservers = c.newPipeline(snapshot.APIServers, Backend{config.Source(c.Client), direct.Checks(config.Log)}, c.currentPolicy)
-	c.apiservers.addressMap, c.apiservers.onPublish = config.AddressMap, c.onPublish
+	c.apiservers.recall, c.apiservers.addressMap, c.apiservers.onPublish = config.Recall, config.AddressMap, c.onPublish
 	if !config.Listed {
 		c.apiservers.roster, c.apiservers.onRoster = roster.NewKeeper(c.noteDeparture), c.save
 	}

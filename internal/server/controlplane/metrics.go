@@ -14,13 +14,12 @@ import (
 func (c *ControlPlane) Metrics() []prometheus.Collector {
 	perServer := func(name, help string, value func(*apilbv1.ServerStatus) float64) prometheus.Collector {
 		return metric.Gauge(name, help, func(emit metric.Emit) {
-			for _, p := range []*pipeline{c.apiservers, c.etcd} {
-				for _, s := range c.describe(p) {
-					emit(value(s), p.name, s.GetName())
-				}
-			}
-			for _, s := range c.describeLost() {
+			members := c.describe(c.apiservers)
+			for _, s := range append(members, c.describeLost(members)...) {
 				emit(value(s), snapshot.APIServers, s.GetName())
+			}
+			for _, s := range c.describe(c.etcd) {
+				emit(value(s), snapshot.Etcd, s.GetName())
 			}
 		}, "xds_cluster", "server")
 	}

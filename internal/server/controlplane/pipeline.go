@@ -29,6 +29,7 @@ const firstVerdicts = 2 * time.Second
 type pipeline struct {
 	name       string
 	source     discovery.Source
+	recall     func(context.Context) []discovery.Member
 	prober     *health.Prober
 	addressMap address.Map
 	// policy returns what is in force, and false until that is known.
@@ -55,7 +56,7 @@ type pipeline struct {
 	mu      sync.Mutex
 	members []discovery.Member
 	found   time.Time
-	// discovered means that the members are the source's, and not the saved ones.
+	// discovered means that the members are the source's, and not saved or recalled ones, which may have left long ago.
 	discovered bool
 	servers    []server
 }
@@ -74,7 +75,17 @@ func (p *pipeline) run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer p.prober.Wait()
 	defer running.Wait()
-	running.Go(func() { p.source(ctx, func(members []discovery.Member) { p.setMembers(ctx, members, true) }) })
+	silent, spoke := context.WithCancel(ctx)
+	defer spoke()
+	running.Go(func() {
+		p.source(ctx, func(members []discovery.Member) {
+			spoke()
+			p.setMembers(ctx, members, true)
+		})
+	})
+	if p.recall != nil {
+		running.Go(func() { p.setMembers(ctx, p.recall(silent), false) })
+	}
 	ticker := time.NewTicker(health.Tick)
 	defer ticker.Stop()
 	for {
@@ -99,6 +110,9 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member, d
 	members = members[:min(len(members), snapshot.MaxMembers)]
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.discovered && !discovered {
+		return
+	}
 	for i, m := range members {
 		// The saved state may know a node that the Nodes have yet to tell of.
 		if j := slices.IndexFunc(p.members, func(old discovery.Member) bool { return old.Address == m.Address }); j >= 0 && m.Node == "" && m.Zone == "" {
@@ -175,17 +189,6 @@ func sightings(servers []server) []roster.Sighting {
 		}
 	}
 	return all
-}
-
-// lost returns the servers that are missed.
-func (p *pipeline) lost() []roster.Entry {
-	if p.roster == nil {
-		return nil
-	}
-	servers := p.view()
-	return slices.DeleteFunc(p.roster.Lost(), func(e roster.Entry) bool {
-		return slices.ContainsFunc(servers, func(s server) bool { return s.Name == e.Name })
-	})
 }
 
 func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affinity) {

@@ -14,6 +14,7 @@ import (
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/history"
+	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
@@ -69,5 +70,29 @@ func TestWhatIsPublishedAndWhatAnOperatorSees(t *testing.T) {
 		expect("with the rest down together", "a:1 unhealthy refused; b:1 healthy refused; c:1 draining refused; ")
 		failing.Delete("a:1")
 		expect("with one back", "a:1 healthy ; b:1 unhealthy refused; c:1 unhealthy refused; ")
+	})
+}
+
+func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		found := make(chan []discovery.Member)
+		check := health.Check{Name: "a check", Run: func(context.Context, string) health.Result { return health.Result{} }}
+		c := &ControlPlane{XDS: xdsserver.New(1, logr.Discard()), events: history.NewEvents(nil, "")}
+		p := c.newPipeline(snapshot.APIServers, Backend{Checks: []health.Check{check}, Source: func(_ context.Context, update func([]discovery.Member)) {
+			update(<-found)
+		}}, func() (policy.Policy, bool) { return policy.Policy{}, true })
+		p.recall = func(context.Context) []discovery.Member {
+			return []discovery.Member{{Address: "a:1"}, {Address: "gone:1"}}
+		}
+		p.roster, p.onRoster = roster.NewKeeper(func(e roster.Entry) { t.Errorf("%s is missed", e.Name) }), func() {}
+		go p.run(t.Context())
+
+		if time.Sleep(5 * time.Second); len(p.view()) != 2 {
+			t.Errorf("before the source speaks, got %v", p.view())
+		}
+		found <- []discovery.Member{{Address: "a:1"}}
+		if time.Sleep(time.Minute); len(p.view()) != 1 || len(p.roster.Roster()) != 1 {
+			t.Errorf("got %v, and %v are expected", p.view(), p.roster.Roster())
+		}
 	})
 }

@@ -29,11 +29,11 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		Servers:     c.describe(c.apiservers),
 		EtcdMembers: c.describe(c.etcd),
 		Warnings:    c.warnings(),
-		LostServers: c.describeLost(),
 		History:     c.history.Newest(int(min(req.GetMaxChanges(), history.Limit))),
 
 		AdvertisedAddress: c.config.Advertise, Instance: c.instance,
 	}
+	resp.LostServers = c.describeLost(resp.GetServers())
 	found := c.surveyor.Latest()
 	resp.ProbeExempt = found.ProbeExempt()
 	for _, s := range resp.GetServers() {
@@ -130,10 +130,17 @@ func (c *ControlPlane) nameOf(cluster, address string) string {
 	return ""
 }
 
-func (c *ControlPlane) describeLost() []*apilbv1.ServerStatus {
+// describeLost leaves out the members that its caller describes, so that no server is given twice.
+func (c *ControlPlane) describeLost(members []*apilbv1.ServerStatus) []*apilbv1.ServerStatus {
+	if c.apiservers.roster == nil {
+		return nil
+	}
 	rules, _ := c.currentPolicy()
 	var all []*apilbv1.ServerStatus
-	for _, s := range c.apiservers.lost() {
+	for _, s := range c.apiservers.roster.Lost() {
+		if slices.ContainsFunc(members, func(m *apilbv1.ServerStatus) bool { return m.GetName() == s.Name }) {
+			continue
+		}
 		weight, drained := rules.For(s.Name, s.Node)
 		all = append(all, &apilbv1.ServerStatus{
 			Name: s.Name, Address: c.config.AddressMap.Apply(s.Name), Node: s.Node, Zone: s.Zone,

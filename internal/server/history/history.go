@@ -85,7 +85,9 @@ func isFailover(c *apilbv1.Change) bool {
 func timeOf(c *apilbv1.Change) time.Time { return c.GetTime().AsTime() }
 
 func alike(a, b *apilbv1.Change, within time.Duration) bool {
-	return a.GetKind() == b.GetKind() && a.GetServer() == b.GetServer() && a.GetCluster() == b.GetCluster() && a.GetCause() == b.GetCause() &&
+	// The cause of a slowness holds each replica's own measurement.
+	sameCause := a.GetCause() == b.GetCause() || a.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_DEGRADED
+	return a.GetKind() == b.GetKind() && a.GetServer() == b.GetServer() && a.GetCluster() == b.GetCluster() && sameCause &&
 		timeOf(a).Sub(timeOf(b)).Abs() <= within
 }
 

@@ -82,6 +82,11 @@ func TestMerge(t *testing.T) {
 	if got, want := describe(Merge(first, second)), "8 failover 2/2, 10 unhealthy 0/0, 12 unhealthy 0/0, 30 lost 0/0"; got != want || first[0].GetMoveCount() != 1 {
 		t.Errorf("got %s, want %s", got, want)
 	}
+	here, there := change(1, apilbv1.ChangeKind_CHANGE_KIND_DEGRADED), change(2, apilbv1.ChangeKind_CHANGE_KIND_DEGRADED)
+	here.Cause, there.Cause = "slow, and takes 312ms", "slow, and takes 309ms"
+	if got := Merge([]*apilbv1.Change{here}, []*apilbv1.Change{there}); len(got) != 1 {
+		t.Errorf("one slowness gave %s", describe(got))
+	}
 }
 
 func TestTheFile(t *testing.T) {

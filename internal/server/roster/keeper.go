@@ -87,8 +87,11 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 	}
 	for name, e := range k.roster {
 		_, present := seen[name]
-		if _, was := k.seen[name]; was && !present {
-			k.dirty = true
+		if s, was := k.seen[name]; was && !present {
+			if k.dirty = true; e.Stage != Member && cmp.Or(s.Failed, now).Sub(e.Left) > lag {
+				// It went on working after another replica had missed it, so this loss is a new one.
+				e.Term, e.Stage = e.Term+1, Member
+			}
 		}
 		if present || e.Stage != Member {
 			delete(k.unseen, name)
@@ -122,7 +125,8 @@ func (k *Keeper) join(now time.Time, s Sighting) {
 	e := was
 	if _, stayed := k.seen[s.Name]; e.Term == 0 || e.Stage != Member && (!stayed || k.rejoin) {
 		e = Entry{Name: s.Name, Node: cmp.Or(s.Node, was.Node), Zone: cmp.Or(s.Zone, was.Zone), Term: was.Term + 1, Came: now}
-		if was.Stage == Lost {
+		// One that is back so soon was only restarting, even if it was taken for replaced.
+		if was.Stage == Lost || was.Stage == Removed && now.Sub(was.Left) < overlap {
 			e.Came, e.Replaces = was.Came, was.Replaces
 		}
 	}

@@ -94,6 +94,7 @@ func TestWhoIsLost(t *testing.T) {
 		"a loss long after growth":        {"+abc +d +e 2h !a", "a"},
 		"a loss while being built":        {"+a +b +c -a", "a"},
 		"a crash soon after the third":    {"+ab +c !a", "a"},
+		"a roll soon after growth":        {"+ab 2h +c -a +a -b", "b"},
 		"an address that is used again":   {"+abc +d -a 2h +a -b", ""},
 	} {
 		if got := newReplica().play(test.script).lost(); got != test.lost {
@@ -153,6 +154,23 @@ func TestALossThatAnotherReplicaSawFirstIsToldOnce(t *testing.T) {
 	r.learn(newReplica().play("+abc -a").Roster(), false)
 	if r.play("1s -a 1m"); !slices.Equal(r.news, []string{"a1"}) {
 		t.Errorf("the news is %v", r.news)
+	}
+}
+
+func TestAServerThatAnotherReplicaMissedWronglyCanStillBeLost(t *testing.T) {
+	wrong := newReplica().play("+abc -a +d").Roster()
+	r := newReplica().play("+abc")
+	r.learn(wrong, false)
+	if r.play("1h !a"); !strings.Contains(r.lost(), "a") || r.Roster()["a:1"].Cause != "refused" {
+		t.Errorf("got %+v", r.Roster()["a:1"])
+	}
+
+	// One that is merely late to hear of the loss brings back no ghost.
+	late := newReplica().play("+abc")
+	late.members["a:1"] = Sighting{Name: "a:1", Failed: wrong["a:1"].Failed, Cause: "refused"}
+	late.learn(wrong, false)
+	if got := late.play("+d 1h -a").lost(); got != "" {
+		t.Errorf("%q are lost", got)
 	}
 }
 
