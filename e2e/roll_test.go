@@ -119,6 +119,10 @@ func TestRollStopsSafely(t *testing.T) {
 	if got := roll("--dry-run", "--", "true").OK(t); got != second+"\n"+first+"\n"+third+"\n" {
 		t.Errorf("it would take them in this order:\n%s", got)
 	}
+	astray := roll("-n", c.Namespace(t), "--", "echo", "ran")
+	if contains(t, astray.Stderr, "check that it serves the kubeconfig's cluster"); astray.Stdout != "" {
+		t.Errorf("it went on with a policy that is not xds-server's: %+v", astray)
+	}
 	contains(t, roll(second, "--", "true").OK(t), second+" rolled")
 	drained(false, false, false)
 

@@ -1,8 +1,10 @@
 package e2e
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -118,5 +120,26 @@ func TestRunAsAnAlias(t *testing.T) {
 		// As kubectx does, this edits the one file that $KUBECONFIG names.
 		sh(`sed -i 's/^current-context: .*/current-context: test/' "$KUBECONFIG"`)
 		contains(t, saved(first).CurrentContext+" "+saved(path).AuthInfos["tester"].Token, "test "+c.Token)
+	})
+	t.Run("no credential is lost", func(t *testing.T) {
+		merged := run("--", "sh", "-ec", `kubectl config view --flatten >"$0"`, path)
+		contains(t, merged.OK(t)+merged.Stderr, "your own servers and credentials are back")
+		emptied := run("--", "sh", "-c", `: >"$KUBECONFIG"`)
+		kept := regexp.MustCompile(`take it from (\S+)/kubeconfig,`).FindStringSubmatch(emptied.Stderr)
+		if kept == nil || emptied.Code != 1 {
+			t.Fatalf("got %+v", emptied)
+		}
+		cluster.Must(t, errors.Join(os.Remove(kept[1]+"/kubeconfig"), os.RemoveAll(kept[1])))
+		contains(t, saved(path).Clusters["other"].Server+" "+saved(path).AuthInfos["tester"].Token, dead+" "+c.Token)
+	})
+	t.Run("a kubeconfig on a pipe", func(t *testing.T) {
+		for _, script := range []string{`"$0" run -- kubectl --kubeconfig <(cat "$1") get namespaces`, `"$0" run --kubeconfig <(cat "$1") -- kubectl get namespaces`} {
+			contains(t, cluster.Command(t, "KUBECACHEDIR="+cache, "PATH="+filepath.Dir(kubectl(t))+":"+os.Getenv("PATH"),
+				"bash", "-c", script, cluster.Program(t, programs.APILB), c.Kubeconfig(t)).OK(t), "kube-system")
+		}
+	})
+	t.Run("the current context is gone", func(t *testing.T) {
+		run("--", "kubectl", "config", "delete-context", "test").OK(t)
+		contains(t, run("--", "kubectl", "--context", "other", "get", "namespaces").OK(t), "kube-system")
 	})
 }

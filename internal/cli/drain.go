@@ -58,12 +58,12 @@ func drainCommand() *cobra.Command {
 				}
 			}
 			var left []string
-			name, err := e.drain(cmd, args[0], func(name string, serving []string) error {
+			name, err := e.edit(cmd, args[0], drainIf(func(name string, serving []string) error {
 				if left = serving; len(left) == 0 && !force {
 					return fmt.Errorf("draining %s would leave no healthy apiserver: undrain or mend another first, or add --force", name)
 				}
 				return nil
-			})
+			}))
 			if err != nil {
 				return err
 			}
@@ -88,10 +88,10 @@ func drainCommand() *cobra.Command {
 	return cmd
 }
 
-// drain asks allow, with the servers that would be left serving. It asks again if
+// drainIf asks allow, with the servers that would be left serving. It asks again if
 // another edit came first, so that two drains cannot take the last two servers.
-func (e *editor) drain(cmd *cobra.Command, server string, allow func(name string, left []string) error) (string, error) {
-	return e.edit(cmd, server, func(p *policy.Policy, key string, _ *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
+func drainIf(allow func(name string, left []string) error) change {
+	return func(p *policy.Policy, key string, _ *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
 		p.Servers[key] = policy.Server{Weight: p.Servers[key].Weight, Drain: true}
 		var left []string
 		for _, s := range all {
@@ -101,7 +101,7 @@ func (e *editor) drain(cmd *cobra.Command, server string, allow func(name string
 		}
 		slices.Sort(left)
 		return allow(key, left)
-	})
+	}
 }
 
 // undrain also reports whether the server is healthy.

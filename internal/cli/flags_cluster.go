@@ -35,6 +35,7 @@ type clusterFlags struct {
 	// purpose and quiet are as in reach.Config.
 	purpose  string
 	quiet    bool
+	loaded   clientcmd.ClientConfig
 	resolved func() (kubeconfig.Resolved, error)
 }
 
@@ -60,11 +61,15 @@ func addNamespace(flags *pflag.FlagSet, into *string) {
 	flags.StringVarP(into, "namespace", "n", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
 }
 
+// clientConfig reads the kubeconfig at most once, since it may be a pipe.
 func (f *clusterFlags) clientConfig() clientcmd.ClientConfig {
-	return kubeconfig.Load(f.path, &f.overrides)
+	if f.loaded == nil {
+		f.loaded = kubeconfig.Load(f.path, &f.overrides)
+	}
+	return f.loaded
 }
 
-// resolve reads the kubeconfig, once.
+// resolve makes the config of the chosen cluster, once.
 func (f *clusterFlags) resolve() (kubeconfig.Resolved, error) {
 	if f.resolved == nil {
 		f.resolved = sync.OnceValues(func() (kubeconfig.Resolved, error) { return kubeconfig.Resolve(f.clientConfig()) })

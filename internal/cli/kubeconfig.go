@@ -148,7 +148,7 @@ func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
 			return nil, err
 		}
 		view, err := fleet.Ask(cmd.Context(), config, 0)
-		for _, s := range withLost(view.Status) {
+		for _, s := range allServers(view.Status) {
 			if s.GetLost() == nil || !o.prune {
 				found = append(found, s.GetAddress())
 			}

@@ -38,7 +38,7 @@ func (e *editor) add(cmd *cobra.Command) {
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 		var names []string
 		if view, err := e.ask(cmd.Context()); err == nil && len(args) == 0 {
-			for _, s := range withLost(view.Status) {
+			for _, s := range allServers(view.Status) {
 				names = append(names, s.GetName())
 			}
 		}
@@ -60,19 +60,15 @@ func (e *editor) askFor(ctx context.Context, clients uint32) (fleet.View, error)
 	return fleet.Ask(ctx, config, clients)
 }
 
-func withLost(status *apilbv1.GetStatusResponse) []*apilbv1.ServerStatus {
-	return slices.Concat(status.GetServers(), status.GetLostServers())
-}
-
 // servers asks xds-server, or else takes the EndpointSlice's members for healthy.
 func (e *editor) servers(cmd *cobra.Command, client kubernetes.Interface) ([]*apilbv1.ServerStatus, error) {
 	if known := e.known; len(known.GetServers()) > 0 {
 		e.known = nil
-		return withLost(known), nil
+		return allServers(known), nil
 	}
 	view, askErr := e.ask(cmd.Context())
 	if askErr == nil && len(view.Status.GetServers()) > 0 {
-		return withLost(view.Status), nil
+		return allServers(view.Status), nil
 	}
 	askErr = cmp.Or(askErr, errNoneFound)
 	members, err := discovery.Published(cmd.Context(), client)
@@ -90,13 +86,17 @@ func (e *editor) servers(cmd *cobra.Command, client kubernetes.Interface) ([]*ap
 // change is one command's edit. The server is nil if the key names only an entry in the policy.
 type change func(p *policy.Policy, key string, server *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error
 
+func isCalled(s *apilbv1.ServerStatus, key string) bool {
+	return slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key)
+}
+
 // findServer returns the server that the user means, or nil, and its key in the policy.
 func findServer(all []*apilbv1.ServerStatus, text string) (server *apilbv1.ServerStatus, key string, err error) {
 	if key, err = policy.ParseServer(text); err != nil {
 		return nil, "", fmt.Errorf("%w. %s", err, serverHelp)
 	}
 	for _, s := range all {
-		if slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key) {
+		if isCalled(s, key) {
 			if server != nil {
 				return nil, "", fmt.Errorf("%q names both %s and %s: give the whole address", text, server.GetName(), s.GetName())
 			}

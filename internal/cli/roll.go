@@ -15,6 +15,7 @@ import (
 
 	"github.com/apilb/apilb/internal/cli/maintain"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/program/process"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
@@ -78,7 +79,13 @@ func (o *rollOptions) run(cmd *cobra.Command, named, command []string) error {
 	r := o.roll
 	r.Waiter = o.waiting.waiter(cmd, &o.editor)
 	r.Drain = func(name string, allow func([]string) error) error {
-		_, err := o.drain(cmd, name, func(_ string, left []string) error { return allow(left) })
+		_, err := o.edit(cmd, name, func(p *policy.Policy, key string, s *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
+			// For a server that is drained already, no wait would show that xds-server reads another policy.
+			if _, drained := p.For(key, s.GetNode()); s.GetDraining() && !drained {
+				return fmt.Errorf("xds-server has %s drained, and the policy in %s does not: check that it serves the kubeconfig's cluster, and --namespace", key, o.namespace)
+			}
+			return drainIf(func(_ string, left []string) error { return allow(left) })(p, key, s, all)
+		})
 		return err
 	}
 	r.Undrain = func(name string) error {
@@ -108,7 +115,7 @@ func (o *rollOptions) choose(ctx context.Context, named []string) ([]*apilbv1.Se
 	if err != nil {
 		return nil, fmt.Errorf("a roll needs xds-server's reports, so nothing was changed: %w", err)
 	}
-	all := withLost(view.Status)
+	all := allServers(view.Status)
 	if len(all) == 0 {
 		return nil, errNoneFound
 	}

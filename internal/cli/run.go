@@ -93,15 +93,19 @@ func (o *runOptions) run(cmd *cobra.Command, line commandLine) error {
 	if err != nil {
 		return err
 	}
-	defer file.Remove()
 
 	// A command that lasts may hold many watches. For a short one, collecting would only cost time.
 	defer time.AfterFunc(time.Second, process.CollectEarly).Stop()
 	started.Store(true)
 	ended := runChild(replace(file.Path), file.Env())
-	if err := file.Save(o.cluster.path); err != nil {
-		return fmt.Errorf("%s changed its kubeconfig, but the change is not saved in yours: %w; make it without apilb run", line.program(), err)
+	mended, mendErr := file.Mend(o.cluster.path, routes.original)
+	for _, path := range mended {
+		fmt.Fprintf(cmd.ErrOrStderr(), "apilb: %s copied its stand-in kubeconfig to %s; your own servers and credentials are back in it\n", line.program(), path)
 	}
+	if err := errors.Join(mendErr, file.Save(o.cluster.path)); err != nil {
+		return fmt.Errorf("%s changed its kubeconfig, but the change is not saved in yours: %w; take it from %s, or make it without apilb run", line.program(), err, file.Path)
+	}
+	file.Remove()
 	return ended
 }
 
@@ -112,11 +116,13 @@ func choosesMoreThanAFile(flags *pflag.FlagSet) bool {
 // adoptKubeconfig takes the command's --kubeconfig for our own. It returns what puts the stand-in in that file's place.
 func (o *runOptions) adoptKubeconfig(line commandLine, warnings io.Writer) func(standIn string) commandLine {
 	path, at := line.kubeconfig()
-	_, err := os.Stat(path)
+	info, err := os.Stat(path)
 	switch {
 	case path == "":
 	case err != nil:
 		fmt.Fprintf(warnings, "apilb: %s has a --kubeconfig that cannot be balanced: %v\n", line.program(), err)
+	case !info.Mode().IsRegular():
+		fmt.Fprintf(warnings, "apilb: %s has a --kubeconfig that is not a plain file, and uses it without the balancer\n", line.program())
 	case o.cluster.path != "" && absolute(o.cluster.path) != absolute(path):
 		fmt.Fprintf(warnings, "apilb: %s has another --kubeconfig than apilb run, and uses it without the balancer\n", line.program())
 	default:

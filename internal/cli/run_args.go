@@ -51,11 +51,11 @@ type dialect struct {
 var (
 	kubectlDialect = dialect{
 		spelling: map[string]string{"context": "--context", "as": "--as", "server": "--server", "request-timeout": "--request-timeout"},
-		direct:   []string{"--server", "-s", "--token", "--client-certificate", "--certificate-authority", "--tls-server-name"},
+		direct:   []string{"--server", "-s", "--token", "--client-certificate", "--certificate-authority", "--tls-server-name", "--insecure-skip-tls-verify"},
 	}
 	helmDialect = dialect{
 		spelling: map[string]string{"context": "--kube-context", "as": "--kube-as-user", "server": "--kube-apiserver"},
-		direct:   []string{"--kube-apiserver", "--kube-token", "--kube-ca-file", "--kube-tls-server-name"},
+		direct:   []string{"--kube-apiserver", "--kube-token", "--kube-ca-file", "--kube-tls-server-name", "--kube-insecure-skip-tls-verify"},
 	}
 	dialects = map[string]dialect{"kubectl": kubectlDialect, "oc": kubectlDialect, "helm": helmDialect}
 )
@@ -64,8 +64,8 @@ func (c commandLine) program() string { return strings.TrimSuffix(filepath.Base(
 
 // directFlag returns a flag with which the program goes its own way, or "".
 func (c commandLine) directFlag() string {
-	for _, flag := range dialects[c.program()].direct {
-		if _, at := c.find(flag); at > 0 {
+	for _, arg := range c.own() {
+		if flag, _, _ := strings.Cut(arg, "="); slices.Contains(dialects[c.program()].direct, flag) {
 			return flag
 		}
 	}

@@ -18,6 +18,7 @@ func TestWhatRunSeesInACommandLine(t *testing.T) {
 		"kubectl -n":                                    {},
 		"git config -s x":                               {},
 		"kubectl get pods -s https://a":                 {direct: "-s"},
+		"kubectl get pods --insecure-skip-tls-verify":   {direct: "--insecure-skip-tls-verify"},
 		"helm list --kube-token=t":                      {direct: "--kube-token"},
 		"kubectl exec p -- x --server a --kubeconfig b": {},
 		"scheduler --kubeconfig a -kubeconfig=b=c":      {kubeconfig: "b=c"},

@@ -21,10 +21,10 @@ import (
 type routes struct {
 	flags   *clusterFlags
 	options clientlb.Options
-	// config is the user's kubeconfig, with the context that the flags chose as the current one.
-	config clientcmdapi.Config
-	chosen gateway.Route
-	opened []*reach.Cluster
+	// original is the user's kubeconfig. In config, the context that the flags chose is the current one.
+	original, config clientcmdapi.Config
+	chosen           gateway.Route
+	opened           []*reach.Cluster
 }
 
 func newRoutes(flags *clusterFlags, options clientlb.Options) (*routes, error) {
@@ -32,13 +32,9 @@ func newRoutes(flags *clusterFlags, options clientlb.Options) (*routes, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kubeconfig: %w", err)
 	}
-	r := &routes{flags: flags, options: options, config: *raw.DeepCopy()}
+	r := &routes{flags: flags, options: options, original: raw, config: *raw.DeepCopy()}
 	r.config.CurrentContext = cmp.Or(flags.overrides.CurrentContext, raw.CurrentContext)
 	entry := r.config.Contexts[r.config.CurrentContext]
-	if entry != nil {
-		// The file is read again, and another terminal may switch its context meanwhile.
-		flags.overrides.CurrentContext = r.config.CurrentContext
-	}
 	resolved, err := flags.resolve()
 	if err == nil && (entry == nil || r.config.Clusters[entry.Cluster] == nil) {
 		// A pod's service account, or --server, needs no kubeconfig.
@@ -72,14 +68,12 @@ func (r *routes) balance(ctx context.Context, route gateway.Route) (*reach.Clust
 	}
 	flags := &clusterFlags{path: r.flags.path, overrides: r.flags.overrides, addressMap: r.flags.addressMap, xds: r.flags.xds, purpose: r.flags.purpose}
 	flags.overrides.Context = clientcmdapi.Context{Cluster: route.Cluster, AuthInfo: route.User}
-	if route.User == "" {
-		// An empty override would leave the current context's user in place.
-		names := slices.Sorted(maps.Keys(r.config.Contexts))
-		at := slices.IndexFunc(names, func(name string) bool { return r.config.Contexts[name].AuthInfo == "" })
-		if at < 0 {
-			return nil, fmt.Errorf("no context for the cluster %q is without a user", route.Cluster)
-		}
+	// The current context will not do: it may have been deleted, and an empty override would leave its user in place.
+	names := slices.Sorted(maps.Keys(r.original.Contexts))
+	if at := slices.IndexFunc(names, func(name string) bool { return r.original.Contexts[name].AuthInfo == route.User }); at >= 0 {
 		flags.overrides.CurrentContext = names[at]
+	} else if route.User == "" {
+		return nil, fmt.Errorf("no context for the cluster %q is without a user", route.Cluster)
 	}
 	if route.Cluster == r.chosen.Cluster {
 		return flags.balance(ctx, r.options)

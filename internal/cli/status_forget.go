@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -106,7 +105,7 @@ func lostServer(status *apilbv1.GetStatusResponse, key string) (string, error) {
 func serversCalled(servers []*apilbv1.ServerStatus, key string) []string {
 	var names []string
 	for _, s := range servers {
-		if key == "" || slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key) {
+		if key == "" || isCalled(s, key) {
 			names = append(names, s.GetName())
 		}
 	}

@@ -101,6 +101,8 @@ func (r Roll) spared(ctx context.Context, name string) error {
 		return context.Cause(ctx)
 	} else if err != nil {
 		return err
+	} else if len(view.Unreached) > 0 && !r.IgnoreUnreachable {
+		return fmt.Errorf("cannot ask %w; mend it, or add --ignore-unreachable", view.Unreached[0])
 	}
 	var left []string
 	for _, s := range view.Status.GetServers() {

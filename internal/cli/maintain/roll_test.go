@@ -73,6 +73,7 @@ func TestRoll(t *testing.T) {
 		return steps
 	}
 	sicken := func(s *apilbv1.ServerStatus) { s.Health = apilbv1.Health_HEALTH_UNHEALTHY }
+	cutOff := func(p *plane) { p.unreached = []error{errors.New("replica 2")} }
 	for name, test := range map[string]struct {
 		arrange func(*plane)
 		steps   []string
@@ -86,7 +87,8 @@ func TestRoll(t *testing.T) {
 		"two are out":                 {arrange: func(p *plane) { sicken(p.server("b")); sicken(p.server("c")) }, problem: "only [a] would be serving"},
 		"another fails in the drain":  {func(p *plane) { p.onDrain = func() { sicken(p.server("c")) } }, whole("a")[:1], "only [b] would be serving", true},
 		"it does not come back":       {func(p *plane) { p.downFor = time.Hour }, whole("a")[:2], "a is not healthy after 1m", true},
-		"a replica cannot be reached": {func(p *plane) { p.unreached = []error{errors.New("replica 2")} }, whole("a")[:1], "unknown for replica 2", true},
+		"a replica cannot be reached": {arrange: cutOff, problem: "cannot ask replica 2"},
+		"a replica goes in the drain": {func(p *plane) { p.onDrain = func() { cutOff(p) } }, whole("a")[:1], "unknown for replica 2", true},
 		"a client stays": {func(p *plane) {
 			p.server("a").OpenStreams = 3
 			p.status.Clients = []*apilbv1.ClientStatus{

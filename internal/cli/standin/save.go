@@ -2,6 +2,7 @@ package standin
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io/fs"
 	"maps"
@@ -28,6 +29,10 @@ func (f *File) Save(path string) error {
 	if err := errors.Join(beforeErr, afterErr, usersErr); err != nil {
 		return err
 	}
+	if len(before.Clusters) > 0 && len(copies(before.Clusters, after.Clusters, serverOf))+len(copies(before.AuthInfos, after.AuthInfos, tokenOf)) == 0 {
+		// Plain kubectl would have lost one file by that. The stand-in is for all the user's files.
+		return errors.New("it emptied or replaced the whole file")
+	}
 	// kubectl writes paths relative to the file that it edits.
 	if err := clientcmd.ResolveLocalPaths(after); err != nil {
 		return err
@@ -37,31 +42,50 @@ func (f *File) Save(path string) error {
 		users.CurrentContext = after.CurrentContext
 	}
 	patch(&users.Preferences, &before.Preferences, &after.Preferences)
-	carry(users.Clusters, before.Clusters, after.Clusters, func(c *clientcmdapi.Cluster) string { return c.Server })
-	carry(users.AuthInfos, before.AuthInfos, after.AuthInfos, func(u *clientcmdapi.AuthInfo) string { return u.Token })
+	carry(users.Clusters, before.Clusters, after.Clusters, serverOf)
+	carry(users.AuthInfos, before.AuthInfos, after.AuthInfos, tokenOf)
 	carry(users.Contexts, before.Contexts, after.Contexts, func(*clientcmdapi.Context) string { return "" })
-	for _, entry := range users.Contexts {
+	dropNobody(users)
+	return clientcmd.ModifyConfig(files, *users, false)
+}
+
+func dropNobody(config *clientcmdapi.Config) {
+	for _, entry := range config.Contexts {
 		if entry.AuthInfo == nobody {
 			entry.AuthInfo = ""
 		}
 	}
-	return clientcmd.ModifyConfig(files, *users, false)
+}
+
+// These mark the stand-in's entries, whatever they come to be called.
+func serverOf(c *clientcmdapi.Cluster) string { return c.Server }
+func tokenOf(u *clientcmdapi.AuthInfo) string { return u.Token }
+
+// copies maps the name of each entry that has the mark of one in the stand-in to that one's name.
+func copies[T any](standIn, entries map[string]*T, mark func(*T) string) map[string]string {
+	marked, sources := map[string]string{}, map[string]string{}
+	for name, entry := range standIn {
+		marked[mark(entry)] = name
+	}
+	for name, entry := range entries {
+		if source, found := marked[mark(entry)]; found && mark(entry) != "" {
+			sources[name] = source
+		}
+	}
+	return sources
 }
 
 // carry does to the user's entries what turned before into after. An entry that has another's
 // mark was renamed or copied from it, and so gets what that one stood in for.
 func carry[T any](users, before, after map[string]*T, mark func(*T) string) {
-	marked, originals := map[string]string{}, maps.Clone(users)
-	for name, entry := range before {
-		if marked[mark(entry)] = name; after[name] == nil {
+	sources, originals := copies(before, after, mark), maps.Clone(users)
+	for name := range before {
+		if after[name] == nil {
 			delete(users, name)
 		}
 	}
 	for name, entry := range after {
-		source := name
-		if other, found := marked[mark(entry)]; found && mark(entry) != "" {
-			source = other
-		}
+		source := cmp.Or(sources[name], name)
 		switch {
 		case before[source] == nil:
 			users[name] = new(T)

@@ -3,6 +3,7 @@ package standin
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -103,13 +104,34 @@ func TestTheUsersFileIsNotTouchedWithoutCause(t *testing.T) {
 		"laid anew": func(path string) error {
 			return os.WriteFile(path, []byte(edit(t, path, func(*config) {})+"# more\n"), 0o600)
 		},
-		"broken": func(path string) error { return os.WriteFile(path, []byte("{"), 0o600) },
+		"broken":  func(path string) error { return os.WriteFile(path, []byte("{"), 0o600) },
+		"emptied": func(path string) error { return os.Truncate(path, 0) },
+		"replaced": func(path string) error {
+			return os.WriteFile(path, []byte("clusters: [{name: c, cluster: {server: c}}]"), 0o600)
+		},
 	} {
 		f, path := start(t)
 		must(t, do(f.Path))
 		err := f.Save(path)
-		if got, _ := os.ReadFile(path); string(got) != users || (err != nil) != (name == "broken") {
+		if got, _ := os.ReadFile(path); string(got) != users || (err != nil) != slices.Contains([]string{"broken", "emptied", "replaced"}, name) {
 			t.Errorf("%s: got %v and\n%s", name, err, got)
 		}
+	}
+}
+
+func TestAStandInThatIsCopiedOverTheUsersFileIsMended(t *testing.T) {
+	f, path := start(t)
+	original, err := clientcmd.LoadFromFile(path)
+	must(t, err)
+	if mended, err := f.Mend(path, *original); len(mended) > 0 || err != nil {
+		t.Errorf("with nothing copied, got %v and %v", mended, err)
+	}
+	merge := func(c *config) { c.Clusters["c"] = &clientcmdapi.Cluster{Server: "https://c"} }
+	want := edit(t, path, merge)
+	must(t, os.WriteFile(path, f.written, 0o600))
+	edit(t, path, merge)
+	mended, err := f.Mend(path, *original)
+	if got, _ := os.ReadFile(path); string(got) != want || !slices.Equal(mended, []string{path}) || err != nil {
+		t.Errorf("got %v, %v and\n%s\nwant\n%s", mended, err, got, want)
 	}
 }
