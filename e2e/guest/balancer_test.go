@@ -37,7 +37,7 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 	t.Run("faults", func(t *testing.T) {
 		p.runPod(t, "first")
 		// These are the figures to compare with.
-		if o := p.observe(t, m, func() { p.harass(t, func(n *planeNode) { p.startXDS(t, n) }) }); o.renewals == 0 {
+		if o := p.observe(t, m, func() { p.harass(t) }); o.renewals == 0 {
 			t.Error("the audit logs show no renewal")
 		}
 	})

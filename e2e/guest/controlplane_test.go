@@ -1,6 +1,12 @@
 package guest
 
-import "testing"
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/apilb/apilb/internal/cli/node"
+)
 
 // offline has kubeadm init look up no version, and start no CoreDNS, for which there is no image.
 const offline = `kubeadm() {
@@ -37,5 +43,38 @@ func TestControlPlane(t *testing.T) {
 		m.run(t, "use $NEW kubelet kubectl; systemctl restart kubelet")
 		m.await(t, "kubectl get node guest | grep -w Ready | grep $NEW")
 		m.awaitControlPlane(t)
+	})
+}
+
+// A further control-plane node, which joins while the first is dead, and then outlives all the others.
+func TestControlPlaneJoins(t *testing.T) {
+	m := boot(t)
+	p := startPlane(t, node.Endpoint)
+	p.serveLoopback(t)
+	p.finish(t, m)
+	p.startAllXDS(t)
+	m.variables["KEY"] = regexp.MustCompile(`[0-9a-f]{64}`).FindString(p.nodes[0].phase(t, newest(), "upload-certs", "--upload-certs"))
+
+	step(t, "join", func(t *testing.T) {
+		p.nodes[0].kill()
+		m.awaitBoot(t)
+		m.run(t, "pause_image; control_plane_images $NEW; use $NEW kubeadm kubelet kubectl")
+		m.run(t, strings.TrimSpace(guide(t, "Every other node"))+` --control-plane --certificate-key "$KEY"`)
+		m.awaitControlPlane(t)
+	})
+	step(t, "alone", func(t *testing.T) {
+		// The node was told of the other three only.
+		m.await(t, "grep -F "+guestIP+":6443 /var/lib/apilb/node/proxy.json && grep -F "+guestIP+":18000 /var/lib/apilb/node/proxy.json")
+		for _, n := range p.nodes {
+			n.kill()
+		}
+		m.awaitControlPlane(t)
+	})
+	step(t, "reset and uninstall", func(t *testing.T) {
+		m.run(t, "kubeadm reset --force")
+		m.run(t, guide(t, "Removing it"))
+		if left := m.run(t, "files | grep apilb || true; systemctl list-units --no-legend --state=active 'apilb*'"); strings.TrimSpace(left) != "" {
+			t.Errorf("left behind:\n%s", left)
+		}
 	})
 }

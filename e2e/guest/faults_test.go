@@ -114,7 +114,7 @@ func (p *plane) observe(t *testing.T, m *machine, trouble func()) (o outcome) {
 }
 
 // harass has each apiserver in turn hung, black-holed, killed, and replaced at a new address.
-func (p *plane) harass(t *testing.T, started func(*planeNode)) {
+func (p *plane) harass(t *testing.T) {
 	for _, n := range p.nodes {
 		for _, fault := range []cluster.Fault{cluster.Hang, cluster.BlackHole} {
 			t.Log(time.Now().Format(time.TimeOnly), fault.Name, n.Name)
@@ -129,11 +129,9 @@ func (p *plane) harass(t *testing.T, started func(*planeNode)) {
 			cluster.Sleep(t, 65*time.Second-faultLasts)
 		}
 		t.Log(time.Now().Format(time.TimeOnly), "kill", n.Name)
-		if n.Kill(); n.xds != nil {
-			n.xds.Kill()
-		}
+		n.kill()
 		cluster.Sleep(t, faultLasts)
 		p.nodes[i] = p.add(t, newest())
-		started(p.nodes[i])
+		p.startXDS(t, p.nodes[i])
 	}
 }

@@ -24,7 +24,8 @@ import (
 type plane struct {
 	owner    *testing.T
 	endpoint string
-	etcd     *cluster.Etcd
+	// etcd is its URL, which the guest can reach too.
+	etcd string
 	// all are the nodes that were ever started, and nodes those that should be running.
 	all, nodes []*planeNode
 }
@@ -64,7 +65,7 @@ rules: [{level: Metadata, userGroups: ["system:nodes"]}]
 func startPlane(t *testing.T, endpoint string) *plane {
 	// As in kubeadm's manifest for etcd.
 	t.Setenv("ETCD_WATCH_PROGRESS_NOTIFY_INTERVAL", "5s")
-	p := &plane{owner: t, endpoint: endpoint, etcd: cluster.StartEtcd(t, 1, nil)}
+	p := &plane{owner: t, endpoint: endpoint, etcd: "http://" + cluster.NewLink(t, hostIP+":2379", cluster.StartEtcd(t, 1, nil).Members[0].Address).Address}
 	for i := range planeIPs {
 		host(t, "ip", "address", "add", planeIP(i)+"/24", "dev", "tap0")
 	}
@@ -79,7 +80,7 @@ func (p *plane) add(t *testing.T, k kubernetesDir) *planeNode {
 	owner, ip, name := cluster.OwnedBy(p.owner, t), planeIP(len(p.all)), fmt.Sprint("cp", len(p.all)+1)
 	n := &planeNode{root: cluster.Dir(owner), APIServer: &cluster.APIServer{IP: ip, Address: ip + ":6443", Advertised: ip + ":6443"}}
 	cluster.Must(t, os.MkdirAll(n.path("pki"), 0o700))
-	cluster.Must(t, os.WriteFile(n.root+"/kubeadm.yaml", fmt.Appendf(nil, kubeadmConfig, ip, name, k.version(t), p.endpoint, p.etcd.Members[0].URL), 0o600))
+	cluster.Must(t, os.WriteFile(n.root+"/kubeadm.yaml", fmt.Appendf(nil, kubeadmConfig, ip, name, k.version(t), p.endpoint, p.etcd), 0o600))
 	if len(p.all) > 0 {
 		for _, shared := range []string{"ca.crt", "ca.key", "sa.pub", "sa.key", "front-proxy-ca.crt", "front-proxy-ca.key"} {
 			host(t, "cp", p.all[0].path("pki/"+shared), n.path("pki"))
@@ -97,6 +98,12 @@ func (p *plane) add(t *testing.T, k kubernetesDir) *planeNode {
 	n.AwaitReady(t)
 	p.all = append(p.all, n)
 	return n
+}
+
+// kill takes the whole node.
+func (n *planeNode) kill() {
+	n.Kill()
+	n.xds.Kill()
 }
 
 func (n *planeNode) path(name string) string { return filepath.Join(n.root, "etc/kubernetes", name) }

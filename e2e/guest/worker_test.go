@@ -63,8 +63,7 @@ func TestWorker(t *testing.T) {
 
 	step(t, "joins while the first apiserver is dead", func(t *testing.T) {
 		first := p.nodes[0]
-		first.Kill()
-		first.xds.Kill()
+		first.kill()
 		m.awaitBoot(t)
 		m.run(t, "pause_image; kube_proxy_image $NEW; use $NEW kubeadm kubelet")
 		m.run(t, guide(t, "Every other node"))
@@ -79,7 +78,7 @@ func TestWorker(t *testing.T) {
 		first.AwaitReady(t)
 	})
 	t.Run("faults", func(t *testing.T) {
-		p.observe(t, m, func() { p.harass(t, func(n *planeNode) { p.startXDS(t, n) }) }).wantUnharmed(t)
+		p.observe(t, m, func() { p.harass(t) }).wantUnharmed(t)
 	})
 	t.Run("apilb is upgraded", func(t *testing.T) {
 		const pid = "systemctl show --property MainPID --value "
