@@ -14,6 +14,8 @@ image() {
 		*) cp "$file" "$dir/root/usr/local/bin/" ;;
 		esac
 	done
+	# ldd does not name the loader of a program that needs no library.
+	cp -L --parents /lib64/ld-linux-x86-64.so.2 "$dir/root"
 	{ ldd "$@" 2>/dev/null || true; } | awk '/^\t/ { for (i = 1; i <= NF; i++) if ($i ~ /^\//) print $i }' | sort -u | xargs -r cp -L --parents -t "$dir/root"
 	tar -C "$dir/root" -cf "$dir/layer.tar" .
 	cat >"$dir/config.json" <<-END
