@@ -38,8 +38,8 @@ func TestControlPlane(t *testing.T) {
 	})
 	step(t, "upgrade", func(t *testing.T) {
 		m.run(t, "control_plane_images $NEW; use $NEW kubeadm")
-		// Both versions have the same etcd here. The Job of kubeadm's health check gets 15 s, too few for an emulated guest.
-		m.run(t, "kubeadm upgrade apply $NEW --yes --etcd-upgrade=false --ignore-preflight-errors CreateJob")
+		// Both versions have the same etcd here, and no CoreDNS. The Job of kubeadm's health check gets 15 s, too few for an emulated guest.
+		m.run(t, "kubeadm upgrade apply $NEW --yes --etcd-upgrade=false --ignore-preflight-errors CreateJob,CoreDNSUnsupportedPlugins,CoreDNSMigration")
 		m.run(t, "use $NEW kubelet kubectl; systemctl restart kubelet")
 		m.await(t, "kubectl get node guest | grep -w Ready | grep $NEW")
 		m.awaitControlPlane(t)
