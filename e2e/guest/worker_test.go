@@ -130,9 +130,10 @@ wait; test -e /tmp/next/ok`)
 		p.awaitRenewal(t)
 		var asked bool
 		for _, e := range old.audit(t, start) {
+			// The proxy asks for the version and the health with its caller's headers.
 			if e.RequestURI == "/version" {
 				asked = true
-			} else if strings.HasPrefix(e.UserAgent, "kubelet/") {
+			} else if strings.HasPrefix(e.UserAgent, "kubelet/") && !strings.HasPrefix(e.RequestURI, "/readyz") {
 				t.Errorf("the kubelet reached it: %+v", e)
 			}
 		}
