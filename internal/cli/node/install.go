@@ -11,6 +11,9 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/deploy"
 )
@@ -27,7 +30,7 @@ type Options struct {
 // Install installs or upgrades apilb, and returns what the user should know or do next.
 func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
 	err = n.change(ctx, func(p *pass) error {
-		p.installing = true
+		p.installing, p.record.Patience.Duration = true, p.Patience
 		cas, err := p.prepare(ctx, o)
 		if err != nil {
 			return fmt.Errorf("nothing was changed: %w", err)
@@ -39,7 +42,9 @@ func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
 		if err := p.start(ctx, maintainUnit, ""); err != nil {
 			return err
 		}
-		err = p.follow(ctx)
+		if err = p.follow(ctx); err == nil && len(o.APIServers) > 0 && !p.DryRun {
+			err = p.awaitReady(ctx)
+		}
 		next = p.next()
 		return err
 	})
@@ -67,13 +72,17 @@ func (p *pass) prepare(ctx context.Context, o Options) ([]*x509.Certificate, err
 }
 
 func (p *pass) checkPorts(ctx context.Context) error {
-	for address, needed := range map[string]bool{Endpoint: !p.record.HadProxy, net.JoinHostPort("127.0.0.1", xdsPort): p.record.Local != ""} {
-		if !needed {
-			continue
-		}
+	var needed []string
+	if !p.record.HadProxy {
+		needed = append(needed, Endpoint, proxyMetrics)
+	}
+	if p.record.Local != "" {
+		needed = append(needed, net.JoinHostPort("127.0.0.1", xdsPort), xdsHealth, xdsMetrics)
+	}
+	for _, address := range needed {
 		if conn, err := p.Dial(ctx, "tcp", address); err == nil {
 			conn.Close()
-			return fmt.Errorf("something listens on %s: if it is one of apilb's static pods, remove its manifest, and run this again with the apiservers' addresses", address)
+			return fmt.Errorf("something listens on %s: stop it; if it is one of apilb's static pods, remove its manifest, and run this again with the apiservers' addresses", address)
 		}
 	}
 	return nil
@@ -90,12 +99,7 @@ func (p *pass) findCluster(ctx context.Context, o Options) ([]*x509.Certificate,
 	case len(o.APIServers) == 0 && len(o.Pins) > 0:
 		return nil, errors.New("give the address of at least one apiserver with the hash, such as 192.0.2.11:6443")
 	case len(o.APIServers) == 0:
-		if len(p.seeds()) == 0 && p.exists(kubeletConf) {
-			if p.record.APIServers, err = p.published(ctx); err != nil {
-				return nil, fmt.Errorf("cannot find the apiservers, so give their addresses: %w", err)
-			}
-		}
-		return cas, nil
+		return cas, p.findSeeds(ctx)
 	}
 	p.record.APIServers = o.APIServers
 	if len(cas) == 0 && len(o.Pins) > 0 {
@@ -147,6 +151,18 @@ func (p *pass) installFiles(ctx context.Context, o Options, cas []*x509.Certific
 	}
 	p.record.Release = fmt.Sprintf("%x", release.Sum(nil))
 	return p.save()
+}
+
+// awaitReady waits for the proxy to reach an apiserver. systemd starts a program that ends at once with no complaint.
+func (p *pass) awaitReady(ctx context.Context) (err error) {
+	_ = wait.PollUntilContextTimeout(ctx, time.Second, p.Patience/4, true, func(context.Context) (bool, error) {
+		_, err = p.askProxy(ctx, "/readyz")
+		return err == nil, nil
+	})
+	if err != nil {
+		return fmt.Errorf("the proxy is not ready (%w): see journalctl -u apilb-proxy", err)
+	}
+	return nil
 }
 
 func (p *pass) next() string {

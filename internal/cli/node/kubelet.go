@@ -17,7 +17,7 @@ import (
 	"github.com/apilb/apilb/internal/cli/servingca"
 )
 
-var errExpired = errors.New("only the cluster can renew it: run kubeadm reset, and join again with a new token")
+var errExpired = errors.New("the kubelet's certificate expired")
 
 // kubeletCredentials returns kubelet.conf. The error is fs.ErrNotExist until the kubelet has its first certificate.
 func (p *pass) kubeletCredentials() (kubeconfig, error) {
@@ -26,10 +26,22 @@ func (p *pass) kubeletCredentials() (kubeconfig, error) {
 		return k, err
 	}
 	pair, err := p.certificateOf(k)
-	if err == nil && time.Now().After(pair.Leaf.NotAfter) {
-		err = fmt.Errorf("the kubelet's certificate expired on %s, and %w", pair.Leaf.NotAfter.Format(time.DateOnly), errExpired)
+	if err != nil || time.Now().Before(pair.Leaf.NotAfter) {
+		return k, err
 	}
-	return k, err
+	if rotated, err := p.readCerts(kubeletCert); err == nil && time.Now().Before(rotated[0].NotAfter) {
+		return k, fmt.Errorf("%s holds a certificate that has expired, though the kubelet has a newer one: set its client-certificate and client-key to %s", kubeletConf, kubeletCert)
+	}
+	return k, fmt.Errorf("%w on %s: %s", errExpired, pair.Leaf.NotAfter.Format(time.DateOnly), p.remedy("run kubeadm reset, and join again with a new token"))
+}
+
+// remedy is the advice for a node whose credentials the cluster no longer takes. A reset would cost a control-plane node its etcd and the CA's key.
+func (p *pass) remedy(forWorker string) string {
+	if p.record.Local == "" {
+		return forWorker
+	}
+	return "with the cluster's present CA in /etc/kubernetes/pki, run kubeadm certs renew all, " +
+		"move kubelet.conf away, run kubeadm init phase kubeconfig kubelet, and reboot"
 }
 
 // throughProxy returns a kubeconfig with the same credentials, whose requests the proxy reads.
@@ -47,7 +59,7 @@ func (p *pass) moveKubelet(ctx context.Context) error {
 	own, err := p.kubeletCredentials()
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errExpired) {
 		// At its next start it must be as kubeadm set it up, to get a certificate.
-		p.record.Kubelet.Worked = ""
+		p.record.Kubelet = move{Begun: p.record.Kubelet.Begun}
 		return errors.Join(unlessMissing(err), p.remove(movedEnv))
 	} else if err != nil || len(p.seeds()) == 0 {
 		return err
@@ -147,11 +159,14 @@ func (p *pass) moveBack(ctx context.Context) error {
 	p.record.Kubelet.Worked = ""
 	// The kubelet goes back even if the disk is too full for the record.
 	saved := p.save()
-	if err := p.remove(movedEnv); err != nil {
-		return err
-	}
-	if err := p.systemctl(ctx, "try-restart", kubeletUnit); err != nil {
-		return err
+	// Then each pass comes here again, and must leave alone a kubelet that is back.
+	if p.exists(movedEnv) || p.kubeletKubeconfig(ctx) == movedConf {
+		if err := p.remove(movedEnv); err != nil {
+			return err
+		}
+		if err := p.systemctl(ctx, "try-restart", kubeletUnit); err != nil {
+			return err
+		}
 	}
 	p.record.Kubelet.Begun = false
 	return errors.Join(saved, p.remove(movedConf), p.save())

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -32,6 +33,7 @@ func (n Node) maintainOnce(ctx context.Context) error {
 		if _, meant := p.record.Started[maintainUnit]; !meant {
 			return errNotInstalled
 		}
+		p.Patience = cmp.Or(p.record.Patience.Duration, p.Patience)
 		return p.follow(ctx)
 	})
 	// Without the lock, since dead servers take long, and the remedy needs it.

@@ -24,6 +24,8 @@ const DefaultPatience = 2 * time.Minute
 const (
 	proxyMetrics = "127.0.0.1:7446"
 	xdsPort      = "18000"
+	xdsHealth    = "127.0.0.1:18001"
+	xdsMetrics   = "127.0.0.1:18002"
 	// xdsName is in the certificate of every xds-server.
 	xdsName = "xds-server.apilb-system.svc"
 	// requestTimeout bounds each request to an apiserver.
@@ -52,9 +54,10 @@ const (
 	xdsClientCert   = configDir + "/xds-server-client.pem"
 	xdsServingCert  = configDir + "/xds-server.pem"
 
-	stateDir   = "/var/lib/apilb/node"
-	servingDir = stateDir + "/serving"
-	proxyState = stateDir + "/proxy.json"
+	stateDir    = "/var/lib/apilb/node"
+	servingDir  = stateDir + "/serving"
+	proxyState  = stateDir + "/proxy.json"
+	xdsStateDir = stateDir + "/xds-server"
 
 	// These two are in the kubelet's folder, so that kubeadm reset undoes the move.
 	movedConf = "/var/lib/kubelet/apilb.conf"

@@ -192,6 +192,17 @@ func TestJoining(t *testing.T) {
 	})
 }
 
+func TestAProxyThatEndsAtOnceFailsTheInstall(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.Systemctl = func(ctx context.Context, args ...string) (string, error) {
+			defer r.set(func() { r.active[proxyUnit] = false })
+			return r.systemctl(ctx, args...)
+		}
+		r.options.Pins = r.ca.pins()
+		r.want(r.install(first), "the proxy is not ready", "journalctl -u apilb-proxy")
+	})
+}
+
 func TestRefusalsChangeNothing(t *testing.T) {
 	for _, c := range []struct {
 		want    string
@@ -208,6 +219,8 @@ func TestRefusalsChangeNothing(t *testing.T) {
 		{"give their addresses", nil, func(r *rig) { r.join("192.0.2.99:6443") }},
 		{"not a kubeconfig", nil, func(r *rig) { r.put(kubeletConf, []byte("current-context: none")) }},
 		{"something listens on " + Endpoint, nil, func(r *rig) { r.up[Endpoint] = true }},
+		{"something listens on " + proxyMetrics, nil, func(r *rig) { r.up[proxyMetrics] = true }},
+		{"something listens on " + xdsMetrics, nil, func(r *rig) { r.initialize(balancer); r.up[xdsMetrics] = true }},
 		{"needs xds-server", nil, func(r *rig) { r.initialize(balancer); r.options.XDSServer += "-missing" }},
 		{"does not run systemd", nil, func(r *rig) { must(0, os.Remove(r.path("/run/systemd/system"))) }},
 		{"is damaged", nil, func(r *rig) { r.put(recordFile, []byte(`{"files": null}`)) }},

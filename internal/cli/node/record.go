@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 const recordVersion = 1
@@ -31,6 +33,8 @@ type record struct {
 	// Roles is a digest of what was last applied to the cluster.
 	Roles   string `json:"roles,omitempty"`
 	Kubelet move   `json:"kubelet,omitzero"`
+	// Patience is that of the last install, for a move that comes later.
+	Patience metav1.Duration `json:"patience,omitzero"`
 }
 
 // move is how far the kubelet has been moved to the proxy.

@@ -26,10 +26,15 @@ func roles() string {
 	return strings.Join(documents, "\n---\n")
 }
 
-// grantRoles applies them once for each version of them, and at each install.
+// grantRoles applies them once for each version of them and each cluster, and at each install.
 func (p *pass) grantRoles(ctx context.Context) error {
 	text := roles()
-	if p.record.Roles == digest(text) && !p.installing {
+	ca, err := p.read(clusterCA)
+	if err != nil {
+		return err
+	}
+	want := digest(text, string(ca))
+	if p.record.Roles == want && !p.installing {
 		return nil
 	}
 	p.record.Roles = ""
@@ -39,7 +44,7 @@ func (p *pass) grantRoles(ctx context.Context) error {
 	if err := p.apply(ctx, text); err != nil {
 		return fmt.Errorf("cannot grant xds-server its roles yet, with %s: %w", adminConf, err)
 	}
-	p.record.Roles = digest(text)
+	p.record.Roles = want
 	return p.save()
 }
 

@@ -17,7 +17,7 @@ import (
 
 // follow brings our files and services in line with kubeadm's. One part's failure does not hold up the others.
 func (p *pass) follow(ctx context.Context) error {
-	found := errors.Join(p.followCA(), p.findLocal(), p.save())
+	found := errors.Join(p.followCA(), p.findLocal(), p.findSeeds(ctx), p.save())
 	return errors.Join(found, p.runXDSServer(ctx), p.runProxy(ctx), p.moveKubelet(ctx), p.save())
 }
 
@@ -56,6 +56,17 @@ func (p *pass) seeds() []string {
 		return []string{p.record.Local}
 	}
 	return p.record.APIServers
+}
+
+// findSeeds asks the cluster, for a worker that has joined and was given no address.
+func (p *pass) findSeeds(ctx context.Context) (err error) {
+	if len(p.seeds()) > 0 || !p.exists(kubeletConf) || p.exists(apiserverCert) {
+		return nil
+	}
+	if p.record.APIServers, err = p.published(ctx); err != nil {
+		return fmt.Errorf("cannot find the apiservers, so give their addresses to apilb node install: %w", err)
+	}
+	return nil
 }
 
 // xdsServerOf returns the address of the xds-server beside an apiserver.
@@ -101,7 +112,8 @@ func (p *pass) runProxy(ctx context.Context) error {
 
 func (p *pass) runXDSServer(ctx context.Context) error {
 	if p.record.Local == "" {
-		return errors.Join(p.stop(ctx, xdsUnit), p.remove(xdsServingCert), p.remove(xdsClientCert), p.remove(xdsConf))
+		p.record.Roles = ""
+		return errors.Join(p.stop(ctx, xdsUnit), p.remove(xdsServingCert), p.remove(xdsClientCert), p.remove(xdsConf), p.remove(xdsStateDir))
 	}
 	args, err := p.prepareXDSServer()
 	if !p.exists(xdsServingCert) || !p.exists(xdsClientCert) {
@@ -136,9 +148,9 @@ func (p *pass) prepareXDSServer() ([]string, error) {
 		&clientcmdapi.AuthInfo{ClientCertificate: up + xdsClientCert, ClientKey: up + xdsClientCert})
 	return []string{
 		"--kubeconfig=" + xdsConf, "--listen=:" + xdsPort, "--advertise-address=" + xdsServerOf(p.record.Local),
-		"--node-selector=node-role.kubernetes.io/control-plane", "--state-file=" + stateDir + "/xds-server.json",
+		"--node-selector=node-role.kubernetes.io/control-plane", "--state-file=" + xdsStateDir + "/state.json",
 		"--tls-cert-file=" + xdsServingCert, "--tls-private-key-file=" + xdsServingCert, "--client-ca-file=" + clusterCA, "--token-audience=apilb",
-		"--health-probe-bind-address=127.0.0.1:18001", "--metrics-bind-address=127.0.0.1:18002",
+		"--health-probe-bind-address=" + xdsHealth, "--metrics-bind-address=" + xdsMetrics,
 	}, errors.Join(p.renewCertificates(), p.write(xdsConf, config, 0o644))
 }
 

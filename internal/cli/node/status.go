@@ -41,7 +41,9 @@ func (n Node) Status(ctx context.Context) ([]Finding, error) {
 		findings = append(findings, Finding{part, err == nil, detail})
 	}
 	add("services", p.checkServices)
-	if len(p.seeds()) == 0 {
+	if len(p.seeds()) == 0 && p.exists(kubeletConf) {
+		return append(findings, Finding{"apiservers", false, "the node has joined, and has found none: run apilb node install with the address of one"}), nil
+	} else if len(p.seeds()) == 0 {
 		return append(findings, Finding{"apiservers", true, p.next()}), nil
 	}
 	add("apiservers", p.checkAPIServers)
@@ -91,7 +93,7 @@ func (p *pass) checkAPIServers(ctx context.Context) (string, error) {
 		return "the node knows " + list + ", and at least one answers", nil
 	case trust.Refused(err):
 		return "", fmt.Errorf("none of %s has a certificate that this node accepts: check the clock, and the apiservers' expiry. "+
-			"If the cluster has a new CA, run kubeadm reset, apilb node install with the new hash, and kubeadm join", list)
+			"If the cluster has a new CA, %s", list, p.remedy("run kubeadm reset, apilb node install with the new hash, and kubeadm join"))
 	default:
 		return "", fmt.Errorf("none of %s answers: if they have been replaced, run apilb node install with the address of a new one", list)
 	}
