@@ -45,20 +45,19 @@ func (b browser) holds(expression string) {
 	cluster.Must(b.t, chromedp.Run(b.tab, chromedp.Poll(expression, nil, chromedp.WithPollingTimeout(cluster.Patience))))
 }
 
-// row waits for a row of a table to have all the texts, and returns it.
-func (b browser) row(table string, wants ...string) (found string) {
+// row waits for a row of a table to have all the texts.
+func (b browser) row(table string, wants ...string) {
 	b.t.Helper()
 	cluster.Eventually(b.t, fmt.Sprintf("#%s has a row with %q", table, wants), func() error {
 		var rows []string
 		err := chromedp.Run(b.tab, chromedp.Evaluate(`[...document.querySelectorAll("#`+table+` tr")].map((row) => row.innerText)`, &rows))
-		for _, found = range rows {
-			if !slices.ContainsFunc(wants, func(want string) bool { return !strings.Contains(found, want) }) {
+		for _, row := range rows {
+			if !slices.ContainsFunc(wants, func(want string) bool { return !strings.Contains(row, want) }) {
 				return nil
 			}
 		}
 		return fmt.Errorf("the rows are %q (%w)", rows, err)
 	})
-	return found
 }
 
 // homedOn returns the first ID of a pattern that prefers a server.

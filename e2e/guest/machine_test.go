@@ -33,6 +33,7 @@ type machine struct {
 type kubernetesDir string
 
 func newest() kubernetesDir { return kubernetesDir(filepath.Dir(programs.Path(programs.APIServer))) }
+
 func oldest() kubernetesDir {
 	return kubernetesDir(filepath.Dir(programs.Path(programs.OldestAPIServer)))
 }

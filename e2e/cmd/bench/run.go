@@ -41,7 +41,7 @@ func runKubectl(b *bench) {
 	times := map[string][]float64{}
 	for range 41 {
 		for name, args := range ways {
-			cmd := exec.CommandContext(b.Context(), args[0], args[1:]...) //nolint:gosec // The programs under test.
+			cmd := exec.CommandContext(b.Context(), args[0], args[1:]...)
 			cmd.Env = env
 			began := time.Now()
 			out, err := cmd.CombinedOutput()

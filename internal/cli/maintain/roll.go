@@ -97,11 +97,12 @@ func (r Roll) one(ctx context.Context, s *apilbv1.ServerStatus) (drained bool, e
 // spared returns nil if every replica agrees that enough other servers are serving.
 func (r Roll) spared(ctx context.Context, name string) error {
 	view, err := r.Ask(ctx)
-	if ctx.Err() != nil {
+	switch {
+	case ctx.Err() != nil:
 		return context.Cause(ctx)
-	} else if err != nil {
+	case err != nil:
 		return err
-	} else if len(view.Unreached) > 0 && !r.IgnoreUnreachable {
+	case len(view.Unreached) > 0 && !r.IgnoreUnreachable:
 		return fmt.Errorf("cannot ask %w; mend it, or add --ignore-unreachable", view.Unreached[0])
 	}
 	var left []string
