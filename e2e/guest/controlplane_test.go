@@ -4,8 +4,6 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-
-	"github.com/apilb/apilb/internal/cli/node"
 )
 
 // offline has kubeadm init look up no version, and start no CoreDNS, for which there is no image.
@@ -49,10 +47,7 @@ func TestControlPlane(t *testing.T) {
 // A further control-plane node, which joins while the first is dead, and then outlives all the others.
 func TestControlPlaneJoins(t *testing.T) {
 	m := boot(t)
-	p := startPlane(t, node.Endpoint)
-	p.serveLoopback(t)
-	p.finish(t, m)
-	p.startAllXDS(t)
+	p := startLoopbackPlane(t, m)
 	m.variables["KEY"] = regexp.MustCompile(`[0-9a-f]{64}`).FindString(p.nodes[0].phase(t, newest(), "upload-certs", "--upload-certs"))
 
 	step(t, "join", func(t *testing.T) {

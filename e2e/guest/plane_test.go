@@ -17,6 +17,7 @@ import (
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
+	"github.com/apilb/apilb/internal/cli/node"
 )
 
 // plane is a control plane outside the guest, on the certificates, kubeconfigs and manifests of kubeadm's init phases.
@@ -155,14 +156,18 @@ func (p *plane) addresses(port string) (all []string) {
 	return all
 }
 
-// serveLoopback runs the proxy that the control-plane nodes would each have.
-func (p *plane) serveLoopback(t *testing.T) {
+// startLoopbackPlane runs a cluster with no load balancer, for the guest to join. One proxy stands for those that the control-plane nodes would each have.
+func startLoopbackPlane(t *testing.T, m *machine) *plane {
+	p := startPlane(t, node.Endpoint)
 	var seeds []string
 	for i := range planeIPs {
 		seeds = append(seeds, planeIP(i)+":6443")
 	}
 	cluster.Spawn(t, "proxy", programs.Path(programs.APILB), "proxy", "--listen="+p.endpoint,
 		"--apiserver-endpoints="+strings.Join(seeds, ","), "--certificate-authority="+p.nodes[0].path("pki/ca.crt")).AwaitLog(t, "Serving")
+	p.finish(t, m)
+	p.startAllXDS(t)
+	return p
 }
 
 // live returns the last node that runs.

@@ -56,10 +56,7 @@ func sameFiles(t *testing.T, before, after string) {
 // A worker of a cluster that has never had a load balancer.
 func TestWorker(t *testing.T) {
 	m := boot(t)
-	p := startPlane(t, node.Endpoint)
-	p.serveLoopback(t)
-	p.finish(t, m)
-	p.startAllXDS(t)
+	p := startLoopbackPlane(t, m)
 
 	step(t, "joins while the first apiserver is dead", func(t *testing.T) {
 		first := p.nodes[0]

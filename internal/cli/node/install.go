@@ -11,9 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
-
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/deploy"
 )
@@ -154,10 +151,10 @@ func (p *pass) installFiles(ctx context.Context, o Options, cas []*x509.Certific
 }
 
 // awaitReady waits for the proxy to reach an apiserver. systemd starts a program that ends at once with no complaint.
-func (p *pass) awaitReady(ctx context.Context) (err error) {
-	_ = wait.PollUntilContextTimeout(ctx, time.Second, p.Patience/4, true, func(context.Context) (bool, error) {
-		_, err = p.askProxy(ctx, "/readyz")
-		return err == nil, nil
+func (p *pass) awaitReady(ctx context.Context) error {
+	err := p.whileProxyStarts(ctx, func() error {
+		_, err := p.askProxy(ctx, "/readyz")
+		return err
 	})
 	if err != nil {
 		return fmt.Errorf("the proxy is not ready (%w): see journalctl -u apilb-proxy", err)

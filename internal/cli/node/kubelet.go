@@ -105,13 +105,13 @@ func (m move) failure() error {
 	return fmt.Errorf("the kubelet went back to %s, since %s; see journalctl -u kubelet -u apilb-proxy, and run apilb node install to try again", kubeletConf, m.Cause)
 }
 
-// awaitProxy returns the kubeconfig for the proxy, once that works. Only an install waits, for the proxy that it has just started.
+// awaitProxy returns the kubeconfig for the proxy, once that works.
 func (p *pass) awaitProxy(ctx context.Context, own kubeconfig) (moved kubeconfig, err error) {
-	_ = wait.PollUntilContextTimeout(ctx, time.Second, p.Patience/4, true, func(context.Context) (bool, error) {
+	err = p.whileProxyStarts(ctx, func() (err error) {
 		if moved, err = p.throughProxy(own); err == nil {
 			_, err = p.leaseRenewed(ctx, moved)
 		}
-		return err == nil || !p.installing, nil
+		return err
 	})
 	if err != nil {
 		err = fmt.Errorf("its lease cannot be read through the proxy (%w); see apilb node status", err)

@@ -8,7 +8,9 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"k8s.io/client-go/util/cert"
 
@@ -108,6 +110,15 @@ func (p *pass) runProxy(ctx context.Context) error {
 		return err
 	}
 	return p.start(ctx, proxyUnit, flags)
+}
+
+// whileProxyStarts repeats try until it works, and returns its last error. Only an install waits, for the proxy that it has just started.
+func (p *pass) whileProxyStarts(ctx context.Context, try func() error) (err error) {
+	_ = wait.PollUntilContextTimeout(ctx, time.Second, p.Patience/4, true, func(context.Context) (bool, error) {
+		err = try()
+		return err == nil || !p.installing, nil
+	})
+	return err
 }
 
 func (p *pass) runXDSServer(ctx context.Context) error {
