@@ -54,7 +54,8 @@ func TestWhatTwoCopiesOfAWriteAddUpTo(t *testing.T) {
 			simulate(t, func(t *testing.T) {
 				r := newRig(t, clientlb.Options{})
 				for f, handler := range map[*fake]http.HandlerFunc{r.a: test.a, r.b: test.b, r.c: test.c} {
-					if f.set(handler); handler == nil {
+					f.set(handler)
+					if handler == nil {
 						defer expectSeen(t, f)
 					}
 				}

@@ -50,7 +50,8 @@ func TestRequestsShareAHandshakeThatIsUnderWay(t *testing.T) {
 		}
 		begun := hellos.Load()
 		close(busy)
-		if requests.Wait(); begun != 1 {
+		requests.Wait()
+		if begun != 1 {
 			t.Errorf("%d handshakes were under way", begun)
 		}
 	})
@@ -226,7 +227,8 @@ func TestRequestsShareAConnectionFromItsFirstPacket(t *testing.T) {
 		for range 20 {
 			reads.Go(func() { r.expect(podPath, object("1")) })
 		}
-		if reads.Wait(); dials.Load() != 1 {
+		reads.Wait()
+		if dials.Load() != 1 {
 			t.Errorf("%d dials", dials.Load())
 		}
 	})
@@ -246,7 +248,8 @@ func TestALostSYNIsNotHeldAgainstAServer(t *testing.T) {
 		if _, err := r.do(http.MethodPost, podsPath, nil); err != nil {
 			t.Error(err)
 		}
-		if time.Sleep(time.Second); len(r.logged("unreachable")) > 0 || slices.ContainsFunc(r.lb.Status().Servers, func(s clientlb.ServerStatus) bool { return s.Health == clientlb.Dead }) {
+		time.Sleep(time.Second)
+		if len(r.logged("unreachable")) > 0 || slices.ContainsFunc(r.lb.Status().Servers, func(s clientlb.ServerStatus) bool { return s.Health == clientlb.Dead }) {
 			t.Errorf("got %+v", r.lb.Status())
 		}
 	})

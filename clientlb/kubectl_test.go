@@ -37,7 +37,8 @@ func TestAWatchWithNoTimeoutOutlastsAGracefulStop(t *testing.T) {
 		for _, stopping := range []bool{true, false} {
 			r := newRig(t, clientlb.Options{})
 			r.a.set(from(then(event("MODIFIED", "6"), func(http.ResponseWriter, *http.Request) {
-				if time.Sleep(2 * time.Second); stopping {
+				time.Sleep(2 * time.Second)
+				if stopping {
 					r.a.setReady(reply(500, "[-]shutdown failed"))
 				}
 			}), abort))
@@ -65,7 +66,8 @@ func TestAWatchWithNoVersionLeavesAtItsFirstBookmark(t *testing.T) {
 			r.a.set(watchOr(then(event("ADDED", "3"), func(w http.ResponseWriter, req *http.Request) {
 				// Shedding is a reason to leave, with no hurry.
 				for i := 0; req.Context().Err() == nil; i++ {
-					if _, _ = r.do(http.MethodGet, podPath, nil); i == 200 && bookmarks {
+					_, _ = r.do(http.MethodGet, podPath, nil)
+					if i == 200 && bookmarks {
 						then(event("BOOKMARK", "6"), hang)(w, req)
 					}
 					time.Sleep(100 * time.Millisecond)
@@ -78,7 +80,8 @@ func TestAWatchWithNoVersionLeavesAtItsFirstBookmark(t *testing.T) {
 			if bookmarks {
 				want += event("DELETED", "7")
 			}
-			if r.expect(podsPath+"?watch=true", want); len(r.logged("Ending a watch")) > 0 == bookmarks {
+			r.expect(podsPath+"?watch=true", want)
+			if len(r.logged("Ending a watch")) > 0 == bookmarks {
 				t.Errorf("with bookmarks %t, it logged %q", bookmarks, r.logged(""))
 			}
 			// The handler may be asleep.

@@ -34,7 +34,8 @@ func TestAReadSurvivesItsServer(t *testing.T) {
 				fault(r.a)
 				for range 5 {
 					start := time.Now()
-					if r.expect(podPath, object("1")); time.Since(start) > 300*time.Millisecond {
+					r.expect(podPath, object("1"))
+					if time.Since(start) > 300*time.Millisecond {
 						t.Errorf("a read took %v", time.Since(start))
 					}
 				}
@@ -358,7 +359,8 @@ func TestAWatchGoesToAServerThatIsSittingOutItsHoldRatherThanRelist(t *testing.T
 			want := `{"type":"ERROR","object":{"code":410}}` + "\n"
 			r.b.set(reply(200, want))
 			r.c.set(reply(200, want))
-			if r.a.set(reply(200, event("MODIFIED", "6"))); recovered {
+			r.a.set(reply(200, event("MODIFIED", "6")))
+			if recovered {
 				r.a.setReady(reply(200, "ok"))
 				want = event("MODIFIED", "6")
 			}

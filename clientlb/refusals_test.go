@@ -64,7 +64,8 @@ func TestARefusalDoesNotWaitLongForASilentServer(t *testing.T) {
 		r.a.set(hang)
 		r.a.setReady(hang)
 		start := time.Now()
-		if r.expect(podPath, "no"); time.Since(start) > time.Second {
+		r.expect(podPath, "no")
+		if time.Since(start) > time.Second {
 			t.Errorf("it took %v", time.Since(start))
 		}
 	})
@@ -75,7 +76,8 @@ func TestAClientThatIsRightlyRefusedCostsLittle(t *testing.T) {
 		for _, status := range []int{401, 403, 404} {
 			simulate(t, func(t *testing.T) {
 				r := newRig(t, clientlb.Options{Affinity: affinity})
-				if r.setAll(forPods(reply(status, "no"))); status == 401 {
+				r.setAll(forPods(reply(status, "no")))
+				if status == 401 {
 					r.setAll(reply(status, "no"))
 				}
 				for range 500 {

@@ -29,7 +29,8 @@ func TestWhatAServerOnlyPassesOnIsNotHeldAgainstIt(t *testing.T) {
 				for range 5 {
 					_, _ = r.do(http.MethodGet, test.path, nil)
 				}
-				if time.Sleep(10 * time.Second); len(r.logged("")) > 0 {
+				time.Sleep(10 * time.Second)
+				if len(r.logged("")) > 0 {
 					t.Errorf("got %q", r.logged(""))
 				}
 			})
@@ -125,7 +126,8 @@ func TestAWatchDoesNotWaitLongForAServerThatHungBeforeItsReturn(t *testing.T) {
 			since = <-asked
 			reply(200, event("ADDED", "7"))(w, req)
 		}))
-		if r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7")); time.Since(since) > 700*time.Millisecond {
+		r.expect(podsPath+"?watch=true&resourceVersion=5", event("ADDED", "6")+event("ADDED", "7"))
+		if time.Since(since) > 700*time.Millisecond {
 			t.Errorf("an event was held up for %v", time.Since(since))
 		}
 	})

@@ -51,7 +51,8 @@ func TestDrainRestartUndrainFailsNoRequest(t *testing.T) {
 		t.Errorf("the quiet watch got %+v", event)
 	}
 	h := run.Finish()
-	if h.Keeps(t, "all"); h.Judge("all").FailedWrites > 0 {
+	h.Keeps(t, "all")
+	if h.Judge("all").FailedWrites > 0 {
 		t.Errorf("writes failed: %+v", h.Judge("all"))
 	}
 }

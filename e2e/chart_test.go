@@ -28,7 +28,8 @@ func manifest[T any](t *testing.T, text, kind, name string) (object T) {
 	t.Helper()
 	for document := range strings.SplitSeq(text, "\n---\n") {
 		var head metav1.PartialObjectMetadata
-		if cluster.Must(t, yaml.Unmarshal([]byte(document), &head)); head.Kind == kind && head.Name == name {
+		cluster.Must(t, yaml.Unmarshal([]byte(document), &head))
+		if head.Kind == kind && head.Name == name {
 			cluster.Must(t, yaml.Unmarshal([]byte(document), &object))
 			return object
 		}
@@ -88,7 +89,8 @@ func TestChartInstallsAndUpgrades(t *testing.T) {
 	cert, key := c.CA.Issue("xds-server").Write(cluster.Dir(t), "tls")
 	cluster.Command(t, kubeconfig, kubectl(t), "-n", namespace, "create", "secret", "tls", "xds-server-tls", "--cert", cert, "--key", key).OK(t)
 	result := helm("upgrade", "apilb", chart, "-f", cluster.File(t, "values.yaml", []byte(usualValues)))
-	if contains(t, result.OK(t), "serves the certificate in the Secret"); strings.Contains(strings.ToLower(result.Stderr), "warning") {
+	contains(t, result.OK(t), "serves the certificate in the Secret")
+	if strings.Contains(strings.ToLower(result.Stderr), "warning") {
 		t.Errorf("the upgrade warns:\n%s", result.Stderr)
 	}
 	contains(t, string(must(json.Marshal(deployed()))(t)),
@@ -155,7 +157,8 @@ func TestChartValues(t *testing.T) {
 	cluster.Must(t, os.WriteFile(first+"/values.yaml", must(os.ReadFile("testdata/values-0.1.0.yaml"))(t), 0o600))
 	const set = "affinity=Local,replicas=2,tlsSecret=mine,image.tag=v9,extraArgs={-v=2}"
 	reused, fresh := helmTemplate(t, first, "--set", set).OK(t), helmTemplate(t, chartDir, "--set", set).OK(t)
-	if contains(t, fresh, `"--affinity=Local"`, "replicas: 2", `secretName: "mine"`, "apilb:v9", `"-v=2"`, "preferredDuringScheduling"); reused != fresh {
+	contains(t, fresh, `"--affinity=Local"`, "replicas: 2", `secretName: "mine"`, "apilb:v9", `"-v=2"`, "preferredDuringScheduling")
+	if reused != fresh {
 		t.Errorf("with the first chart's values:\n%s\nwith this one's:\n%s", reused, fresh)
 	}
 
@@ -167,7 +170,8 @@ func TestChartValues(t *testing.T) {
 	contains(t, object(all, "Certificate", "xds-server"), `["xds-server.apilb-system.svc","xds.example"]`, `"secretName":"xds-server-tls"`, `"name":"apilb-ca"`)
 	contains(t, object(all, "Issuer", "apilb-ca"), `"secretName":"apilb-ca"`)
 	own := helmTemplate(t, chartDir, "--set", "certManager.enabled=true,certManager.issuerRef.name=mine").OK(t)
-	if contains(t, object(own, "Certificate", "xds-server"), `"issuerRef":{"name":"mine"}`); strings.Contains(own, "apilb-ca") {
+	contains(t, object(own, "Certificate", "xds-server"), `"issuerRef":{"name":"mine"}`)
+	if strings.Contains(own, "apilb-ca") {
 		t.Errorf("the chart makes a CA beside the user's:\n%s", own)
 	}
 }

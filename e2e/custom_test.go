@@ -107,7 +107,8 @@ func TestACustomResourcesWatchMovesToAServerThatNeverServedIt(t *testing.T) {
 		}
 		relisted := 0
 		for _, i := range informers {
-			if i.await(t, slices.Sorted(slices.Values(names))...); i.lists.Swap(1) > 1 {
+			i.await(t, slices.Sorted(slices.Values(names))...)
+			if i.lists.Swap(1) > 1 {
 				relisted++
 			}
 		}

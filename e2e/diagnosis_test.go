@@ -35,7 +35,8 @@ func TestOnlyARefusalIsBlamedOnPermissions(t *testing.T) {
 		x.AwaitLog(t, "Cannot read the policy")
 		drain := cluster.APILB(t, "drain", c.Servers[1].Advertised, "--kubeconfig", kubeconfig)
 		for _, said := range []string{x.Log(), drain.Stderr} {
-			if contains(t, said, want); want != permission && regexp.MustCompile(`permission|(?i:allow) (get|list)|may get`).MatchString(said) {
+			contains(t, said, want)
+			if want != permission && regexp.MustCompile(`permission|(?i:allow) (get|list)|may get`).MatchString(said) {
 				t.Errorf("it blames permissions:\n%s", said)
 			}
 		}
@@ -45,7 +46,8 @@ func TestOnlyARefusalIsBlamedOnPermissions(t *testing.T) {
 func TestRunSaysWhyNothingAnswers(t *testing.T) {
 	dead := cluster.Address(cluster.IP(9))
 	result := cluster.APILB(t, "run", "--kubeconfig", shared(t).KubeconfigFor(t, &cluster.APIServer{Address: dead}, "token"), "--", kubectl(t), "get", "namespaces")
-	if contains(t, result.Stderr, dead+": connect: connection refused; no known apiserver answers"); strings.Count(result.Stderr, "apilb: ") != 1 {
+	contains(t, result.Stderr, dead+": connect: connection refused; no known apiserver answers")
+	if strings.Count(result.Stderr, "apilb: ") != 1 {
 		t.Errorf("it does not say so once:\n%s", result.Stderr)
 	}
 }
@@ -63,7 +65,8 @@ func TestAProxyFromTheEnvironmentIsNamed(t *testing.T) {
 	x.AwaitLog(t, "not reached "+named)
 	check := cluster.Command(t, append(env, cluster.Program(t, programs.APILB), "check", "--kubeconfig", c.Kubeconfig(t))...).Stdout
 	for _, said := range []string{x.Log(), check} {
-		if contains(t, said, named, "NO_PROXY"); strings.Contains(said, "hunter2") || strings.Contains(said, "--address-map") {
+		contains(t, said, named, "NO_PROXY")
+		if strings.Contains(said, "hunter2") || strings.Contains(said, "--address-map") {
 			t.Errorf("it gives a password or a wrong remedy:\n%s", said)
 		}
 	}

@@ -125,7 +125,8 @@ func (r *etcdRig) steady(t *testing.T) (progress, finish func()) {
 		running.Wait()
 		versions := map[string]int64{}
 		for _, kv := range must(records[0].client.Get(t.Context(), "k/", clientv3.WithPrefix()))(t).Kvs {
-			if versions[string(kv.GetKey())] = kv.GetVersion(); kv.GetVersion() != 1 {
+			versions[string(kv.GetKey())] = kv.GetVersion()
+			if kv.GetVersion() != 1 {
 				t.Errorf("%s was written %d times", kv.GetKey(), kv.GetVersion())
 			}
 		}

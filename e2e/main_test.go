@@ -37,7 +37,8 @@ func TestMain(m *testing.M) {
 		whole = t
 		// Ctrl-C ends the tests at once, and what they started dies with them.
 		defer context.AfterFunc(t.Context(), func() { os.Exit(130) })()
-		if code = m.Run(); code != 0 {
+		code = m.Run()
+		if code != 0 {
 			t.Errorf("the cluster's logs follow")
 		}
 	})

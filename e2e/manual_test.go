@@ -97,7 +97,8 @@ func TestTheManualWordForWord(t *testing.T) {
 		}
 
 		c.Servers[0].Kill()
-		if out = cluster.Command(t, r.shell(last)...).OK(t); !strings.Contains(out, " pods, from https://") || strings.Contains(out, c.Servers[0].Advertised) {
+		out = cluster.Command(t, r.shell(last)...).OK(t)
+		if !strings.Contains(out, " pods, from https://") || strings.Contains(out, c.Servers[0].Advertised) {
 			t.Errorf("without the kubeconfig's server, the example printed %q", out)
 		}
 	})

@@ -300,7 +300,8 @@ func TestTheChecksCatchBrokenBalancers(t *testing.T) {
 		var first atomic.Pointer[string]
 		broken(group, func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
 			if query := req.URL.Query(); query.Has("watch") {
-				if query.Set("timeoutSeconds", "1"); !query.Has("sendInitialEvents") {
+				query.Set("timeoutSeconds", "1")
+				if !query.Has("sendInitialEvents") {
 					first.CompareAndSwap(nil, new(query.Get("resourceVersion")))
 					query.Set("resourceVersion", version(*first.Load()))
 				}

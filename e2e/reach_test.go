@@ -146,11 +146,13 @@ func TestAnUnnamedXDSServerMustProveItsCluster(t *testing.T) {
 	result := cluster.Command(t, "XDG_CACHE_HOME="+cache, cluster.Program(t, programs.APILB), "run", "--kubeconfig", c.Kubeconfig(t), cluster.AddressMap(),
 		"--", kubectl(t), "get", "namespace", "default")
 	files := must(filepath.Glob(filepath.Join(cache, "apilb", "members-*.json")))(t)
-	if result.OK(t); result.Stderr != "" || len(files) != 1 {
+	result.OK(t)
+	if result.Stderr != "" || len(files) != 1 {
 		t.Fatalf("got %+v, and the files %v", result, files)
 	}
 	remembered := string(must(os.ReadFile(files[0]))(t))
-	if contains(t, remembered, c.Servers[2].Advertised); strings.Contains(remembered, stranger) {
+	contains(t, remembered, c.Servers[2].Advertised)
+	if strings.Contains(remembered, stranger) {
 		t.Errorf("it remembers the other cluster's server:\n%s", remembered)
 	}
 }

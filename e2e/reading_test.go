@@ -85,7 +85,8 @@ func TestReadingProxyNeverGoesBackInTime(t *testing.T) {
 	run.Await()
 	heal()
 	h := run.Finish()
-	if h.Keeps(t, groups...); h.Judge("passed through").Backwards == 0 {
+	h.Keeps(t, groups...)
+	if h.Judge("passed through").Backwards == 0 {
 		t.Error("a client that was passed through never went backwards, so the scenario proves nothing")
 	}
 }

@@ -54,7 +54,8 @@ func TestReplicas(t *testing.T) {
 		}
 	}
 	h := run.Finish()
-	if h.Keeps(t, "all"); h.Judge("all").FailedWrites > 0 {
+	h.Keeps(t, "all")
+	if h.Judge("all").FailedWrites > 0 {
 		t.Errorf("writes failed: %+v", h.Judge("all"))
 	}
 }

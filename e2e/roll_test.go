@@ -75,7 +75,8 @@ func TestRollLosesNothing(t *testing.T) {
 	must(secrets.Create(t.Context(), &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: "at-last"}, Type: "example.com/kind"}, metav1.CreateOptions{}))(t)
 	for _, p := range watches {
 		p.AwaitLog(t, "at-last   example.com/kind")
-		if contains(t, p.Log(), "TYPE"); !p.Running() || strings.Count(p.Log(), "watch=true") != 1 {
+		contains(t, p.Log(), "TYPE")
+		if !p.Running() || strings.Count(p.Log(), "watch=true") != 1 {
 			t.Errorf("kubectl has not kept its one watch:\n%s", p.Log())
 		}
 	}
@@ -83,7 +84,8 @@ func TestRollLosesNothing(t *testing.T) {
 	h.Keeps(t, "go", "proxy", "envoy")
 	for _, group := range []string{"go", "proxy", "envoy"} {
 		s := h.Judge(group)
-		if t.Logf("%s: %d reads, %d writes, %d failed, %d relists", group, s.Reads, s.Writes, s.FailedReads+s.FailedWrites, s.Relists); s.FailedWrites > 0 {
+		t.Logf("%s: %d reads, %d writes, %d failed, %d relists", group, s.Reads, s.Writes, s.FailedReads+s.FailedWrites, s.Relists)
+		if s.FailedWrites > 0 {
 			t.Errorf("%s: writes failed: %+v", group, s)
 		}
 	}
@@ -108,19 +110,22 @@ func TestRollStopsSafely(t *testing.T) {
 	failed := roll("--", "sh", "-c", `echo "doing $APILB_SERVER_HOST"; test "$APILB_SERVER" != "$0"`, second)
 	contains(t, failed.Stdout, "doing "+strings.TrimSuffix(first, ":6443"), first+" rolled")
 	contains(t, failed.Stderr, "sh failed for "+second, second+" is left drained", "before the --: "+second+" "+third)
-	if drained(false, true, false); failed.Code != 1 || strings.Contains(failed.Stdout, strings.TrimSuffix(third, ":6443")) {
+	drained(false, true, false)
+	if failed.Code != 1 || strings.Contains(failed.Stdout, strings.TrimSuffix(third, ":6443")) {
 		t.Errorf("it went on: %+v", failed)
 	}
 
 	refused := roll(third, "--", "echo", "ran")
-	if contains(t, refused.Stderr, "only ["+first+"] would be serving", "left no server drained"); refused.Stdout != "" {
+	contains(t, refused.Stderr, "only ["+first+"] would be serving", "left no server drained")
+	if refused.Stdout != "" {
 		t.Errorf("it took the last spare: %+v", refused)
 	}
 	if got := roll("--dry-run", "--", "true").OK(t); got != second+"\n"+first+"\n"+third+"\n" {
 		t.Errorf("it would take them in this order:\n%s", got)
 	}
 	astray := roll("-n", c.Namespace(t), "--", "echo", "ran")
-	if contains(t, astray.Stderr, "check that it serves the kubeconfig's cluster"); astray.Stdout != "" {
+	contains(t, astray.Stderr, "check that it serves the kubeconfig's cluster")
+	if astray.Stdout != "" {
 		t.Errorf("it went on with a policy that is not xds-server's: %+v", astray)
 	}
 	contains(t, roll(second, "--", "true").OK(t), second+" rolled")
@@ -128,7 +133,8 @@ func TestRollStopsSafely(t *testing.T) {
 
 	interrupted := cluster.Spawn(t, "roll", append(append([]string{cluster.Program(t, programs.APILB), "roll"}, flags...), "--", "sleep", "90")...)
 	interrupted.AwaitLog(t, "running sleep")
-	if interrupted.Signal(syscall.SIGTERM); interrupted.Wait(t) != 1 {
+	interrupted.Signal(syscall.SIGTERM)
+	if interrupted.Wait(t) != 1 {
 		t.Errorf("it did not fail")
 	}
 	contains(t, interrupted.Log(), first+" is left drained")
@@ -166,7 +172,8 @@ func TestMaintenanceSaysHowThingsStand(t *testing.T) {
 	}
 	x.AwaitStatus(t, "has read the policy", func(s *status) bool { return !s.GetLostServers()[0].GetDraining() })
 	lost := c.Operate(t, x, "check")
-	if contains(t, lost.Stdout, "[fail] apiserver "+down.Address, "lost since", "apilb forget "+down.Advertised); lost.Code != 1 {
+	contains(t, lost.Stdout, "[fail] apiserver "+down.Address, "lost since", "apilb forget "+down.Advertised)
+	if lost.Code != 1 {
 		t.Errorf("check's exit code is %d", lost.Code)
 	}
 	down.Start(t)

@@ -47,7 +47,8 @@ func TestRunPassesOnSignalsAndExitCodes(t *testing.T) {
 		`trap 'exit 3' TERM; grep -rlF -e "$0" "$TMPDIR"; echo "found: $? $(stat -c %a "$KUBECONFIG")"; for i in $(seq 900); do sleep 0.1; done`, c.Token)
 	child.AwaitLog(t, "found: ")
 	contains(t, child.Log(), "found: 1 600")
-	if child.Signal(syscall.SIGTERM); child.Wait(t) != 3 {
+	child.Signal(syscall.SIGTERM)
+	if child.Wait(t) != 3 {
 		t.Errorf("SIGTERM did not reach the command:\n%s", child.Log())
 	}
 	if left := must(os.ReadDir(temp))(t); len(left) > 0 {

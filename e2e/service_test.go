@@ -58,7 +58,8 @@ func TestTheProxyAsAServiceRestartsWithoutLoss(t *testing.T) {
 	}
 	run.Await()
 	h := run.Finish()
-	if h.Keeps(t, "read", "passed"); h.Judge("read").FailedWrites > 0 {
+	h.Keeps(t, "read", "passed")
+	if h.Judge("read").FailedWrites > 0 {
 		t.Errorf("%+v", h.Judge("read"))
 	}
 	contains(t, must(fetch(http.DefaultClient, "http://"+metrics+"/readyz?verbose"))(t), "[+]apiservers ok")

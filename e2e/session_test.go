@@ -39,7 +39,8 @@ func inEveryMode(t *testing.T, c *cluster.Cluster, change func(*rest.Config, *cl
 	all := map[string]*clientlb.Balancer{}
 	for _, affinity := range affinities {
 		config, options := c.Config(c.Servers[0].Address), optionsOn(c, nil, c.Servers[0], c.Servers[1])
-		if options.Affinity = affinity; change != nil {
+		options.Affinity = affinity
+		if change != nil {
 			change(config, &options)
 		}
 		all[string(affinity)] = cluster.Balance(t, config, options)

@@ -75,7 +75,8 @@ func TestReadsThatAreSlowEverywhereAreNotDoubled(t *testing.T) {
 	// All are overdue within an instant of each other, so the first hedge shows that they have had their chance.
 	err = wait.PollUntilContextTimeout(t.Context(), 300*time.Millisecond, time.Minute, false, func(context.Context) (bool, error) { return m.reads.Load() > reads, nil })
 	close(m.release)
-	if running.Wait(); err != nil || m.reads.Load() > reads*104/100+4 {
+	running.Wait()
+	if err != nil || m.reads.Load() > reads*104/100+4 {
 		t.Errorf("%d requests for %d reads (%v)", m.reads.Load(), reads, err)
 	}
 }

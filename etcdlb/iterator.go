@@ -59,7 +59,8 @@ func (it *memberIterator) next(ctx context.Context) (string, error) {
 				return address, nil
 			}
 		}
-		if it.tried = nil; !first {
+		it.tried = nil
+		if !first {
 			select {
 			case <-time.After(roundPause):
 			case <-ctx.Done():

@@ -39,7 +39,8 @@ func (r *router) stream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.Clie
 		if s.use, err = r.begin(ctx, address, pool.Stream, leaveAt); err != nil {
 			return nil, err
 		}
-		if o.problem = s.use.connect(); o.problem == nil {
+		o.problem = s.use.connect()
+		if o.problem == nil {
 			s.ClientStream, o.problem = s.use.conn.NewStream(s.use.ctx, desc, method, append(slices.Clip(options), grpc.WaitForReady(false))...)
 		}
 		if o.problem == nil {

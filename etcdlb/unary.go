@@ -168,13 +168,15 @@ func (c *call) read(ctx context.Context) error {
 			if !c.router.budget.Spend() {
 				continue
 			}
-			if hedgedTo = c.untried(balancer.Degraded); hedgedTo == "" {
+			hedgedTo = c.untried(balancer.Degraded)
+			if hedgedTo == "" {
 				c.router.budget.Refund(1)
 			} else {
 				start(hedgedTo)
 			}
 		case r := <-results:
-			if running--; r.memberFault {
+			running--
+			if r.memberFault {
 				c.problem = r.err
 				continue
 			}

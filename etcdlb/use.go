@@ -51,7 +51,8 @@ func (r *router) begin(ctx context.Context, address string, limit time.Duration,
 
 func (u *use) end() {
 	u.release()
-	if u.cancel(nil); u.server != nil {
+	u.cancel(nil)
+	if u.server != nil {
 		u.server.End(u)
 	}
 }

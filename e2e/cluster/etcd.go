@@ -150,7 +150,8 @@ func (e *Etcd) Roles(t T) (leader *EtcdMember, followers []*EtcdMember) {
 			}
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			status, err := m.Client.Status(ctx, m.URL)
-			if cancel(); err == nil && status.Leader == status.Header.GetMemberId() {
+			cancel()
+			if err == nil && status.Leader == status.Header.GetMemberId() {
 				leader = m
 			} else if err == nil {
 				followers = append(followers, m)

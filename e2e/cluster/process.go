@@ -63,7 +63,8 @@ func Spawn(t T, name string, args ...string) *Process {
 	p := &Process{Name: name, Args: args, logPath: filepath.Join(Dir(t), name+".log")}
 	p.Start(t)
 	t.Cleanup(func() {
-		if p.Kill(); strings.Contains(p.Log(), "DATA RACE") {
+		p.Kill()
+		if strings.Contains(p.Log(), "DATA RACE") {
 			t.Errorf("%s has a data race:\n%s", name, p.Log())
 		}
 	})
@@ -90,7 +91,8 @@ func (p *Process) Start(t T) {
 		defer runtime.UnlockOSThread()
 		defer close(exited)
 		err := cmd.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			_ = cmd.Wait()
 		}
 	}()

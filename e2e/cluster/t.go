@@ -61,7 +61,8 @@ func Sleep(t T, d time.Duration) {
 func Main(body func(T)) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	passed := Run(ctx, body)
-	if stop(); !passed {
+	stop()
+	if !passed {
 		os.Exit(1)
 	}
 }

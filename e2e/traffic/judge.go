@@ -116,7 +116,8 @@ func (h History) Between(group string, from, to time.Time) Summary {
 			if op.Start.Before(from) || op.Start.After(to) {
 				continue
 			}
-			if s.FirstError = cmp.Or(s.FirstError, op.Err); op.Err == "" {
+			s.FirstError = cmp.Or(s.FirstError, op.Err)
+			if op.Err == "" {
 				s.Served[op.Server]++
 			} else if op.End.Sub(op.Start) < Timeout {
 				s.CutShort++
@@ -149,7 +150,8 @@ func (h History) Between(group string, from, to time.Time) Summary {
 		}
 		s.judgeEvents(record.Events, from, to)
 	}
-	if slices.Sort(latencies); len(latencies) > 0 {
+	slices.Sort(latencies)
+	if len(latencies) > 0 {
 		s.Slowest, s.P90 = latencies[len(latencies)-1], latencies[len(latencies)*9/10]
 	}
 	return s
@@ -157,7 +159,8 @@ func (h History) Between(group string, from, to time.Time) Summary {
 
 func (s *Summary) judgeWrite(op Op, applied map[string]int) {
 	if op.Kind == "" {
-		if s.Writes++; op.Err != "" {
+		s.Writes++
+		if op.Err != "" {
 			s.FailedWrites++
 		} else {
 			s.Written[op.Server]++

@@ -36,7 +36,8 @@ func run() error {
 	caFile := pflag.String("cacert", "/etc/kubernetes/pki/etcd/ca.crt", "etcd's CA.")
 	certFile := pflag.String("cert", "/etc/kubernetes/pki/apiserver-etcd-client.crt", "Client certificate for etcd.")
 	keyFile := pflag.String("key", "/etc/kubernetes/pki/apiserver-etcd-client.key", "Its key.")
-	if pflag.Parse(); pflag.NArg() != 1 {
+	pflag.Parse()
+	if pflag.NArg() != 1 {
 		return errors.New("usage: etcd-remove-member [flags] MEMBER")
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)

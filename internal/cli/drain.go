@@ -59,7 +59,8 @@ func drainCommand() *cobra.Command {
 			}
 			var left []string
 			name, err := e.edit(cmd, args[0], drainIf(func(name string, serving []string) error {
-				if left = serving; len(left) == 0 && !force {
+				left = serving
+				if len(left) == 0 && !force {
 					return fmt.Errorf("draining %s would leave no healthy apiserver: undrain or mend another first, or add --force", name)
 				}
 				return nil

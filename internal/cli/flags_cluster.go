@@ -106,7 +106,8 @@ func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*
 		return nil, err
 	}
 	// --server means that server alone, unless a flag beside it says otherwise.
-	if f.xds.bootstrap = cmp.Or(f.xds.bootstrap, options.Bootstrap); !config.Cluster.Overridden || f.xds.flagged() {
+	f.xds.bootstrap = cmp.Or(f.xds.bootstrap, options.Bootstrap)
+	if !config.Cluster.Overridden || f.xds.flagged() {
 		if config.XDS, err = f.xdsServers(); err != nil {
 			return nil, err
 		}

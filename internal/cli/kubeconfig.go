@@ -78,7 +78,8 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 	own, _ := address.ParseServer(resolved.Config.Host) // Resolve has checked it.
 	var alternates []string
 	for _, hostPort := range found {
-		if hostPort = addressMap.Apply(hostPort); hostPort != own.HostPort {
+		hostPort = addressMap.Apply(hostPort)
+		if hostPort != own.HostPort {
 			alternates = append(alternates, "https://"+hostPort)
 		}
 	}

@@ -68,7 +68,8 @@ func nodeInstallCommand() *cobra.Command {
 				return err
 			}
 			n := thisNode(cmd, dryRun)
-			if n.Patience = timeout; timeout <= 0 {
+			n.Patience = timeout
+			if timeout <= 0 {
 				return errors.New("--timeout must be more than 0")
 			}
 			next, err := n.Install(process.UntilSignal(cmd.Context()), options)

@@ -102,7 +102,8 @@ func (w *world) step() {
 		before = append(before, s.Verdict())
 	}
 	pings, due := w.Step(w.now, w.servers, w.events)
-	if w.events, w.due = nil, due; due <= w.now {
+	w.events, w.due = nil, due
+	if due <= w.now {
 		panic("the detector asks for a step in the past")
 	}
 	for _, p := range pings {
@@ -229,10 +230,12 @@ func TestVerdicts(t *testing.T) {
 	} {
 		w := newWorld(200*ms, 0)
 		for i, s := range stages {
-			if w.changes = nil; s.do != nil {
+			w.changes = nil
+			if s.do != nil {
 				s.do(w)
 			}
-			if w.run(s.lasts); strings.Join(w.changes, ", ") != s.want {
+			w.run(s.lasts)
+			if strings.Join(w.changes, ", ") != s.want {
 				t.Errorf("%s, stage %d: got %q, want %q", name, i+1, w.changes, s.want)
 			}
 		}
@@ -250,7 +253,8 @@ func TestTimeoutsFollowTheRoundTrip(t *testing.T) {
 		w.silence(200*ms+rtt, 0)
 		w.run(5 * time.Second)
 		w.silence(time.Hour, 0)
-		if w.run(600*ms + 3*rtt); !slices.Equal(w.changes, []string{"a suspect"}) {
+		w.run(600*ms + 3*rtt)
+		if !slices.Equal(w.changes, []string{"a suspect"}) {
 			t.Errorf("at %v: got %q", rtt, w.changes)
 		}
 	}

@@ -30,14 +30,16 @@ func (d *Detector) hear(s *Server, at Time) {
 		return
 	}
 	before := s.heard
-	if s.heard, s.missed = at, false; live.since == 0 || at < live.since {
+	s.heard, s.missed = at, false
+	if live.since == 0 || at < live.since {
 		return
 	}
 	if s.verdict.State < Suspect {
 		// A backlog is worked off in no fair order, so this one's own delay counts twice.
 		d.grace = max(d.grace, d.now+min(d.now-d.stallBegan(live.since, before)+d.now-live.since-2*s.RTT(), confirm))
 	}
-	if live.doubt = (doubt{}); live.open {
+	live.doubt = (doubt{})
+	if live.open {
 		live.since = at
 	}
 }
@@ -76,7 +78,8 @@ func (d *Detector) apply(e Event) {
 			d.fault(s, e)
 		}
 	case Failed:
-		if s.unchecked = perPing; e.Fault == Silent {
+		s.unchecked = perPing
+		if e.Fault == Silent {
 			s.missed = true
 		} else if e.Fault != None {
 			d.fault(s, e)
@@ -109,7 +112,8 @@ func (d *Detector) apply(e Event) {
 func (d *Detector) pinged(s *Server, e Event) {
 	p := &s.probes[e.Question]
 	wasFailing := p.failing != 0
-	if p.open = false; e.Fault.Answered() {
+	p.open = false
+	if e.Fault.Answered() {
 		d.hear(s, d.now)
 	}
 	if e.Fault == None || e.Question != Ready && e.Fault.Answered() {
@@ -138,7 +142,8 @@ func (d *Detector) pinged(s *Server, e Event) {
 func (d *Detector) fault(s *Server, e Event) {
 	ready := &s.probes[Ready]
 	ready.since, ready.failing = cmp.Or(ready.since, d.now), cmp.Or(ready.failing, d.now)
-	if ready.fault, ready.detail, ready.answered = e.Fault, e.Detail, d.now; e.Kind != Pinged && s.verdict.State != Down {
+	ready.fault, ready.detail, ready.answered = e.Fault, e.Detail, d.now
+	if e.Kind != Pinged && s.verdict.State != Down {
 		// It is as good as a ping's answer.
 		ready.sent = d.now
 	}

@@ -61,7 +61,8 @@ func (d *Detector) compare(s *Server, q Question) (lasted time.Duration, alone b
 		if other == s || !other.Listed || refuses || p.failing != 0 {
 			continue
 		}
-		if alone = p.to >= own.failing; alone {
+		alone = p.to >= own.failing
+		if alone {
 			// The verdict must rest on a recent failure.
 			lasted, own.gap = p.to-max(p.from, own.failing), retry
 		}

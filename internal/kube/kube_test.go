@@ -82,7 +82,8 @@ func TestCreateInMakesAMissingNamespace(t *testing.T) {
 		client, creates := fake.NewSimpleClientset(), 0
 		client.PrependReactor("create", "namespaces", func(clienttesting.Action) (bool, runtime.Object, error) { return true, nil, test.refusal })
 		err := CreateIn(t.Context(), client, "ours", func() error {
-			if creates++; len(client.Actions()) == 0 {
+			creates++
+			if len(client.Actions()) == 0 {
 				return apierrors.NewNotFound(corev1.Resource("namespaces"), "ours")
 			}
 			return nil

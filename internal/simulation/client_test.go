@@ -159,7 +159,8 @@ func (c *client) request(method string) {
 		if err != nil || resp.StatusCode != http.StatusOK {
 			c.failed++
 		} else if method == http.MethodGet {
-			if c.slowest = max(c.slowest, time.Since(start)); c.readAgain.IsZero() && start.After(c.since) {
+			c.slowest = max(c.slowest, time.Since(start))
+			if c.readAgain.IsZero() && start.After(c.since) {
 				c.readAgain = time.Now()
 			}
 		}

@@ -45,7 +45,8 @@ func TestNoFault(t *testing.T) {
 						t.Errorf("seed %d: %d requests failed, and %d watches were cut", seed, r.failed, r.cut)
 					}
 					for cause, n := range r.failovers {
-						if failovers[cause], moves = failovers[cause]+n, moves+n; cause != "suspect" && cause != "slow" {
+						failovers[cause], moves = failovers[cause]+n, moves+n
+						if cause != "suspect" && cause != "slow" {
 							down += n
 						}
 					}
@@ -115,7 +116,8 @@ func readAgain(r record) time.Duration { return r.readAgain.Sub(r.since) }
 func TestASilentServer(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
 		busy, watching := suffer(t, p, 10*time.Second, func(c *cluster, _ []*client) {
-			if c.servers[0].Pause(time.Minute); rand.N(2) == 0 {
+			c.servers[0].Pause(time.Minute)
+			if rand.N(2) == 0 {
 				c.servers[0].Isolate(time.Minute)
 			}
 		})

@@ -99,7 +99,8 @@ func (c *crowd) follow(conn net.Conn, id string) error {
 		// A gRPC message follows a flag and its length.
 		for err == nil && len(received) >= 5 && len(received) >= 5+int(binary.BigEndian.Uint32(received[1:])) {
 			end, resp := 5+binary.BigEndian.Uint32(received[1:]), &adsv3.DiscoveryResponse{}
-			if err = proto.Unmarshal(received[5:end], resp); resp.GetTypeUrl() == xdsproto.EndpointType && len(resp.GetResources()) == 1 {
+			err = proto.Unmarshal(received[5:end], resp)
+			if resp.GetTypeUrl() == xdsproto.EndpointType && len(resp.GetResources()) == 1 {
 				c.last.Store(time.Now().UnixNano())
 				c.updates.Add(1)
 			}

@@ -50,7 +50,8 @@ func etcdHang(b *bench) {
 					mu.Lock()
 					defer mu.Unlock()
 					key := [2]string{who.name, who.way}
-					if slow[key] = max(slow[key], time.Since(start).Seconds()); err != nil {
+					slow[key] = max(slow[key], time.Since(start).Seconds())
+					if err != nil {
 						failed[key]++
 					}
 				})

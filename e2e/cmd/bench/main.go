@@ -68,7 +68,8 @@ func main() {
 			scaleServer(t, *role, flag.Arg(0))
 		case *report != "":
 			figures := load(t, *report)
-			if printFigures(figures); *plots != "" {
+			printFigures(figures)
+			if *plots != "" {
 				draw(t, figures, *plots)
 			}
 		case *only == "list":
@@ -112,7 +113,8 @@ func measure(t cluster.T, chosen []scenario, runs int, save string) {
 			}
 			fmt.Fprint(os.Stderr, readCPU().since(before))
 			cluster.Must(t, t.Context().Err())
-			if all = append(all, b.figures...); save != "" {
+			all = append(all, b.figures...)
+			if save != "" {
 				store(t, save, b.figures)
 			}
 		}

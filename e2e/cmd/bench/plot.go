@@ -52,7 +52,8 @@ func drawAges(t cluster.T, rows []*row, path string) {
 			label, err := plotter.NewLabels(plotter.XYLabels{XYs: plotter.XYs{{X: x + 0.08, Y: y * 1.05}}, Labels: []string{strconv.FormatFloat(y, 'g', 2, 64)}})
 			cluster.Must(t, err)
 			label.TextStyle[0].XAlign, label.TextStyle[0].Font.Size = text.XCenter, 8
-			if p.Add(bar, label); i == 0 {
+			p.Add(bar, label)
+			if i == 0 {
 				p.Legend.Add(name, bar)
 			}
 		}

@@ -53,7 +53,8 @@ func soak(b *bench) {
 			broken++
 			b.Errorf("part %d broke a promise", part+1)
 		}
-		if last = settle(b, balancers); part == 0 {
+		last = settle(b, balancers)
+		if part == 0 {
 			first = last
 		}
 	}

@@ -194,7 +194,8 @@ func standIns(b *bench, via way, answer func(http.ResponseWriter)) {
 	var urls []string
 	for range 3 {
 		server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if received.Add(1); r.URL.Path != "/readyz" {
+			received.Add(1)
+			if r.URL.Path != "/readyz" {
 				answer(w)
 			}
 		}))

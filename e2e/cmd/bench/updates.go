@@ -34,7 +34,8 @@ func updates(f *field, fault cluster.Fault) {
 	f.suffer(fault, f.silence)
 	lost := map[string]float64{}
 	for n, name := range f.names {
-		if lost[name] = 0; !stops[n]() {
+		lost[name] = 0
+		if !stops[n]() {
 			lost[name] = 1
 		}
 	}

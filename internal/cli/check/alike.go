@@ -61,7 +61,8 @@ func (c *Checker) probe(replicas []*apilbv1.GetStatusResponse) {
 	for _, r := range replicas {
 		// An older xds-server does not say.
 		if r.ProbeExempt != nil {
-			if told++; !r.GetProbeExempt() {
+			told++
+			if !r.GetProbeExempt() {
 				queued++
 			}
 		}

@@ -86,7 +86,8 @@ func (c cluster) check(t *testing.T) []Result {
 			Servers: []*apilbv1.ServerStatus{{Name: "first", Address: first}, {Name: "second", Address: second}},
 		}
 		if instance == "b" {
-			if status.ProbeExempt = new(!c.queued); c.rejected {
+			status.ProbeExempt = new(!c.queued)
+			if c.rejected {
 				status.Servers[1].Differences = []*apilbv1.Difference{{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS, Detail: "rejects the replica"}}
 			}
 		}

@@ -38,7 +38,8 @@ func (c *Checker) askAll(ctx context.Context, direct *health.Direct, all []*apil
 func (c *Checker) servers(direct *health.Direct, all []*apilbv1.ServerStatus, answers []answer) (answered []string) {
 	for i, s := range all {
 		hostPort := c.AddressMap.Apply(s.GetAddress())
-		if c.server(s, hostPort, direct.Proxy(hostPort), answers[i]); s.GetLost() == nil && answers[i].err == nil {
+		c.server(s, hostPort, direct.Proxy(hostPort), answers[i])
+		if s.GetLost() == nil && answers[i].err == nil {
 			answered = append(answered, hostPort)
 		}
 	}
@@ -54,7 +55,8 @@ func ask(ctx context.Context, direct *health.Direct, hostPort string) (a answer)
 			a.err = fmt.Errorf("no answer in %v", limit)
 		}
 	}
-	if within(detector.Stalled, detector.Live); a.err == nil {
+	within(detector.Stalled, detector.Live)
+	if a.err == nil {
 		within(dialTimeout, detector.Ready)
 	}
 	return a

@@ -87,7 +87,8 @@ func (v *View) ask(ctx context.Context, servers []bootstrap.Server, req *apilbv1
 	var asking sync.WaitGroup
 	for i, s := range servers {
 		asking.Go(func() {
-			if answers[i], errs[i] = askOne(ctx, s, req); errs[i] == nil {
+			answers[i], errs[i] = askOne(ctx, s, req)
+			if errs[i] == nil {
 				hurry()
 			} else if status.Code(errs[i]) == codes.Canceled {
 				errs[i] = errors.New("it did not answer in time")

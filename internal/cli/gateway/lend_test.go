@@ -65,7 +65,8 @@ func TestTheGatewayTradesItsTokenForTheRealCredentials(t *testing.T) {
 			t.Fatal(err)
 		}
 		body, _ := io.ReadAll(resp.Body)
-		if resp.Body.Close(); resp.StatusCode != test.code || !strings.Contains(string(body), test.body) {
+		resp.Body.Close()
+		if resp.StatusCode != test.code || !strings.Contains(string(body), test.body) {
 			t.Errorf("%s: got %d %s", name, resp.StatusCode, body)
 		}
 	}

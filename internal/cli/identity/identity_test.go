@@ -86,7 +86,8 @@ func TestAKubeletIsFollowedFromItsBootstrap(t *testing.T) {
 			t.Errorf("it does not hold just the last %d", maxKept)
 		}
 		time.Sleep(48 * time.Hour)
-		if rotate(); holds(s, all[maxKept]) {
+		rotate()
+		if holds(s, all[maxKept]) {
 			t.Error("one that was replaced is held after it has expired")
 		}
 	})

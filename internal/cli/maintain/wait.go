@@ -57,7 +57,8 @@ func (w Waiter) until(ctx context.Context, name, state string, hold time.Duratio
 			shown = progress
 			w.Report(name, progress)
 		}
-		if since = cmp.Or(since, time.Now()); !holds {
+		since = cmp.Or(since, time.Now())
+		if !holds {
 			since = time.Time{}
 		}
 		switch {

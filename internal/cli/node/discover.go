@@ -92,7 +92,8 @@ func (p *pass) fetchCAs(ctx context.Context, servers []string, pins []Pin) ([]*x
 		if err != nil {
 			return nil, err
 		}
-		if offered = pinned(offered, pins); len(offered) == 0 {
+		offered = pinned(offered, pins)
+		if len(offered) == 0 {
 			return nil, errors.New("its CA does not have that hash: take it from kubeadm token create --print-join-command")
 		}
 		return p.clusterInfo(ctx, server, verifying(offered))

@@ -143,7 +143,8 @@ func (p *pass) tryMove(ctx context.Context, moved kubeconfig, text []byte) error
 			return false, nil
 		}
 		uses := p.kubeletKubeconfig(ctx)
-		if problem = nil; uses != movedConf {
+		problem = nil
+		if uses != movedConf {
 			problem = errors.New("its unit does not take --kubeconfig from $KUBELET_KUBECONFIG_ARGS alone, as kubeadm's does")
 		}
 		return uses != "", nil

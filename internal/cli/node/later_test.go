@@ -60,7 +60,8 @@ func TestAControlPlaneNodeIsNeverToldToReset(t *testing.T) {
 		time.Sleep(366 * day)
 		r.set(func() { r.ca = newAuthority() })
 		for _, err := range []error{r.status(), r.maintain()} {
-			if r.want(err, "certificate expired", "kubeadm certs renew all"); strings.Contains(err.Error(), "reset") {
+			r.want(err, "certificate expired", "kubeadm certs renew all")
+			if strings.Contains(err.Error(), "reset") {
 				r.t.Error(err)
 			}
 		}

@@ -194,7 +194,8 @@ func (r *rig) kubeletWorks() bool {
 type killed struct{}
 
 func (r *rig) burn() {
-	if r.fuse--; r.fuse == 0 {
+	r.fuse--
+	if r.fuse == 0 {
 		panic(killed{})
 	}
 }
@@ -204,7 +205,8 @@ func (r *rig) killAt(step int, command func()) (wasKilled bool) {
 	r.fuse = step
 	defer func() {
 		cause := recover()
-		if _, wasKilled = cause.(killed); cause != nil && !wasKilled {
+		_, wasKilled = cause.(killed)
+		if cause != nil && !wasKilled {
 			panic(cause)
 		}
 		r.fuse = 0
@@ -237,7 +239,8 @@ func (r *rig) systemctl(_ context.Context, args ...string) (string, error) {
 			return "no such unit", errors.New("exit status 1")
 		}
 		if verb == "enable" || verb == "disable" {
-			if r.enabled[unit] = verb == "enable"; args[1] != "--now" {
+			r.enabled[unit] = verb == "enable"
+			if args[1] != "--now" {
 				break
 			}
 		}

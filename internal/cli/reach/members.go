@@ -173,7 +173,8 @@ func (c *Cluster) learnOnce(ctx context.Context, use bool) {
 		// That there was nothing to learn is worth remembering too.
 		members = []snapshot.Member{memberAt(c.origin.HostPort)}
 	}
-	if c.memory.save(members); use {
+	c.memory.save(members)
+	if use {
 		c.standBy(members)
 	}
 }

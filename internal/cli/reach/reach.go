@@ -83,7 +83,8 @@ func Open(ctx context.Context, config Config) (*Cluster, error) {
 	c.markUsed = sync.OnceFunc(func() { close(c.used) })
 	servers := address.Items(config.Servers)
 	if len(servers) == 0 {
-		if servers = config.Cluster.Servers(); origin.Verified() && !config.Cluster.Overridden {
+		servers = config.Cluster.Servers()
+		if origin.Verified() && !config.Cluster.Overridden {
 			c.memory = memoryOf(origin)
 		}
 	}

@@ -76,7 +76,8 @@ func command(t *testing.T, hostPort string, methods ...string) (answer string) {
 func TestMembersStandInForTheKubeconfigsServer(t *testing.T) {
 	t.Setenv("XDG_CACHE_HOME", t.TempDir())
 	own := serve(t, "load balancer", ca, serve(t, "member", ca, nil))
-	if command(t, own.address); own.sliceReads.Load() != 0 {
+	command(t, own.address)
+	if own.sliceReads.Load() != 0 {
 		t.Error("a command that made no request has used the credentials")
 	}
 	for range 2 {

@@ -101,7 +101,8 @@ func (all *sessions) acquire(c caller) *session {
 func (all *sessions) release(s *session) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	if s.open--; s.open == 0 {
+	s.open--
+	if s.open == 0 {
 		all.idle = append(all.idle, s)
 	}
 	if len(all.idle) > maxIdle {

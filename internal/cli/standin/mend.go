@@ -45,7 +45,8 @@ func (f *File) Mend(path string, original clientcmdapi.Config) (mended []string,
 
 func restore[T any](entries, standIn, originals map[string]*T, mark func(*T) string) {
 	for name, source := range copies(standIn, entries, mark) {
-		if entries[name] = originals[source]; entries[name] == nil {
+		entries[name] = originals[source]
+		if entries[name] == nil {
 			delete(entries, name)
 		}
 	}

@@ -25,7 +25,8 @@ func TestABurstAndThenFourPercent(t *testing.T) {
 	if spent != 40 {
 		t.Errorf("1,000 calls paid for %d", spent)
 	}
-	if b.Refund(2); spendAll(&b) != 2 {
+	b.Refund(2)
+	if spendAll(&b) != 2 {
 		t.Error("two refunds did not pay for two")
 	}
 }

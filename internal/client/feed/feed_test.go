@@ -47,7 +47,8 @@ func TestAwaitEndsWhenTheReplicaFails(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, _ := start(t, unusable, nil)
 		began := time.Now()
-		if f.Await(t.Context(), time.Minute); time.Since(began) > time.Second || f.Status().Err == nil {
+		f.Await(t.Context(), time.Minute)
+		if time.Since(began) > time.Second || f.Status().Err == nil {
 			t.Errorf("waited %v, with the status %+v", time.Since(began), f.Status())
 		}
 	})

@@ -22,7 +22,8 @@ func (p *Pool) send(s *Server, ping detector.Ping) {
 		e.Kind = detector.Pinged
 		e.Fault, e.Detail = s.ping(ctx, pinger, ping.Question)
 		p.do(func() {
-			if s.queue(e); ping.Question == detector.Redial && e.Fault.Answered() {
+			s.queue(e)
+			if ping.Question == detector.Redial && e.Fault.Answered() {
 				// The others wait on the old connection.
 				s.endPings()
 				s.pinging, s.endPings = context.WithCancel(p.ctx)

@@ -198,7 +198,8 @@ func (p *Pool) publish() {
 	for _, s := range next.ranked {
 		now := &standing{listing: s.listing, withdrawn: s.withdrawn != 0, verdict: s.record.Verdict()}
 		now.health = rank(now.member.Health, now.verdict)
-		if now.action = now.choose(best); now.health >= balancer.Unhealthy && s.Health() < balancer.Unhealthy {
+		now.action = now.choose(best)
+		if now.health >= balancer.Unhealthy && s.Health() < balancer.Unhealthy {
 			s.epoch.Add(1)
 		}
 		before = append(before, s.standing.Swap(now))

@@ -102,7 +102,8 @@ func TestWhatUsersAreTold(t *testing.T) {
 			time.Sleep(20 * time.Second)
 			got := u.told()
 			var want []string
-			if p.Close(); test.cause != "" {
+			p.Close()
+			if test.cause != "" {
 				want = []string{"a:1 " + test.cause}
 			}
 			if !slices.Equal(got, test.want) || !slices.Equal(*failovers, want) {
@@ -116,11 +117,13 @@ func TestAWithdrawnServerIsForgottenOnceItIsUnused(t *testing.T) {
 	withUser(t, func(t *testing.T, p *Pool, u *user, _ *[]string) {
 		a := p.Home()
 		p.Update(snapshot.Snapshot{Members: members(0, 0).Members[1:]})
-		if time.Sleep(2 * linger); a.Forgotten() || p.Len() != 1 || !p.Status()[0].Withdrawn {
+		time.Sleep(2 * linger)
+		if a.Forgotten() || p.Len() != 1 || !p.Status()[0].Withdrawn {
 			t.Errorf("with a user: %+v", p.Status())
 		}
 		a.End(u)
-		if time.Sleep(linger); !a.Forgotten() || len(p.Status()) != 1 {
+		time.Sleep(linger)
+		if !a.Forgotten() || len(p.Status()) != 1 {
 			t.Errorf("with none: %+v", p.Status())
 		}
 	})
@@ -129,11 +132,13 @@ func TestAWithdrawnServerIsForgottenOnceItIsUnused(t *testing.T) {
 func TestCloseDropsVerdictsAndKeepsPicks(t *testing.T) {
 	withUser(t, func(t *testing.T, p *Pool, _ *user, _ *[]string) {
 		a := p.Home()
-		if a.Failed(detector.Unreachable, "refused"); p.Pick(Choice{}) == a {
+		a.Failed(detector.Unreachable, "refused")
+		if p.Pick(Choice{}) == a {
 			t.Error("a pick does not reflect the report")
 		}
 		p.Close()
-		if a.Failed(detector.Unreachable, "refused"); p.Pick(Choice{}) != a {
+		a.Failed(detector.Unreachable, "refused")
+		if p.Pick(Choice{}) != a {
 			t.Errorf("after Close: %+v", p.Status())
 		}
 	})
@@ -165,7 +170,8 @@ func TestAReportOfAForgottenServerIsDropped(t *testing.T) {
 		a.End(u)
 		p.Update(snapshot.Snapshot{Members: members(0, 0).Members[1:]})
 		time.Sleep(2 * linger)
-		if a.Failed(detector.Unreachable, "late"); a.record.Verdict().State != detector.Up {
+		a.Failed(detector.Unreachable, "late")
+		if a.record.Verdict().State != detector.Up {
 			t.Error("the detector was told of a server that it was not given")
 		}
 	})

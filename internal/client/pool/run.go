@@ -68,7 +68,8 @@ func (p *Pool) step() time.Duration {
 	records := make([]*detector.Server, len(servers))
 	for i, s := range servers {
 		before := s.record.Traffic
-		if s.record.Traffic = s.traffic(); s.record.Traffic != before || detector.Time(s.used.Load()) > p.stepped {
+		s.record.Traffic = s.traffic()
+		if s.record.Traffic != before || detector.Time(s.used.Load()) > p.stepped {
 			// While there is traffic, looking is cheaper than being woken for each message.
 			p.parked.Store(false)
 			next = now + detector.Quiet

@@ -125,7 +125,8 @@ func (s *Server) Heard() {
 // Served is Heard for a good answer in the usual time. It was stored if it needed the server's storage.
 func (s *Server) Served(stored bool) {
 	s.Heard()
-	if s.served.Store(s.heard.Load()); stored {
+	s.served.Store(s.heard.Load())
+	if stored {
 		s.stored.Store(s.heard.Load())
 	}
 }

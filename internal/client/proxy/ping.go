@@ -30,7 +30,8 @@ func (p *Proxy) poke(ctx context.Context, s *pool.Server, _ detector.Question) (
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	// Closing the connection is an answer too.
 	_, _ = io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n")
-	if _, _ = conn.Read(make([]byte, 128)); ctx.Err() != nil {
+	_, _ = conn.Read(make([]byte, 128))
+	if ctx.Err() != nil {
 		return detector.Silent, ""
 	}
 	return detector.None, ""

@@ -162,7 +162,8 @@ func (p *Proxy) connect(ctx context.Context, client halfCloser, hello []byte) *l
 	for timeout := answerTimeout; timeout == answerTimeout; {
 		s := p.Pool.Pick(pool.Choice{Stream: stream, Skip: func(s *pool.Server) bool { return slices.Contains(tried, s) }})
 		if s == nil {
-			if s, timeout = paused, handshakeTimeout; s == nil {
+			s, timeout = paused, handshakeTimeout
+			if s == nil {
 				break
 			}
 		}

@@ -62,7 +62,8 @@ func TestWithNothingBetterAVerdictClosesNothing(t *testing.T) {
 	simulate(t, balancer.Healthy, func(t *testing.T, _ *simnet.Host, publish func(balancer.Health), conn net.Conn) {
 		before := echoes(conn)
 		publish(balancer.Unhealthy)
-		if time.Sleep(time.Hour); !before || !echoes(conn) {
+		time.Sleep(time.Hour)
+		if !before || !echoes(conn) {
 			t.Error("the connection was closed")
 		}
 	})

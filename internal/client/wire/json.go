@@ -106,7 +106,8 @@ func jsonField(data []byte, name string) []byte {
 		if len(key) == len(name)+2 && string(key[1:len(key)-1]) == name {
 			return data
 		}
-		if end = jsonEnd(data); end < 0 {
+		end = jsonEnd(data)
+		if end < 0 {
 			return nil
 		}
 		data = data[end:]

@@ -95,12 +95,14 @@ func protoField(message []byte, want protowire.Number) (value []byte, whole bool
 			if n < 0 {
 				return nil, false
 			}
-			if value = message[n:]; size > uint64(len(value)) {
+			value = message[n:]
+			if size > uint64(len(value)) {
 				return value, false
 			}
 			return value[:size], true
 		}
-		if n = protowire.ConsumeFieldValue(number, kind, message); n < 0 {
+		n = protowire.ConsumeFieldValue(number, kind, message)
+		if n < 0 {
 			return nil, false
 		}
 		message = message[n:]

@@ -151,7 +151,8 @@ func (s *subscription) applyClusters(resp *adsv3.DiscoveryResponse) error {
 		}
 	}
 	if next.Affinity != s.current.Affinity {
-		if s.current = next; len(next.Members) > 0 {
+		s.current = next
+		if len(next.Members) > 0 {
 			s.config.OnUpdate(next, s.replicas.learned)
 		}
 	}

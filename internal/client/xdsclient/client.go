@@ -91,7 +91,8 @@ func (c *Client) setStatus(change func(*Status)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	was := c.status.Connected
-	if change(&c.status); c.status.Connected != was {
+	change(&c.status)
+	if c.status.Connected != was {
 		c.status.Since = time.Now()
 	}
 }

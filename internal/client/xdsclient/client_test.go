@@ -111,7 +111,8 @@ func TestReplicasAreTriedInOrderAndAFailedOneIsAvoidedForAWhile(t *testing.T) {
 		if r.shouldLeave(home) {
 			t.Error("left for a replica that has just failed")
 		}
-		if time.Sleep(avoidFor); !r.shouldLeave(home) || r.shouldLeave(home) {
+		time.Sleep(avoidFor)
+		if !r.shouldLeave(home) || r.shouldLeave(home) {
 			t.Error("want one move to the better replica, and no second one soon after")
 		}
 	})

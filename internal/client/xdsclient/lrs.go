@@ -83,7 +83,8 @@ func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClien
 		next := map[string]uint64{}
 		for _, load := range c.config.Load() {
 			next[load.Address] = load.Issued
-			if load.Issued -= min(issued[load.Address], load.Issued); load.Issued+load.InFlight+load.Streams > 0 {
+			load.Issued -= min(issued[load.Address], load.Issued)
+			if load.Issued+load.InFlight+load.Streams > 0 {
 				group.UpstreamEndpointStats = append(group.UpstreamEndpointStats, endpointStats(load))
 				group.TotalIssuedRequests += load.Issued
 				group.TotalRequestsInProgress += load.InFlight + load.Streams

@@ -53,7 +53,8 @@ func accept(stream loadStream, take func(issued, open uint64) bool) error {
 	err := stream.Send(&lrsv3.LoadStatsResponse{LoadReportingInterval: durationpb.New(reportEvery)})
 	for err == nil {
 		var req *lrsv3.LoadStatsRequest
-		if req, err = stream.Recv(); len(req.GetClusterStats()) > 0 {
+		req, err = stream.Recv()
+		if len(req.GetClusterStats()) > 0 {
 			group := req.GetClusterStats()[0].GetUpstreamLocalityStats()[0]
 			if !take(group.GetTotalIssuedRequests(), group.GetTotalRequestsInProgress()) {
 				break

@@ -30,7 +30,8 @@ func (single) Type() string     { return "address" }
 func (s single) String() string { return *s.into }
 
 func (s single) Set(text string) (err error) {
-	if text = strings.TrimSpace(text); text != "" {
+	text = strings.TrimSpace(text)
+	if text != "" {
 		if text, err = s.parse(text); err != nil {
 			return err
 		}
@@ -43,7 +44,8 @@ func (s single) Set(text string) (err error) {
 func Items(texts []string) []string {
 	var items []string
 	for _, text := range texts {
-		if text = strings.TrimSpace(text); text != "" {
+		text = strings.TrimSpace(text)
+		if text != "" {
 			items = append(items, text)
 		}
 	}

@@ -44,7 +44,8 @@ func (m Map) Apply(hostPort string) string {
 	host, port, _ := net.SplitHostPort(hostPort)
 	to, found := m[hostPort]
 	if !found {
-		if to, found = m[host]; !found {
+		to, found = m[host]
+		if !found {
 			return hostPort
 		}
 	}

@@ -63,7 +63,8 @@ func (r *Reader) Fault(resp *http.Response) (fault detector.Fault, detail string
 	fault = detector.Unready
 	var failed []string
 	for _, match := range failedCheck.FindAllStringSubmatch(string(body), 3) {
-		if failed = append(failed, match[1]); strings.HasPrefix(match[1], "etcd") {
+		failed = append(failed, match[1])
+		if strings.HasPrefix(match[1], "etcd") {
 			fault = detector.NoStorage
 		}
 	}

@@ -42,10 +42,12 @@ func TestAClusterThatAlwaysForbidsIsNotStarting(t *testing.T) {
 			return fault
 		}
 		answer(http.StatusForbidden)
-		if time.Sleep(startup); answer(http.StatusForbidden) != detector.None {
+		time.Sleep(startup)
+		if answer(http.StatusForbidden) != detector.None {
 			t.Error("403 still counts")
 		}
-		if answer(http.StatusOK); answer(http.StatusForbidden) != detector.Unready {
+		answer(http.StatusOK)
+		if answer(http.StatusForbidden) != detector.Unready {
 			t.Error("403 does not count after a 200")
 		}
 	})

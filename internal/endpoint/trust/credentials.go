@@ -81,7 +81,8 @@ func (c *Credentials) lookLocked() {
 	}
 	// A CA that has gone must not leave the system's in its place.
 	if len(config.CAData) > 0 || last.roots != nil {
-		if next.roots = x509.NewCertPool(); !next.roots.AppendCertsFromPEM(config.CAData) {
+		next.roots = x509.NewCertPool()
+		if !next.roots.AppendCertsFromPEM(config.CAData) {
 			return
 		}
 	}

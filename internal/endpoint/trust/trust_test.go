@@ -43,7 +43,8 @@ func TestWhichNamesAServerMayProve(t *testing.T) {
 		if err == nil {
 			resp.Body.Close()
 		}
-		if server.Close(); (err == nil) != test.accepted || err != nil && Fault(err, false) != detector.Untrusted {
+		server.Close()
+		if (err == nil) != test.accepted || err != nil && Fault(err, false) != detector.Untrusted {
 			t.Errorf("%+v: got %v", test, err)
 		}
 	}

@@ -67,7 +67,8 @@ func (c *Cluster) Refresh(ctx context.Context) ([]Member, error) {
 	var members, voters []Member
 	for _, m := range list {
 		member := Member{ID: m.ID, Name: m.Name, Address: c.addressOf(m, list), Advertised: c.advertised(m), ClientURLs: m.ClientURLs, Learner: m.IsLearner}
-		if members = append(members, member); member.Address != "" && !member.Learner {
+		members = append(members, member)
+		if member.Address != "" && !member.Learner {
 			voters = append(voters, member)
 		}
 	}
@@ -122,7 +123,8 @@ func (c *Cluster) survey(ctx context.Context, known []string, listed []*pb.Membe
 	for i, e := range candidates {
 		asking.Go(func() {
 			conn, err := c.Conn(e.String())
-			if errs[i] = err; err == nil {
+			errs[i] = err
+			if err == nil {
 				answers[i], errs[i] = conn.Status(ctx)
 			}
 			if errs[i] == nil {
@@ -136,7 +138,8 @@ func (c *Cluster) survey(ctx context.Context, known []string, listed []*pb.Membe
 	for _, answer := range answers {
 		if answer != nil && c.id.Load() == 0 {
 			theirs := answer.GetHeader().GetClusterId()
-			if votes[theirs]++; votes[theirs] > votes[id] {
+			votes[theirs]++
+			if votes[theirs] > votes[id] {
 				id = theirs
 			}
 		}
@@ -160,7 +163,8 @@ func (c *Cluster) candidates(ctx context.Context, known []string, listed []*pb.M
 	add := func(endpoints []Endpoint, err error) {
 		problems = append(problems, err)
 		for _, e := range endpoints {
-			if e.Plaintext = false; !slices.Contains(candidates, e) {
+			e.Plaintext = false
+			if !slices.Contains(candidates, e) {
 				candidates = append(candidates, e)
 			}
 		}

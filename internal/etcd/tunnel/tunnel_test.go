@@ -37,7 +37,8 @@ func dialPod(t *testing.T, port int) (net.Conn, <-chan struct{}) {
 				return nil
 			}
 			go func() {
-				if <-replied; s.Headers().Get(corev1.PortHeader) == "2379" {
+				<-replied
+				if s.Headers().Get(corev1.PortHeader) == "2379" {
 					_, _ = io.Copy(s, s)
 				} else {
 					fmt.Fprint(problems, "connection refused")

@@ -206,7 +206,8 @@ func (s *Store) Run(ctx context.Context) {
 		if err != nil && !failing {
 			s.log.Error(err, "Cannot save the state, and will keep trying; check that the folder is writable")
 		}
-		if failing = err != nil; failing {
+		failing = err != nil
+		if failing {
 			written = nil
 			refresh.Reset(retryAfter)
 		} else {

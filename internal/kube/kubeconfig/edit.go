@@ -148,7 +148,8 @@ func rewrite(text []byte, document, cluster *yamlv3.Node, value []byte) []byte {
 		return out.Bytes()
 	}
 	compact, err := yaml.YAMLToJSON(out.Bytes())
-	if out.Reset(); err != nil || json.Indent(&out, compact, "", "  ") != nil {
+	out.Reset()
+	if err != nil || json.Indent(&out, compact, "", "  ") != nil {
 		return nil
 	}
 	return append(out.Bytes(), '\n')

@@ -30,7 +30,8 @@ func (r Resolved) Origin() (trust.Origin, error) {
 				user = *next
 			}
 		}
-		if first = false; cluster.Server != r.Cluster.Server {
+		first = false
+		if cluster.Server != r.Cluster.Server {
 			// The names now stand for what may be another cluster.
 			return rest.TLSClientConfig{}
 		}

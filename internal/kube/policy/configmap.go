@@ -58,7 +58,8 @@ func Watch(ctx context.Context, client kubernetes.Interface, namespace string, o
 				return
 			}
 			p, err := FromConfigMap(all[0])
-			if onChange(p, err); err != nil {
+			onChange(p, err)
+			if err != nil {
 				klog.FromContext(ctx).Error(err, "The policy is invalid; the last good one stays in force")
 				warn(ctx, client, all[0], err)
 			}

@@ -129,7 +129,8 @@ func Keys(name, node string) []string {
 func (p Policy) For(name, node string) (weight uint32, drain bool) {
 	for _, key := range Keys(name, node) {
 		server := p.Servers[key]
-		if drain = drain || server.Drain; server.Weight != nil {
+		drain = drain || server.Drain
+		if server.Weight != nil {
 			weight = cmp.Or(weight, uint32(*server.Weight)) //nolint:gosec // Parse checked the range.
 		}
 	}

@@ -16,7 +16,8 @@ func TestASignalEndsTheContextAndNotTheProcess(t *testing.T) {
 	if err := syscall.Kill(os.Getpid(), syscall.SIGTERM); err != nil {
 		t.Fatal(err)
 	}
-	if <-ctx.Done(); !strings.Contains(context.Cause(ctx).Error(), syscall.SIGTERM.String()) {
+	<-ctx.Done()
+	if !strings.Contains(context.Cause(ctx).Error(), syscall.SIGTERM.String()) {
 		t.Errorf("it ended with %v", context.Cause(ctx))
 	}
 }

@@ -22,7 +22,8 @@ func TestALastingErrorIsLoggedOnceAMinuteUntilShutdown(t *testing.T) {
 				logError(io.EOF)
 				time.Sleep(time.Second)
 			}
-			if stop(); lines != 3 {
+			stop()
+			if lines != 3 {
 				t.Errorf("%s: %d lines", phase, lines)
 			}
 		}

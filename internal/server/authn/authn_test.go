@@ -19,7 +19,8 @@ type cluster struct {
 }
 
 func (c *cluster) Create(_ context.Context, r *authenticationv1.TokenReview, _ metav1.CreateOptions) (*authenticationv1.TokenReview, error) {
-	if c.reviews++; c.down {
+	c.reviews++
+	if c.down {
 		return nil, errors.New("down")
 	}
 	r.Status.Authenticated, r.Status.Audiences = !c.revoked, r.Spec.Audiences

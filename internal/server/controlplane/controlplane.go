@@ -242,7 +242,8 @@ func (c *ControlPlane) setPolicy(p policy.Policy, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.notePolicyLocked(p, err)
-	if c.policyErr, c.policyKnown = err, true; err == nil {
+	c.policyErr, c.policyKnown = err, true
+	if err == nil {
 		c.policy = p
 		c.saveLocked()
 	}

@@ -119,7 +119,8 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member, d
 			members[i].Node, members[i].Zone = p.members[j].Node, p.members[j].Zone
 		}
 	}
-	if p.discovered = discovered; slices.Equal(members, p.members) {
+	p.discovered = discovered
+	if slices.Equal(members, p.members) {
 		return
 	}
 	var addresses []string
@@ -154,7 +155,8 @@ func (p *pipeline) step(now time.Time) {
 		s := &servers[i]
 		s.Name, s.Address, s.Node, s.Zone = m.Address, p.addressMap.Apply(m.Address), m.Node, m.Zone
 		s.verdict = verdicts[s.Address]
-		if s.Health, s.Leader = s.verdict.Published, s.verdict.Leader; s.Health != balancer.Healthy {
+		s.Health, s.Leader = s.verdict.Published, s.verdict.Leader
+		if s.Health != balancer.Healthy {
 			s.Reason = s.verdict.Reason
 		}
 		s.operator, s.draining = rules.For(m.Address, m.Node)

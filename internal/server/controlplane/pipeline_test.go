@@ -87,11 +87,13 @@ func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
 		p.roster, p.onRoster = roster.NewKeeper(func(e roster.Entry) { t.Errorf("%s is missed", e.Name) }), func() {}
 		go p.run(t.Context())
 
-		if time.Sleep(5 * time.Second); len(p.view()) != 2 {
+		time.Sleep(5 * time.Second)
+		if len(p.view()) != 2 {
 			t.Errorf("before the source speaks, got %v", p.view())
 		}
 		found <- []discovery.Member{{Address: "a:1"}}
-		if time.Sleep(time.Minute); len(p.view()) != 1 || len(p.roster.Roster()) != 1 {
+		time.Sleep(time.Minute)
+		if len(p.view()) != 1 || len(p.roster.Roster()) != 1 {
 			t.Errorf("got %v, and %v are expected", p.view(), p.roster.Roster())
 		}
 	})

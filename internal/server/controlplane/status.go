@@ -40,7 +40,8 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		s.Version, s.Differences = found.Version(s.GetAddress()), found.Differences(s.GetAddress(), "xds-server")
 	}
 	c.mu.Lock()
-	if resp.Replicas = c.replicas; c.policyErr != nil {
+	resp.Replicas = c.replicas
+	if c.policyErr != nil {
 		resp.PolicyError = c.policyErr.Error()
 	}
 	c.mu.Unlock()
@@ -53,7 +54,8 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		return cmp.Or(cmp.Compare(attention(a), attention(b)), cmp.Compare(a.ID, b.ID), cmp.Compare(a.Peer, b.Peer))
 	})
 	for _, client := range clients {
-		if resp.ClientCount++; !client.UpToDate {
+		resp.ClientCount++
+		if !client.UpToDate {
 			resp.StaleClientCount++
 		}
 		if resp.GetClientCount() <= min(req.GetMaxClients(), maxListedClients) {

@@ -37,7 +37,8 @@ func EndpointSlice(client kubernetes.Interface) Source {
 				if len(all) > 0 {
 					members = fromSlice(all[0])
 				}
-				if update(members); len(members) == 0 {
+				update(members)
+				if len(members) == 0 {
 					empty(ErrNoEndpoints)
 				}
 			},

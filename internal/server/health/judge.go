@@ -106,7 +106,8 @@ func (j *Judge) advance(now time.Time) {
 
 // Sent records that a check has gone out.
 func (j *Judge) Sent(name string, check int, now time.Time) {
-	if j.advance(now); j.members[name] != nil {
+	j.advance(now)
+	if j.members[name] != nil {
 		c := &j.members[name].checks[check]
 		c.sent, c.since = j.clock, cmp.Or(c.since, j.clock)
 	}
@@ -120,14 +121,16 @@ func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
 		return
 	}
 	c := &m.checks[check]
-	if c.last = result; result.Failure != "" {
+	c.last = result
+	if result.Failure != "" {
 		c.failures++
 		return
 	}
 	// The others get time to follow the first out of a stall. Judging them at once would send it the whole fleet.
 	c.settled = max(c.settled, j.clock+min(3*(j.clock-c.since-c.usual.Value()), maxGrace))
 	c.passed, c.since, c.failures = c.sent, 0, 0
-	if c.took = j.clock - c.sent; !result.Untimed {
+	c.took = j.clock - c.sent
+	if !result.Untimed {
 		c.usual.Add(c.took)
 		m.distance = min(cmp.Or(m.distance, c.took), c.took)
 	}
@@ -168,7 +171,8 @@ func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
 		if m.judged && (health != m.Health || m.Since.IsZero()) {
 			m.Since = now
 		}
-		if m.Health, m.Reason, m.Published = health, reason, m.health; best == balancer.Unhealthy {
+		m.Health, m.Reason, m.Published = health, reason, m.health
+		if best == balancer.Unhealthy {
 			m.Published = balancer.Healthy
 		}
 		verdicts[name] = m.Verdict
@@ -197,7 +201,8 @@ func (j *Judge) judge(m *member) {
 		m.better = 0
 		return
 	case health < m.health && j.hasRival(m):
-		if m.better = cmp.Or(m.better, j.clock); j.clock-m.better < m.flaps.Hold() {
+		m.better = cmp.Or(m.better, j.clock)
+		if j.clock-m.better < m.flaps.Hold() {
 			m.reason = fmt.Sprintf("recovering: must pass its checks for %v", m.flaps.Hold())
 			return
 		}
@@ -261,7 +266,8 @@ func (j *Judge) compare(m *member, check int) (late, alone bool, best time.Durat
 	var passed detector.Time
 	for _, other := range j.members {
 		if o := &other.checks[check]; other != m && o.failures == 0 && (j.clock >= o.settled || c.last.Certain) {
-			if passed = max(passed, o.passed); other.health == balancer.Healthy && o.usual.Value() != 0 {
+			passed = max(passed, o.passed)
+			if other.health == balancer.Healthy && o.usual.Value() != 0 {
 				best = min(cmp.Or(best, o.usual.Value()), o.usual.Value())
 			}
 		}

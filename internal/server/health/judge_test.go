@@ -50,7 +50,8 @@ func (w *world) run(d time.Duration) (worst, last balancer.Health) {
 			}
 		}
 		was := last
-		if last = w.Verdicts(w.now)["a"].Published; last != was {
+		last = w.Verdicts(w.now)["a"].Published
+		if last != was {
 			w.changes++
 		}
 		worst = max(worst, last)
@@ -222,7 +223,8 @@ func TestTheCauseTellsAHungServerFromOneThatHasLostEtcd(t *testing.T) {
 		now = now.Add(100 * time.Millisecond)
 		for name, first := range firstFailing {
 			for check, c := range j.checks {
-				if j.Sent(name, check, now); step < 10 || check < first {
+				j.Sent(name, check, now)
+				if step < 10 || check < first {
 					j.Answered(name, check, Result{}, now)
 				} else if step%30 == 9-check {
 					// The read times out a little before the ping.

@@ -77,7 +77,8 @@ func (f File) Keep(ctx context.Context, h *History) {
 			continue
 		}
 		err := f.write(h.Newest(Limit))
-		if unsaved = err != nil; unsaved {
+		unsaved = err != nil
+		if unsaved {
 			logError(err)
 		}
 	}

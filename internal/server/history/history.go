@@ -45,7 +45,8 @@ func (h *History) Add(c *apilbv1.Change) {
 	count := 0
 	for i, old := range slices.Backward(h.changes) {
 		if isFailover(old) == isFailover(c) {
-			if count++; count > Limit/2 {
+			count++
+			if count > Limit/2 {
 				h.changes = slices.Delete(h.changes, i, i+1)
 				return
 			}

@@ -108,7 +108,8 @@ func TestTheFile(t *testing.T) {
 			t.Fatal(err)
 		}
 	})
-	if f.Load(t.Context(), &again); len(again.changes) != 1 || !proto.Equal(again.changes[0], h.changes[0]) {
+	f.Load(t.Context(), &again)
+	if len(again.changes) != 1 || !proto.Equal(again.changes[0], h.changes[0]) {
 		t.Errorf("got %v", again.changes)
 	}
 }

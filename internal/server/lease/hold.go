@@ -38,7 +38,8 @@ func (h Holder) Run(ctx context.Context) error {
 		defer cancel()
 		err := h.Ready(ctx)
 		was := held
-		if held = nil; err == nil {
+		held = nil
+		if err == nil {
 			held, err = h.renew(ctx, was)
 		}
 		if err != nil {

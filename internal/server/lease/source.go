@@ -57,10 +57,12 @@ func (t *tracker) live(leases []*coordinationv1.Lease, now time.Time) []*coordin
 	var live []*coordinationv1.Lease
 	for _, l := range leases {
 		s := t.seen[l.Name]
-		if s.age += elapsed; s.version != l.ResourceVersion {
+		s.age += elapsed
+		if s.version != l.ResourceVersion {
 			s = sighting{version: l.ResourceVersion}
 		}
-		if seen[l.Name] = s; s.age <= durationOf(l) {
+		seen[l.Name] = s
+		if s.age <= durationOf(l) {
 			live = append(live, l)
 		}
 	}

@@ -88,7 +88,8 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 	for name, e := range k.roster {
 		_, present := seen[name]
 		if s, was := k.seen[name]; was && !present {
-			if k.dirty = true; e.Stage != Member && cmp.Or(s.Failed, now).Sub(e.Left) > lag {
+			k.dirty = true
+			if e.Stage != Member && cmp.Or(s.Failed, now).Sub(e.Left) > lag {
 				// It went on working after another replica had missed it, so this loss is a new one.
 				e.Term, e.Stage = e.Term+1, Member
 			}
@@ -99,7 +100,8 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 			k.miss(now, e)
 		}
 	}
-	if k.seen, k.rejoin = seen, false; !k.dirty {
+	k.seen, k.rejoin = seen, false
+	if !k.dirty {
 		return nil, false
 	}
 	k.roster.replace()
@@ -136,7 +138,8 @@ func (k *Keeper) join(now time.Time, s Sighting) {
 
 func (k *Keeper) miss(now time.Time, e Entry) {
 	s, witnessed := k.seen[e.Name]
-	if k.unseen[e.Name] = cmp.Or(k.unseen[e.Name], now); !witnessed && now.Sub(k.unseen[e.Name]) < lag {
+	k.unseen[e.Name] = cmp.Or(k.unseen[e.Name], now)
+	if !witnessed && now.Sub(k.unseen[e.Name]) < lag {
 		return
 	}
 	e.Stage, e.Left, e.Failed = Lost, now, cmp.Or(s.Failed.UTC().Truncate(time.Millisecond), now)

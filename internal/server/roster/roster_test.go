@@ -62,7 +62,8 @@ func (r *replica) play(script string) *replica {
 				r.members[name] = Sighting{Name: name, Failed: r.now.Add(-20 * time.Second), Cause: "refused"}
 				observe()
 			}
-			if delete(r.members, name); step[0] == '+' {
+			delete(r.members, name)
+			if step[0] == '+' {
 				r.members[name] = Sighting{Name: name}
 			}
 		}
@@ -129,7 +130,8 @@ func TestARestart(t *testing.T) {
 	saved := newReplica().play("+abcd !a").Roster()
 	r := newReplica()
 	r.Restore(saved)
-	if r.play("10m +cd 10s"); r.lost() != "ab" || !slices.Equal(r.news, []string{"b1"}) || r.Lost()[0] != saved["a:1"] {
+	r.play("10m +cd 10s")
+	if r.lost() != "ab" || !slices.Equal(r.news, []string{"b1"}) || r.Lost()[0] != saved["a:1"] {
 		t.Errorf("lost: %v, with the news %v", r.Lost(), r.news)
 	}
 
@@ -152,7 +154,8 @@ func TestARestart(t *testing.T) {
 func TestALossThatAnotherReplicaSawFirstIsToldOnce(t *testing.T) {
 	r := newReplica().play("+abc")
 	r.learn(newReplica().play("+abc -a").Roster(), false)
-	if r.play("1s -a 1m"); !slices.Equal(r.news, []string{"a1"}) {
+	r.play("1s -a 1m")
+	if !slices.Equal(r.news, []string{"a1"}) {
 		t.Errorf("the news is %v", r.news)
 	}
 }
@@ -161,7 +164,8 @@ func TestAServerThatAnotherReplicaMissedWronglyCanStillBeLost(t *testing.T) {
 	wrong := newReplica().play("+abc -a +d").Roster()
 	r := newReplica().play("+abc")
 	r.learn(wrong, false)
-	if r.play("1h !a"); !strings.Contains(r.lost(), "a") || r.Roster()["a:1"].Cause != "refused" {
+	r.play("1h !a")
+	if !strings.Contains(r.lost(), "a") || r.Roster()["a:1"].Cause != "refused" {
 		t.Errorf("got %+v", r.Roster()["a:1"])
 	}
 
@@ -219,7 +223,8 @@ func TestTheLeaseCarriesALossAndItsForgetting(t *testing.T) {
 		}
 		time.Sleep(2 * soon)
 		client.ClearActions()
-		if time.Sleep(10 * seldom); witness.lost()+other.lost() != "" || len(client.Actions()) > 20 {
+		time.Sleep(10 * seldom)
+		if witness.lost()+other.lost() != "" || len(client.Actions()) > 20 {
 			t.Errorf("%q are lost, after %d calls at rest", witness.lost()+other.lost(), len(client.Actions()))
 		}
 	})

@@ -19,7 +19,8 @@ import (
 
 func (p *port) expectRefusal(t *testing.T, want string) {
 	t.Helper()
-	if synctest.Wait(); !strings.Contains(*p.refusal.Load(), want) {
+	synctest.Wait()
+	if !strings.Contains(*p.refusal.Load(), want) {
 		t.Errorf("the last refusal is %q, want %q", *p.refusal.Load(), want)
 	}
 }

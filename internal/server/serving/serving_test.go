@@ -157,7 +157,8 @@ func TestOnlyAnAuthenticatedConnectionIsKept(t *testing.T) {
 				_, _ = io.Copy(io.Discard, conn)
 				closed.Store(true)
 			}()
-			if time.Sleep(greetingTimeout + time.Second); closed.Load() == test.kept {
+			time.Sleep(greetingTimeout + time.Second)
+			if closed.Load() == test.kept {
 				t.Errorf("%s: closed is %v", name, closed.Load())
 			}
 		})

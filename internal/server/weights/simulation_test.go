@@ -122,7 +122,8 @@ func TestRollingRestartEndsEven(t *testing.T) {
 		f.run(50 * time.Second)
 		peak, busiest := f.peak, f.busiest()
 		f.run(10 * time.Second)
-		if f.run(10 * time.Minute); busiest > 1.15 || peak > 45 || f.moves > 2 {
+		f.run(10 * time.Minute)
+		if busiest > 1.15 || peak > 45 || f.moves > 2 {
 			t.Errorf("seed %d: the busiest has %.2f, %d moved at once, and %d moved in calm", seed, busiest, peak, f.moves)
 		}
 	}
@@ -151,7 +152,8 @@ func TestTheLoadCorrectionLeavesTheSharesOfNoneAlone(t *testing.T) {
 		f.run(2 * time.Minute)
 		for _, s := range f.servers {
 			w := f.weights[s.Name]
-			if corrected = corrected || w.HashWeight != w.Weight; w.Weight != s.Operator*Scale {
+			corrected = corrected || w.HashWeight != w.Weight
+			if w.Weight != s.Operator*Scale {
 				t.Errorf("seed %d: weight %d has become %+v", seed, s.Operator, w)
 			}
 		}
@@ -172,11 +174,13 @@ func TestOverloadedServerLosesWeightAndRegainsIt(t *testing.T) {
 	}
 	f.run(5 * time.Minute)
 	share := f.shares()[0]
-	if f.run(20 * time.Minute); share > 0.28 || share < 0.1 || f.moves > 100 {
+	f.run(20 * time.Minute)
+	if share > 0.28 || share < 0.1 || f.moves > 100 {
 		t.Errorf("it has %.2f, and there were %d moves after it had settled", share, f.moves)
 	}
 	f.latency = func(int, float64) time.Duration { return 3 * time.Millisecond }
-	if f.run(12 * time.Minute); f.shares()[0] < 0.28 {
+	f.run(12 * time.Minute)
+	if f.shares()[0] < 0.28 {
 		t.Errorf("it has %.2f after recovering", f.shares()[0])
 	}
 }
@@ -193,7 +197,8 @@ func TestOneClientCannotSteer(t *testing.T) {
 	}
 	few := newFleet(4, 10, 3, 1)
 	few.run(time.Second)
-	if few.run(10 * time.Minute); few.moves > 0 {
+	few.run(10 * time.Minute)
+	if few.moves > 0 {
 		t.Errorf("ten clients, too few to balance, made %d moves", few.moves)
 	}
 }
@@ -217,7 +222,8 @@ func TestABurstOfLatencyCostsNoWeight(t *testing.T) {
 		}
 		return 3 * time.Millisecond
 	}
-	if f.run(80 * time.Second); f.weights[f.servers[0].Name].Weight != 100*Scale {
+	f.run(80 * time.Second)
+	if f.weights[f.servers[0].Name].Weight != 100*Scale {
 		t.Errorf("the weights are %v", f.weights)
 	}
 }

@@ -22,7 +22,8 @@ func Spill(endpoints []*balancer.Endpoint, local []balancer.Client, total int) {
 	var serving []*balancer.Endpoint
 	var weights float64
 	for _, e := range endpoints {
-		if e.SpillPercent = 0; e.Health == balancer.Healthy {
+		e.SpillPercent = 0
+		if e.Health == balancer.Healthy {
 			serving, weights = append(serving, e), weights+float64(e.Weight)
 		}
 	}

@@ -81,7 +81,8 @@ func (r *reconciler) writeSlice(ctx context.Context, ips []string, port int32) e
 	}
 	next := old.DeepCopy()
 	metav1.SetMetaDataLabel(&next.ObjectMeta, discoveryv1.LabelServiceName, discovery.SliceName)
-	if next.AddressType = discoveryv1.AddressTypeIPv4; *r.ipv6 {
+	next.AddressType = discoveryv1.AddressTypeIPv4
+	if *r.ipv6 {
 		next.AddressType = discoveryv1.AddressTypeIPv6
 	}
 	next.Ports = []discoveryv1.EndpointPort{{Name: new("https"), Port: &port, Protocol: new(corev1.ProtocolTCP)}}

@@ -32,7 +32,8 @@ func (s *Server) StreamAggregatedResources(g adsv3.AggregatedDiscoveryService_St
 		sub.explicit = sub.explicit || len(names) > 0
 		sub.wildcard = !sub.explicit || slices.Contains(names, "*")
 		for i, name := range clusterNames {
-			if sub.wanted[i] = slices.Contains(names, name); !sub.wanted[i] && !sub.wildcard {
+			sub.wanted[i] = slices.Contains(names, name)
+			if !sub.wanted[i] && !sub.wildcard {
 				sub.sent[i] = ""
 			}
 		}
@@ -118,7 +119,8 @@ func (st *stream) answeredLocked(sub *subscription, req request) bool {
 		return true
 	}
 	// The rejected version counts as sent, so that the two ends cannot loop.
-	if sub.rejection = xdsnode.Clip(detail.GetMessage()); sub.rejection == "" {
+	sub.rejection = xdsnode.Clip(detail.GetMessage())
+	if sub.rejection == "" {
 		sub.rejection = "no reason given"
 	}
 	st.server.Counters.NACKs.Add(1)

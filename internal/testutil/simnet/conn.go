@@ -123,13 +123,15 @@ func (p *pipe) take(into []byte) (n int, wait time.Duration, err error) {
 	}
 	for len(p.segments) > 0 && n < len(into) {
 		s := &p.segments[0]
-		if wait = max(p.to.afterPause(s.arrival()).Sub(now), 0); wait > 0 || s.data == nil && n > 0 {
+		wait = max(p.to.afterPause(s.arrival()).Sub(now), 0)
+		if wait > 0 || s.data == nil && n > 0 {
 			break
 		} else if s.data == nil {
 			return 0, 0, io.EOF
 		}
 		copied := copy(into[n:], s.data)
-		if n, s.data = n+copied, s.data[copied:]; len(s.data) == 0 {
+		n, s.data = n+copied, s.data[copied:]
+		if len(s.data) == 0 {
 			p.segments = p.segments[1:]
 		}
 	}

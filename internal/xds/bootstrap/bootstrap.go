@@ -110,7 +110,8 @@ func (f fileServer) parse(path string) (Server, error) {
 		}
 	}
 	if creds, kind := firstOfType(f.CallCreds, "jwt_token_file"); kind != "" {
-		if server.TokenFile = beside(creds.Config.Token); !server.TLS {
+		server.TokenFile = beside(creds.Config.Token)
+		if !server.TLS {
 			return Server{}, errors.New(`call_creds: a token needs channel_creds of type "tls"`)
 		}
 		if _, err := server.token(); err != nil {
