@@ -107,7 +107,9 @@ func features(object types.Object) []string {
 	} else if is {
 		return []string{name + " const " + describe(c.Type())}
 	}
-	named, isNamed := object.Type().(*types.Named)
+	named, isNamed := types.Unalias(object.Type()).(*types.Named)
+	// An alias is a program's only name for an internal type, so the fields and methods are listed under it.
+	isNamed = isNamed && (named.Obj() == object || strings.HasPrefix(spell(named.Obj().Pkg()), "internal/"))
 	if _, isType := object.(*types.TypeName); !isType {
 		return []string{name + " " + describe(object.Type())}
 	} else if !isNamed {

@@ -121,7 +121,7 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 	poolConfig.OnFailover = b.metrics.Failover
 	b.pool = pool.New(poolConfig)
 	b.transport = transport.New(b.pool, origin, transport.Options{
-		AllowStaleReads: options.AllowStaleReads, OutcomeUnknown: outcomeUnknown, Log: poolConfig.Log, MinVersion: minVersion,
+		AllowStaleReads: options.AllowStaleReads, Log: poolConfig.Log, MinVersion: minVersion,
 	})
 	b.config = b.transport.Config(cluster.Config)
 	if options.Bootstrap != "" && !origin.Verified() {

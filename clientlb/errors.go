@@ -1,46 +1,20 @@
 package clientlb
 
-import (
-	"errors"
-	"fmt"
-
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-)
+import "github.com/apilb/apilb/internal/client/transport"
 
 // ReasonOutcomeUnknown is the reason of the Status with which apilb proxy and apilb run report an OutcomeUnknownError.
-const ReasonOutcomeUnknown metav1.StatusReason = "OutcomeUnknown"
+const ReasonOutcomeUnknown = transport.ReasonOutcomeUnknown
 
 // OutcomeUnknownError ends a write whose server failed after the write may have
 // been sent. It may or may not have been applied, and no other server could settle that.
-type OutcomeUnknownError struct {
-	// Method is the request's HTTP method.
-	Method string
-	// Server is the host and port that it was sent to.
-	Server string
-	// Err is how the server failed.
-	Err error
-}
-
-func outcomeUnknown(method, server string, cause error) error {
-	return &OutcomeUnknownError{Method: method, Server: server, Err: cause}
-}
-
-// Error names the server and the cause, and says what to do.
-func (e *OutcomeUnknownError) Error() string {
-	return fmt.Sprintf("outcome unknown: apiserver %s failed during a %s, which may or may not have been applied; "+
-		"read the object before trying again: %v", e.Server, e.Method, e.Err)
-}
-
-// Unwrap returns Err.
-func (e *OutcomeUnknownError) Unwrap() error { return e.Err }
+//
+// Its field Method is the request's HTTP method, Server is the host and port that
+// it was sent to, and Err, which Unwrap returns, is how the server failed.
+type OutcomeUnknownError = transport.OutcomeUnknownError
 
 // IsOutcomeUnknown reports whether err is or wraps an *OutcomeUnknownError, or a Status with ReasonOutcomeUnknown.
 // Read the object to learn what happened, or repeat the write if that is harmless.
 //
 // False does not prove that a write was not applied: the caller's own timeout
 // or cancellation comes back as it does in plain client-go.
-func IsOutcomeUnknown(err error) bool {
-	_, is := errors.AsType[*OutcomeUnknownError](err)
-	return is || apierrors.ReasonForError(err) == ReasonOutcomeUnknown
-}
+func IsOutcomeUnknown(err error) bool { return transport.IsOutcomeUnknown(err) }

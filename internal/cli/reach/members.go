@@ -175,7 +175,7 @@ func (c *Cluster) learnOnce(ctx context.Context, use bool) {
 	}
 	c.memory.save(members)
 	if use {
-		c.standBy(members)
+		c.pool.Reserve(members)
 	}
 }
 

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"net/http"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,7 +17,6 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/transport"
@@ -101,9 +99,7 @@ func Open(ctx context.Context, config Config) (*Cluster, error) {
 	c.pool = pool.New(pool.Config{
 		Client: c.client, Affinity: config.Affinity, Primary: origin.Server, Servers: c.configured, AddressMap: config.AddressMap, Log: config.Log,
 	})
-	c.transport = transport.New(c.pool, origin, transport.Options{Log: config.Log, OutcomeUnknown: func(method, server string, cause error) error {
-		return &clientlb.OutcomeUnknownError{Method: method, Server: server, Err: cause}
-	}})
+	c.transport = transport.New(c.pool, origin, transport.Options{Log: config.Log})
 	c.balanced = c.transport.Config(config.Cluster.Config)
 	c.balanced.Wrap(func(next http.RoundTripper) http.RoundTripper { return gate{c, next} })
 
@@ -126,7 +122,8 @@ func (c *Cluster) Close() error {
 
 func (c *Cluster) run(ctx context.Context) {
 	known := c.memory.members()
-	c.standBy(known)
+	// Nobody has said that the user wants these in place of the kubeconfig's load balancer.
+	c.pool.Reserve(known)
 	wait := longWait
 	if len(known) > 1 || len(c.configured) > 1 {
 		wait = briefWait
@@ -155,24 +152,6 @@ func (c *Cluster) run(ctx context.Context) {
 	open()
 	c.learn(ctx, f)
 	<-ctx.Done()
-}
-
-// standBy ranks members just below the configured servers, where a late read is still hedged to them.
-// Nobody has said that the user wants them in place of the kubeconfig's load balancer.
-func (c *Cluster) standBy(members []snapshot.Member) {
-	if len(members) == 0 {
-		return
-	}
-	var s snapshot.Snapshot
-	for _, m := range members {
-		m.Health, m.Reason = balancer.Draining, "it only stands in for the kubeconfig's server"
-		s.Members = append(s.Members, m)
-	}
-	// The pool goes by the last entry for an address.
-	for _, server := range append(slices.Clone(c.configured), c.origin.Server) {
-		s.Members = append(s.Members, memberAt(server.HostPort))
-	}
-	c.pool.Update(s)
 }
 
 func memberAt(hostPort string) snapshot.Member {

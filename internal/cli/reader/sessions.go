@@ -11,7 +11,6 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/internal/cli/gateway"
 	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/client/transport"
@@ -46,9 +45,6 @@ func newSession(config Config, c caller) *session {
 	origin := trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name, Credentials: config.Credentials}
 	balance := transport.New(config.Pool, origin, transport.Options{
 		SharedPool: true, MinVersion: c.minVersion(), Log: config.Log,
-		OutcomeUnknown: func(method, server string, cause error) error {
-			return &clientlb.OutcomeUnknownError{Method: method, Server: server, Err: cause}
-		},
 	}).Config(&rest.Config{}).WrapTransport
 	s.forwarder = gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades))
 	return s

@@ -70,6 +70,7 @@ type Pool struct {
 	events   []detector.Event
 	stepped  detector.Time
 	snapshot snapshot.Snapshot
+	reserve  []snapshot.Member
 	servers  map[string]*Server // by address, with those that have been withdrawn
 	// changed means that the view is out of date.
 	changed bool
@@ -114,25 +115,40 @@ func (p *Pool) Update(next snapshot.Snapshot) {
 		if len(next.Members) == 0 {
 			next.Members = p.snapshot.Members
 		}
-		p.snapshot, p.changed = next, true
-		listings := p.listings()
-		for hostPort, s := range p.servers {
-			if listings[hostPort] == nil {
-				s.withdrawn, s.record.Listed, s.record.Spare = cmp.Or(s.withdrawn, p.now()), false, false
-			}
-		}
-		for hostPort, l := range listings {
-			s := p.servers[hostPort]
-			if s == nil {
-				s = &Server{pool: p, users: map[User]use{}}
-				s.pinging, s.endPings = context.WithCancel(p.ctx)
-				s.standing.Store(&standing{})
-				p.servers[hostPort] = s
-			}
-			s.listing, s.withdrawn = *l, 0
-			s.record.Listed, s.record.Spare = true, l.member.Health == balancer.Healthy
-		}
+		p.snapshot = next
+		p.relist()
 	})
+}
+
+// Reserve replaces the members that stand in for the configured servers until the control plane
+// speaks. They rank as draining ones do: below those servers, but near enough to get a late read's hedge.
+func (p *Pool) Reserve(members []snapshot.Member) {
+	p.do(func() {
+		p.reserve = members
+		p.relist()
+	})
+}
+
+// relist adds the servers that are newly listed, and withdraws those that no longer are.
+func (p *Pool) relist() {
+	p.changed = true
+	listings := p.listings()
+	for hostPort, s := range p.servers {
+		if listings[hostPort] == nil {
+			s.withdrawn, s.record.Listed, s.record.Spare = cmp.Or(s.withdrawn, p.now()), false, false
+		}
+	}
+	for hostPort, l := range listings {
+		s := p.servers[hostPort]
+		if s == nil {
+			s = &Server{pool: p, users: map[User]use{}}
+			s.pinging, s.endPings = context.WithCancel(p.ctx)
+			s.standing.Store(&standing{})
+			p.servers[hostPort] = s
+		}
+		s.listing, s.withdrawn = *l, 0
+		s.record.Listed, s.record.Spare = true, l.member.Health == balancer.Healthy
+	}
 }
 
 // listing is what the user and the control plane say of a server.
@@ -160,14 +176,21 @@ func (p *Pool) listings() map[string]*listing {
 	for _, server := range p.config.Servers {
 		configure(server, true)
 	}
-	for _, m := range p.snapshot.Members {
-		hostPort := p.config.AddressMap.Apply(m.Address)
-		if l := listings[hostPort]; l != nil {
-			l.member, l.target.Source = m, max(l.target.Source, trust.Alternate)
-			continue
+	members, reserved := p.snapshot.Members, len(p.snapshot.Members) == 0
+	if reserved {
+		members = p.reserve
+	}
+	for _, m := range members {
+		if reserved {
+			m.Health, m.Reason = balancer.Draining, "it only stands in for the kubeconfig's server"
 		}
-		server := address.Server{Scheme: "https", HostPort: hostPort}
-		listings[hostPort] = &listing{member: m, target: trust.Target{Server: server, Source: trust.Advertised}}
+		hostPort := p.config.AddressMap.Apply(m.Address)
+		if l := listings[hostPort]; l == nil {
+			server := address.Server{Scheme: "https", HostPort: hostPort}
+			listings[hostPort] = &listing{member: m, target: trust.Target{Server: server, Source: trust.Advertised}}
+		} else if !reserved {
+			l.member, l.target.Source = m, max(l.target.Source, trust.Alternate)
+		}
 	}
 	return listings
 }

@@ -126,10 +126,7 @@ func (a *attempt) unknown(err error) error {
 		err = errors.New("the connection was lost")
 	}
 	a.balancer.Counters.OutcomesUnknown.Add(1)
-	if describe := a.balancer.options.OutcomeUnknown; describe != nil {
-		return describe(a.req.Method, a.server.Target().HostPort, err)
-	}
-	return err
+	return &OutcomeUnknownError{Method: a.req.Method, Server: a.server.Target().HostPort, Err: err}
 }
 
 // onceBody marks an answer that breaks off, since client-go drops its status

@@ -38,10 +38,7 @@ type Counters struct {
 type Options struct {
 	// AllowStaleReads sends cached reads as they are.
 	AllowStaleReads bool
-	// OutcomeUnknown, if set, makes the error of a request that may have an
-	// effect, when its server failed after it may have been sent.
-	OutcomeUnknown func(method, server string, cause error) error
-	Log            logr.Logger
+	Log             logr.Logger
 	// MinVersion, if set, rules out older servers.
 	MinVersion *version.Version
 	// SharedPool means that the pool has other clients, whom this one's 429s and 401s must not move.
