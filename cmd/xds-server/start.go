@@ -8,9 +8,9 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/cli/reach"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/reach"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 )

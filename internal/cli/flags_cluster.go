@@ -15,10 +15,10 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/clientlb"
-	"github.com/apilb/apilb/internal/cli/reach"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
+	"github.com/apilb/apilb/internal/reach"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/pkg/balancer"
 )

@@ -10,12 +10,12 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
-	"github.com/apilb/apilb/internal/cli/reach"
-	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/files/textfile"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
+	"github.com/apilb/apilb/internal/reach"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
 

@@ -7,9 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/apilb/apilb/internal/cli/identity"
-	"github.com/apilb/apilb/internal/cli/reader"
-	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/observe"
 	"github.com/apilb/apilb/internal/client/pool"
@@ -18,6 +15,9 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/files/tlsfiles"
+	"github.com/apilb/apilb/internal/nodeproxy/identity"
+	"github.com/apilb/apilb/internal/nodeproxy/reader"
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 	"github.com/apilb/apilb/internal/program/logging"
 	"github.com/apilb/apilb/internal/program/process"
 	"github.com/apilb/apilb/internal/xds/xdsnode"

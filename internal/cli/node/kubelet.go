@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/apilb/apilb/internal/cli/servingca"
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 )
 
 var errExpired = errors.New("the kubelet's certificate expired")

@@ -33,8 +33,8 @@ import (
 	"k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/keyutil"
 
-	"github.com/apilb/apilb/internal/cli/servingca"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 	"github.com/apilb/apilb/internal/testutil/simnet"
 )
 

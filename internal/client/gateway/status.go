@@ -7,15 +7,15 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 
-	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/client/transport"
 )
 
 // Refuse answers as an apiserver would, so that the caller shows the message.
 func Refuse(w http.ResponseWriter, code int32, err error) {
 	status := metav1.Status{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}, Status: metav1.StatusFailure, Code: code, Message: err.Error()}
 	switch {
-	case clientlb.IsOutcomeUnknown(err):
-		status.Reason = clientlb.ReasonOutcomeUnknown
+	case transport.IsOutcomeUnknown(err):
+		status.Reason = transport.ReasonOutcomeUnknown
 	case code == http.StatusUnauthorized:
 		status.Reason = metav1.StatusReasonUnauthorized
 	}
@@ -29,7 +29,7 @@ func Refuse(w http.ResponseWriter, code int32, err error) {
 func fail(w http.ResponseWriter, r *http.Request, err error) {
 	code := int32(http.StatusBadGateway)
 	switch {
-	case clientlb.IsOutcomeUnknown(err):
+	case transport.IsOutcomeUnknown(err):
 	case isWatch(r):
 		// After any other status a reflector would list again.
 		code = http.StatusTooManyRequests

@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/apilb/apilb/internal/cli/gateway"
+	"github.com/apilb/apilb/internal/cli/run/lend"
 )
 
 // nobody is the user of a context that has none, which still needs a token for the gateway.
@@ -28,7 +28,7 @@ type File struct {
 }
 
 // Write makes the stand-in for a kubeconfig, and has the gateway serve its clusters.
-func Write(ctx context.Context, original clientcmdapi.Config, g *gateway.Gateway) (*File, error) {
+func Write(ctx context.Context, original clientcmdapi.Config, g *lend.Gateway) (*File, error) {
 	dir, err := os.MkdirTemp("", "apilb-run-")
 	if err != nil {
 		return nil, err

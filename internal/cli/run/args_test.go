@@ -1,4 +1,4 @@
-package cli
+package run
 
 import (
 	"strings"
@@ -24,7 +24,7 @@ func TestWhatRunSeesInACommandLine(t *testing.T) {
 		"scheduler --kubeconfig a -kubeconfig=b=c":      {kubeconfig: "b=c"},
 		"scheduler --kubeconfig":                        {},
 	} {
-		line := commandLine(strings.Fields(text))
+		line := CommandLine(strings.Fields(text))
 		path, at := line.kubeconfig()
 		if got := (seen{line.needsOwnFiles(), line.directFlag(), path}); got != want || !strings.HasSuffix(line[at], path) {
 			t.Errorf("%s: got %+v, want %+v", text, got, want)

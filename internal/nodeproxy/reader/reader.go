@@ -15,11 +15,11 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
-	"github.com/apilb/apilb/internal/cli/gateway"
-	"github.com/apilb/apilb/internal/cli/identity"
-	"github.com/apilb/apilb/internal/cli/servingca"
+	"github.com/apilb/apilb/internal/client/gateway"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/nodeproxy/identity"
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 	"github.com/apilb/apilb/internal/program/ratelog"
 )
 

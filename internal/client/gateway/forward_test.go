@@ -13,7 +13,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/client/transport"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -38,7 +38,7 @@ func answer(body io.Reader) (*http.Response, error) {
 }
 
 func TestAFailureMakesClientGoDoWhatTheErrorWould(t *testing.T) {
-	unknown := &clientlb.OutcomeUnknownError{Err: io.ErrUnexpectedEOF}
+	unknown := &transport.OutcomeUnknownError{Err: io.ErrUnexpectedEOF}
 	for _, test := range []struct {
 		method, path string
 		err          error
@@ -46,14 +46,14 @@ func TestAFailureMakesClientGoDoWhatTheErrorWould(t *testing.T) {
 		retryAfter   string
 	}{
 		{"POST", pods, unknown, 502, ""},
-		{"GET", podProxy, &clientlb.OutcomeUnknownError{Err: syscall.ECONNRESET}, 502, ""},
+		{"GET", podProxy, &transport.OutcomeUnknownError{Err: syscall.ECONNRESET}, 502, ""},
 		{"POST", pods, syscall.ECONNRESET, 502, ""},
 		{"GET", pods, syscall.ECONNRESET, 502, "1"},
 		{"GET", pods + "?watch=false", syscall.ECONNREFUSED, 502, ""},
 		{"GET", pods + "?watch=true", syscall.ECONNREFUSED, 429, ""},
 	} {
 		w := forward(httptest.NewRequest(test.method, test.path, nil), func(*http.Request) (*http.Response, error) { return nil, test.err })
-		if w.Code != test.code || w.Header().Get("Retry-After") != test.retryAfter || strings.Contains(w.Body.String(), `"OutcomeUnknown"`) != clientlb.IsOutcomeUnknown(test.err) {
+		if w.Code != test.code || w.Header().Get("Retry-After") != test.retryAfter || strings.Contains(w.Body.String(), `"OutcomeUnknown"`) != transport.IsOutcomeUnknown(test.err) {
 			t.Errorf("%+v: got %d %v %s", test, w.Code, w.Header(), w.Body)
 		}
 	}

@@ -11,11 +11,11 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/internal/cli/gateway"
-	"github.com/apilb/apilb/internal/cli/servingca"
+	"github.com/apilb/apilb/internal/client/gateway"
 	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 )
 
 const (

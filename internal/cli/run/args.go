@@ -1,4 +1,4 @@
-package cli
+package run
 
 import (
 	"path/filepath"
@@ -6,11 +6,11 @@ import (
 	"strings"
 )
 
-// commandLine is what apilb run was asked to run, with the program first.
-type commandLine []string
+// CommandLine is what apilb run was asked to run, with the program first.
+type CommandLine []string
 
 // own returns the arguments that are the program's own. Those after "--" are for a command that it runs in turn.
-func (c commandLine) own() []string {
+func (c CommandLine) own() []string {
 	if end := slices.Index(c, "--"); end > 0 {
 		return c[1:end]
 	}
@@ -18,7 +18,7 @@ func (c commandLine) own() []string {
 }
 
 // find returns the value that the last of these flags has, and the argument that ends with it, which is 0 if there is none.
-func (c commandLine) find(flags ...string) (value string, at int) {
+func (c CommandLine) find(flags ...string) (value string, at int) {
 	own := c.own()
 	for i, arg := range own {
 		name, rest, joined := strings.Cut(arg, "=")
@@ -33,9 +33,9 @@ func (c commandLine) find(flags ...string) (value string, at int) {
 	return value, at
 }
 
-func (c commandLine) kubeconfig() (path string, at int) { return c.find("--kubeconfig", "-kubeconfig") }
+func (c CommandLine) kubeconfig() (path string, at int) { return c.find("--kubeconfig", "-kubeconfig") }
 
-func (c commandLine) choosesContext() bool {
+func (c CommandLine) choosesContext() bool {
 	_, at := c.find("--context", "--kube-context")
 	return at > 0
 }
@@ -60,12 +60,13 @@ var (
 	dialects = map[string]dialect{"kubectl": kubectlDialect, "oc": kubectlDialect, "helm": helmDialect}
 )
 
-func (c commandLine) program() string { return strings.TrimSuffix(filepath.Base(c[0]), ".exe") }
+// Program returns the name of the program, without its folder.
+func (c CommandLine) Program() string { return strings.TrimSuffix(filepath.Base(c[0]), ".exe") }
 
 // directFlag returns a flag with which the program goes its own way, or "".
-func (c commandLine) directFlag() string {
+func (c CommandLine) directFlag() string {
 	for _, arg := range c.own() {
-		if flag, _, _ := strings.Cut(arg, "="); slices.Contains(dialects[c.program()].direct, flag) {
+		if flag, _, _ := strings.Cut(arg, "="); slices.Contains(dialects[c.Program()].direct, flag) {
 			return flag
 		}
 	}
@@ -74,8 +75,8 @@ func (c commandLine) directFlag() string {
 
 // needsOwnFiles finds the commands that must see the user's own kubeconfig: "kubectl config", which shows and edits
 // it, and "kubectl apilb". It returns how many arguments name the command, which is 0 for any other.
-func (c commandLine) needsOwnFiles() int {
-	if program := c.program(); program != "kubectl" && program != "oc" {
+func (c CommandLine) needsOwnFiles() int {
+	if program := c.Program(); program != "kubectl" && program != "oc" {
 		return 0
 	}
 	// As cobra finds a subcommand: a flag with no "=" takes the next argument, unless it is a letter with its value attached.

@@ -1,4 +1,5 @@
-package gateway
+// Package lend serves a kubeconfig's clusters to the command of apilb run, which never sees the credentials.
+package lend
 
 import (
 	"context"
@@ -14,6 +15,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
+
+	"github.com/apilb/apilb/internal/client/gateway"
 )
 
 // Route names a kubeconfig's cluster, and the user to be there.
@@ -51,7 +54,7 @@ func (g *Gateway) Listen(ctx context.Context, cluster string) (string, error) {
 	}
 	server := &http.Server{
 		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{g.certificate}},
-		ErrorLog:  Quiet, ReadHeaderTimeout: time.Minute,
+		ErrorLog:  gateway.Quiet, ReadHeaderTimeout: time.Minute,
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { g.serve(w, r, cluster) }),
 	}
 	g.servers = append(g.servers, server)
@@ -64,12 +67,12 @@ func (g *Gateway) serve(w http.ResponseWriter, r *http.Request, cluster string) 
 	user, err := hex.DecodeString(encoded)
 	// Other users of this machine can reach loopback too.
 	if subtle.ConstantTimeCompare([]byte(secret), []byte("Bearer "+g.secret)) != 1 || err != nil {
-		Refuse(w, http.StatusUnauthorized, errors.New("apilb run: the command must use the kubeconfig in $KUBECONFIG, with no credentials of its own"))
+		gateway.Refuse(w, http.StatusUnauthorized, errors.New("apilb run: the command must use the kubeconfig in $KUBECONFIG, with no credentials of its own"))
 		return
 	}
 	forwarder, err := g.forwarder(Route{cluster, string(user)})
 	if err != nil {
-		Refuse(w, http.StatusBadGateway, err)
+		gateway.Refuse(w, http.StatusBadGateway, err)
 		return
 	}
 	r.Header.Del("Authorization")
@@ -127,5 +130,5 @@ func forwarderFor(config *rest.Config) (http.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
-	return NewForwarder(target, plain, upgrades), nil
+	return gateway.NewForwarder(target, plain, upgrades), nil
 }

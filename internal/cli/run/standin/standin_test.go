@@ -11,7 +11,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/apilb/apilb/internal/cli/gateway"
+	"github.com/apilb/apilb/internal/cli/run/lend"
 )
 
 const users = `
@@ -53,7 +53,7 @@ func start(t *testing.T) (*File, string) {
 	must(t, os.WriteFile(path, []byte(users), 0o600))
 	original, err := (&clientcmd.ClientConfigLoadingRules{ExplicitPath: path}).Load()
 	must(t, err)
-	g, err := gateway.New(nil)
+	g, err := lend.New(nil)
 	must(t, err)
 	t.Cleanup(g.Close)
 	f, err := Write(t.Context(), *original, g)

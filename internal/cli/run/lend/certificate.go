@@ -1,4 +1,4 @@
-package gateway
+package lend
 
 import (
 	"crypto/ecdsa"
