@@ -24,27 +24,23 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
+	"github.com/apilb/apilb/internal/client"
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
-	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
-	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
-	"github.com/apilb/apilb/pkg/snapshot"
 )
 
 // Balancer balances the clients made from its Config. It is safe for concurrent use.
 type Balancer struct {
-	config    *rest.Config
-	pool      *pool.Pool
-	transport *transport.Balancer
-	feed      *feed.Feed
-	metrics   *metrics
-	close     func()
+	config  *rest.Config
+	client  *client.Client
+	metrics *metrics
+	close   func()
 }
 
 // New returns a balancer for the cluster that config points at. It does not
@@ -112,33 +108,22 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 			return nil, fmt.Errorf("option MinServerVersion: %w; give one such as 1.34", err)
 		}
 	}
-	poolConfig.Client = xdsnode.Locate(poolConfig.Client, xds.Zone)
 	if poolConfig.Log.IsZero() {
 		poolConfig.Log = klog.FromContext(ctx).WithName("apilb")
 	}
 
 	b := &Balancer{metrics: newMetrics()}
 	poolConfig.OnFailover = b.metrics.Failover
-	b.pool = pool.New(poolConfig)
-	b.transport = transport.New(b.pool, origin, transport.Options{
-		AllowStaleReads: options.AllowStaleReads, Log: poolConfig.Log, MinVersion: minVersion,
+	b.client = client.New(client.Config{
+		Origin: origin, Pool: poolConfig, XDS: xds, Kind: "clientlb",
+		Transport: transport.Options{AllowStaleReads: options.AllowStaleReads, MinVersion: minVersion},
 	})
-	b.config = b.transport.Config(cluster.Config)
-	if options.Bootstrap != "" && !origin.Verified() {
-		poolConfig.Log.Error(trust.ErrUnverifiable, "Not using the control plane")
-	} else if options.Bootstrap != "" {
-		b.feed = feed.Start(context.WithoutCancel(ctx), b.pool, feed.Config{
-			Bootstrap: xds, Cluster: snapshot.APIServers, Log: poolConfig.Log,
-			Identity: xdsnode.Identity{Client: poolConfig.Client, Kind: "clientlb", Affinity: poolConfig.Affinity},
-			State:    statefile.New(options.StateFile, origin.String(), poolConfig.Log),
-		})
-		b.feed.Await(ctx, feed.StartTimeout)
-	}
+	b.config = b.client.Transport.Config(cluster.Config)
+	b.client.Follow(context.WithoutCancel(ctx), statefile.New(options.StateFile, origin.String(), poolConfig.Log))
+	b.client.Feed.Await(ctx, feed.StartTimeout)
 	b.close = sync.OnceFunc(func() {
 		b.metrics.unregister()
-		b.feed.Stop()
-		b.pool.Close()
-		b.transport.CloseIdleConnections()
+		b.client.Close()
 	})
 	if err := b.metrics.register(b, options.Registerer); err != nil {
 		b.close()
@@ -148,7 +133,7 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 }
 
 func (o Options) poolConfig(primary address.Server) (pool.Config, error) {
-	config := pool.Config{Primary: primary, Log: o.Logger, Client: balancer.Client{ID: o.ID, Node: o.Node, Zone: o.Zone}}
+	config := pool.Config{Log: o.Logger, Client: balancer.Client{ID: o.ID, Node: o.Node, Zone: o.Zone}}
 	var err error
 	if config.Affinity, err = balancer.ParseAffinity(string(o.Affinity)); err != nil {
 		return config, fmt.Errorf("option Affinity: %w", err)

@@ -70,13 +70,13 @@ type ControlPlaneStatus struct {
 
 // Status returns the client's view. It does no I/O.
 func (b *Balancer) Status() Status {
-	xds := b.feed.Status()
+	xds := b.client.Feed.Status()
 	status := Status{
-		Affinity:     b.pool.Affinity(),
-		Preferred:    b.pool.Home().Target().String(),
+		Affinity:     b.client.Pool.Affinity(),
+		Preferred:    b.client.Pool.Home().Target().String(),
 		ControlPlane: ControlPlaneStatus{Server: xds.Server, Connected: xds.Connected, Version: xds.Version, Err: xds.Err},
 	}
-	for _, s := range b.pool.Status() {
+	for _, s := range b.client.Pool.Status() {
 		if !s.Withdrawn {
 			status.Servers = append(status.Servers, ServerStatus{
 				URL: s.Target.String(), Address: s.Target.HostPort, Advertised: s.Advertised != "", Health: s.Health, Reason: s.Reason, Weight: s.Weight,

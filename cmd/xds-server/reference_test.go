@@ -18,6 +18,7 @@ import (
 	"github.com/apilb/apilb/internal/cli"
 	"github.com/apilb/apilb/internal/client/observe"
 	"github.com/apilb/apilb/internal/client/proxy"
+	"github.com/apilb/apilb/internal/nodeproxy"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/discovery"
 )
@@ -45,7 +46,7 @@ func TestReferenceIsCurrent(t *testing.T) {
 	page.WriteString("\n## xds-server metrics\n")
 	describer{&page}.MustRegister(plane.Metrics()...)
 	page.WriteString("\n## apilb proxy metrics\n")
-	describer{&page}.MustRegister(cli.ProxyMetrics(&proxy.Proxy{}, observe.New(), nil)...)
+	describer{&page}.MustRegister(nodeproxy.Metrics(&proxy.Proxy{}, observe.New(), nil)...)
 	page.WriteString("\n## clientlb metrics\n")
 	lb, err := clientlb.New(t.Context(), config, clientlb.Options{Registerer: describer{&page}})
 	if err != nil {

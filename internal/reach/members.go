@@ -13,7 +13,6 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
@@ -127,7 +126,7 @@ func (c *Cluster) isOurs(ctx context.Context, members []snapshot.Member) bool {
 
 // learn keeps the memory current from the EndpointSlice, while no xds-server does. It asks only
 // after the caller has, so that a command which never uses the cluster needs no credentials.
-func (c *Cluster) learn(ctx context.Context, f *feed.Feed) {
+func (c *Cluster) learn(ctx context.Context) {
 	select {
 	case <-c.used:
 	case <-ctx.Done():
@@ -138,9 +137,9 @@ func (c *Cluster) learn(ctx context.Context, f *feed.Feed) {
 		return
 	}
 	for c.memory.path != "" {
-		if !f.Status().Connected && c.memory.due() {
+		if !c.client.Feed.Status().Connected && c.memory.due() {
 			// A short command would otherwise end before it had learned anything.
-			c.learnOnce(context.WithoutCancel(ctx), f == nil)
+			c.learnOnce(context.WithoutCancel(ctx))
 		}
 		select {
 		case <-time.After(relearnEvery):
@@ -150,14 +149,14 @@ func (c *Cluster) learn(ctx context.Context, f *feed.Feed) {
 	}
 }
 
-func (c *Cluster) learnOnce(ctx context.Context, use bool) {
+func (c *Cluster) learnOnce(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, learnTimeout)
 	defer cancel()
-	client, err := kubernetes.NewForConfig(c.Config())
+	clientset, err := kubernetes.NewForConfig(c.Config())
 	if err != nil {
 		return
 	}
-	published, err := discovery.Published(ctx, client)
+	published, err := discovery.Published(ctx, clientset)
 	if err != nil && !apierrors.IsForbidden(err) && !apierrors.IsNotFound(err) && !errors.Is(err, discovery.ErrNoEndpoints) {
 		return
 	}
@@ -174,9 +173,7 @@ func (c *Cluster) learnOnce(ctx context.Context, use bool) {
 		members = []snapshot.Member{memberAt(c.origin.HostPort)}
 	}
 	c.memory.save(members)
-	if use {
-		c.pool.Reserve(members)
-	}
+	c.client.Pool.Reserve(members)
 }
 
 // Absent returns the earlier servers that may only be restarting: those that are not

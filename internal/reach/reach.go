@@ -17,15 +17,14 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/internal/client/feed"
+	"github.com/apilb/apilb/internal/client"
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/client/transport"
+	"github.com/apilb/apilb/internal/client/xdsclient"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
-	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
@@ -57,10 +56,8 @@ type Cluster struct {
 	config     Config
 	origin     trust.Origin
 	configured []address.Server
-	client     balancer.Client
 	memory     memory
-	pool       *pool.Pool
-	transport  *transport.Balancer
+	client     *client.Client
 	balanced   *rest.Config
 
 	// ready is closed once requests may go, and used once one has been answered.
@@ -89,18 +86,14 @@ func Open(ctx context.Context, config Config) (*Cluster, error) {
 	if c.configured, err = address.ParseAlternates(origin.Server, servers); err != nil {
 		return nil, fmt.Errorf("--apiserver-endpoints: %w", err)
 	}
-	if len(config.XDS.Servers) > 0 && !origin.Verified() && !config.Guessed {
-		config.Log.Error(trust.ErrUnverifiable, "Not using the control plane")
-	}
-	if !origin.Verified() || config.Guessed && c.memory.path == "" {
+	if config.Guessed && c.memory.path == "" {
 		c.config.XDS.Servers = nil
 	}
-	c.client = xdsnode.Locate(balancer.Client{}, config.XDS.Zone)
-	c.pool = pool.New(pool.Config{
-		Client: c.client, Affinity: config.Affinity, Primary: origin.Server, Servers: c.configured, AddressMap: config.AddressMap, Log: config.Log,
+	c.client = client.New(client.Config{
+		Origin: origin, XDS: c.config.XDS, Kind: "clientlb", IDSuffix: fmt.Sprintf("/%s[%d]", config.Purpose, os.Getpid()),
+		Pool: pool.Config{Affinity: config.Affinity, Servers: c.configured, AddressMap: config.AddressMap, Log: config.Log},
 	})
-	c.transport = transport.New(c.pool, origin, transport.Options{Log: config.Log})
-	c.balanced = c.transport.Config(config.Cluster.Config)
+	c.balanced = c.client.Transport.Config(config.Cluster.Config)
 	c.balanced.Wrap(func(next http.RoundTripper) http.RoundTripper { return gate{c, next} })
 
 	ctx, c.stop = context.WithCancel(context.WithoutCancel(ctx))
@@ -115,43 +108,30 @@ func (c *Cluster) Config() *rest.Config { return rest.CopyConfig(c.balanced) }
 func (c *Cluster) Close() error {
 	c.stop()
 	c.running.Wait()
-	c.pool.Close()
-	c.transport.CloseIdleConnections()
+	c.client.Close()
 	return nil
 }
 
 func (c *Cluster) run(ctx context.Context) {
 	known := c.memory.members()
 	// Nobody has said that the user wants these in place of the kubeconfig's load balancer.
-	c.pool.Reserve(known)
+	c.client.Pool.Reserve(known)
 	wait := longWait
 	if len(known) > 1 || len(c.configured) > 1 {
 		wait = briefWait
 	}
 	open := sync.OnceFunc(func() { close(c.ready) })
-	defer open()
 	defer time.AfterFunc(wait, open).Stop()
 
-	var f *feed.Feed
-	if len(c.config.XDS.Servers) > 0 && (!c.config.Guessed || c.isOurs(ctx, Ask(ctx, c.config.XDS))) {
-		identity := xdsnode.Identity{Client: c.client, Kind: "clientlb", Affinity: c.config.Affinity}
-		identity.ID = fmt.Sprintf("%s/%s[%d]", identity.ID, c.config.Purpose, os.Getpid())
-		f = feed.Start(ctx, c.pool, feed.Config{
-			Bootstrap: c.config.XDS, Identity: identity, Cluster: snapshot.APIServers, Log: c.config.Log, State: c.memory.store(),
-		})
-		defer f.Stop()
-		// After one replica has failed, another may yet answer.
-		settled := func() bool {
-			status := f.Status()
-			return status.Connected || status.Err != nil && (wait == briefWait || len(c.config.XDS.Servers) == 1)
-		}
-		for end := time.Now().Add(wait); ctx.Err() == nil && !settled() && time.Now().Before(end); {
-			time.Sleep(time.Millisecond)
-		}
+	if !c.config.Guessed || c.isOurs(ctx, Ask(ctx, c.config.XDS)) {
+		c.client.Follow(ctx, c.memory.store())
 	}
+	// After one replica has failed, another may yet answer.
+	c.client.Feed.AwaitStatus(ctx, wait, func(status xdsclient.Status) bool {
+		return status.Connected || status.Err != nil && (wait == briefWait || len(c.config.XDS.Servers) == 1)
+	})
 	open()
-	c.learn(ctx, f)
-	<-ctx.Done()
+	c.learn(ctx)
 }
 
 func memberAt(hostPort string) snapshot.Member {

@@ -40,14 +40,12 @@ type Config struct {
 	Log   logr.Logger
 }
 
-// Feed is running until Stop. A nil *Feed is one that has stopped.
+// Feed is running until Stop. A nil *Feed is one that has stopped, and nobody waits for it.
 type Feed struct {
 	pool    *pool.Pool
 	client  *xdsclient.Client
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// synced is closed once the pool has advertised endpoints.
-	synced chan struct{}
 
 	mu   sync.Mutex
 	last snapshot.Snapshot
@@ -55,7 +53,7 @@ type Feed struct {
 
 // Start loads the saved state into the pool, and follows the control plane in the background.
 func Start(ctx context.Context, p *pool.Pool, config Config) *Feed {
-	f := &Feed{pool: p, synced: make(chan struct{})}
+	f := &Feed{pool: p}
 	ctx, f.stop = context.WithCancel(ctx)
 	saved := config.State.Load()
 	f.update(saved.Snapshot)
@@ -75,15 +73,21 @@ func Start(ctx context.Context, p *pool.Pool, config Config) *Feed {
 
 // Await waits until there are advertised endpoints, a replica has failed, or the time is up.
 func (f *Feed) Await(ctx context.Context, limit time.Duration) {
+	f.AwaitStatus(ctx, limit, func(status xdsclient.Status) bool {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		return len(f.last.Members) > 0 || status.Err != nil
+	})
+}
+
+// AwaitStatus waits until done accepts the stream's status, or the time is up.
+func (f *Feed) AwaitStatus(ctx context.Context, limit time.Duration, done func(xdsclient.Status) bool) {
+	if f == nil {
+		return
+	}
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	for ctx.Err() == nil && f.Status().Err == nil {
-		select {
-		case <-f.synced:
-			return
-		case <-time.After(5 * time.Millisecond):
-		}
-	}
+	f.client.Await(ctx, done)
 }
 
 // Stop ends the feed and waits for it.
@@ -109,9 +113,6 @@ func (f *Feed) update(s snapshot.Snapshot) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.pool.Update(s)
-	if f.last.Members == nil {
-		close(f.synced)
-	}
 	f.last = s
 }
 

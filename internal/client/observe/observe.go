@@ -25,13 +25,13 @@ func New() *Client {
 func (c *Client) Failover(_, cause string) { c.failovers.WithLabelValues(cause).Inc() }
 
 // Collectors read the pool, and whether its feed is connected, when scraped.
-func (c *Client) Collectors(p *pool.Pool, f func() *feed.Feed) []prometheus.Collector {
+func (c *Client) Collectors(p *pool.Pool, f *feed.Feed) []prometheus.Collector {
 	return []prometheus.Collector{
 		c.failovers,
 		metric.Gauge("apilb_client_server_healthy", "Whether a server is healthy in the client's view.",
 			PerServer(p, func(s pool.Status) float64 { return metric.Bool(s.Health == balancer.Healthy) }), "server"),
 		metric.Gauge("apilb_client_xds_connected", "Whether the client has a stream from the control plane.",
-			func(emit metric.Emit) { emit(metric.Bool(f().Status().Connected)) }),
+			func(emit metric.Emit) { emit(metric.Bool(f.Status().Connected)) }),
 	}
 }
 

@@ -59,7 +59,7 @@ type Status struct {
 	Err error
 }
 
-// Client is a subscription. Only Status may be called while it runs.
+// Client is a subscription. Only Status and Await may be called while it runs.
 type Client struct {
 	config   Config
 	replicas replicas
@@ -68,6 +68,8 @@ type Client struct {
 
 	mu     sync.Mutex
 	status Status
+	// changed is closed, and replaced, at each change of status.
+	changed chan struct{}
 }
 
 // New returns a client that has not started.
@@ -77,6 +79,7 @@ func New(config Config) *Client {
 		replicas: replicas{config: config, learned: config.Replicas, failed: map[string]time.Time{}},
 		current:  snapshot.Snapshot{Name: config.Cluster},
 		status:   Status{Since: time.Now()},
+		changed:  make(chan struct{}),
 	}
 }
 
@@ -87,6 +90,23 @@ func (c *Client) Status() Status {
 	return c.status
 }
 
+// Await waits until done accepts the status, or ctx ends.
+func (c *Client) Await(ctx context.Context, done func(Status) bool) {
+	for {
+		c.mu.Lock()
+		status, changed := c.status, c.changed
+		c.mu.Unlock()
+		if done(status) {
+			return
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
 func (c *Client) setStatus(change func(*Status)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -95,6 +115,8 @@ func (c *Client) setStatus(change func(*Status)) {
 	if c.status.Connected != was {
 		c.status.Since = time.Now()
 	}
+	close(c.changed)
+	c.changed = make(chan struct{})
 }
 
 // Run keeps a stream open until ctx ends.

@@ -21,8 +21,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/apilb/apilb/internal/client"
 	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
@@ -36,7 +36,6 @@ import (
 	"github.com/apilb/apilb/internal/server/survey"
 	"github.com/apilb/apilb/internal/server/writeback"
 	"github.com/apilb/apilb/internal/server/xdsserver"
-	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -131,9 +130,11 @@ func New(config Config) (*ControlPlane, error) {
 		state:    statefile.New(config.StateFile, origin.String(), config.Log),
 		surveyor: survey.NewSurveyor(direct),
 	}
-	client := xdsnode.Locate(balancer.Client{ID: config.Advertise}, "")
-	c.pool = pool.New(pool.Config{Client: client, Affinity: balancer.AffinityClient, Primary: origin.Server, Servers: alternates, Log: config.Log})
-	balanced := transport.New(c.pool, origin, transport.Options{Log: config.Log}).Config(config.Cluster)
+	own := client.New(client.Config{Origin: origin, Pool: pool.Config{
+		Client: balancer.Client{ID: config.Advertise}, Affinity: balancer.AffinityClient, Servers: alternates, Log: config.Log,
+	}})
+	c.pool = own.Pool
+	balanced := own.Transport.Config(config.Cluster)
 	balanced.QPS, balanced.Burst = 200, 400 // A fleet that reconnects brings as many tokens to review.
 	if c.Client, err = kubernetes.NewForConfig(balanced); err != nil {
 		c.pool.Close()
