@@ -46,6 +46,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case isWatch(r):
 		f.watches.ServeHTTP(w, r)
 	default:
+		limitUpload(w, r)
 		f.others.ServeHTTP(w, r)
 	}
 }
