@@ -116,5 +116,5 @@ func (r *Reader) serve(w http.ResponseWriter, req *http.Request) {
 	}
 	s := r.sessions.acquire(who)
 	defer r.sessions.release(s)
-	s.forwarder.ServeHTTP(w, req)
+	s.forwarder().ServeHTTP(w, req)
 }

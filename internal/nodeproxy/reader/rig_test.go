@@ -5,10 +5,12 @@ import (
 	"crypto/x509"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -54,6 +56,10 @@ type rig struct {
 	roots   *x509.CertPool
 	// requests counts those that the servers got, without pings.
 	requests atomic.Int64
+	// caFile is where the proxy reads the cluster's CA.
+	caFile string
+	// closed has the remote address of each connection to a server that has ended.
+	closed sync.Map
 }
 
 // script answers a request for the server "home", which the pool prefers, or "other".
@@ -81,6 +87,11 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 					answer(name, w, req)
 				}
 			})
+			server.ConnState = func(conn net.Conn, state http.ConnState) {
+				if state == http.StateClosed {
+					r.closed.Store(conn.RemoteAddr().String(), true)
+				}
+			}
 			listener := r.machine.Listen()
 			go func() { _ = server.ServeTLS(listener, "", "") }()
 			t.Cleanup(func() { server.Close() })
@@ -99,9 +110,10 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 			must(0, os.WriteFile(paths[len(paths)-1], fmt.Appendf(nil,
 				"{current-context: c, contexts: [{name: c, context: {user: u}}], users: [{name: u, user: {client-certificate: %q, client-key: %q}}]}", cert, key), 0o600))
 		}
+		r.caFile, _ = ca.Write(dir, "cluster")
 		config := Config{
 			Pool: p, TLS: ca.Config(nil), Authority: must(servingca.Open(dir)), Identities: identity.Follow(paths, logr.Discard()),
-			NeverOlderFor: []string{"kube-scheduler"}, Dial: r.machine.Dial, Log: logr.Discard(),
+			NeverOlderFor: []string{"kube-scheduler"}, Dial: r.machine.Dial, Log: logr.Discard(), Credentials: trust.FollowCA(r.caFile),
 		}
 		config.TLS.ServerName = trust.SharedName
 		r.roots.AppendCertsFromPEM(must(servingca.ReadCA(filepath.Join(dir, "ca.crt"))))

@@ -28,8 +28,10 @@ const (
 // session is one caller's balancer and connections. Its 429s spend its own
 // budget, and its 401s and unread responses touch only its own connections.
 type session struct {
-	caller    caller
-	forwarder http.Handler
+	caller caller
+	// forwarder reads the CA file at its first call, and so is not called under the lock of sessions.
+	forwarder func() http.Handler
+	balancer  *transport.Balancer
 	plain     *http.Transport
 	// open counts its requests.
 	open int
@@ -43,11 +45,18 @@ func newSession(config Config, c caller) *session {
 	upgrades.DisableKeepAlives = true
 	// Requests are addressed to this until the balancer has picked a server. It is never dialled.
 	origin := trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name, Credentials: config.Credentials}
-	balance := transport.New(config.Pool, origin, transport.Options{
-		SharedPool: true, MinVersion: c.minVersion(), Log: config.Log,
-	}).Config(&rest.Config{}).WrapTransport
-	s.forwarder = gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades))
+	s.balancer = transport.New(config.Pool, origin, transport.Options{SharedPool: true, MinVersion: c.minVersion(), Log: config.Log})
+	s.forwarder = sync.OnceValue(func() http.Handler {
+		balance := s.balancer.Config(&rest.Config{}).WrapTransport
+		return gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades))
+	})
 	return s
+}
+
+func (s *session) closeIdleConnections() {
+	// After a rotation of the CA, the connections are in the balancer's copy of plain.
+	s.balancer.CloseIdleConnections()
+	s.plain.CloseIdleConnections()
 }
 
 // newTransport has client-go's timeouts.
@@ -103,7 +112,7 @@ func (all *sessions) release(s *session) {
 	}
 	if len(all.idle) > maxIdle {
 		// A TLS goodbye could block.
-		go all.idle[0].plain.CloseIdleConnections()
+		go all.idle[0].closeIdleConnections()
 		delete(all.byCaller, all.idle[0].caller)
 		all.idle = slices.Delete(all.idle, 0, 1)
 	}
@@ -113,6 +122,6 @@ func (all *sessions) close() {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	for _, s := range all.byCaller {
-		s.plain.CloseIdleConnections()
+		s.closeIdleConnections()
 	}
 }
