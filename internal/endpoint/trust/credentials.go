@@ -29,9 +29,11 @@ type Credentials struct {
 	// looked counts from start.
 	looked, changes atomic.Int64
 
-	mu sync.Mutex
-	// seen has the newest last.
-	seen []edition
+	mu     sync.Mutex
+	newest edition
+	// roots and chains are those of every edition so far, for renew to recognise. Only the newest has its key.
+	roots  []*x509.CertPool
+	chains [][][]byte
 }
 
 // edition is what the source held at one time.
@@ -72,10 +74,7 @@ func (c *Credentials) lookLocked() {
 	if rest.LoadTLSFiles(&config) != nil {
 		return
 	}
-	next, last := edition{text: config.TLSClientConfig}, edition{}
-	if len(c.seen) > 0 {
-		last = c.seen[len(c.seen)-1]
-	}
+	next, last := edition{text: config.TLSClientConfig}, c.newest
 	if reflect.DeepEqual(next.text, last.text) {
 		return
 	}
@@ -91,10 +90,10 @@ func (c *Credentials) lookLocked() {
 		if err != nil {
 			return
 		}
-		next.own = &own
+		next.own, c.chains = &own, append(c.chains, own.Certificate)
 	}
-	c.seen = append(c.seen, next)
-	c.changes.Store(int64(len(c.seen) - 1))
+	c.newest, c.roots = next, append(c.roots, next.roots)
+	c.changes.Store(int64(len(c.roots) - 1))
 }
 
 // generation counts the changes so far.
@@ -120,10 +119,9 @@ func (c *Credentials) renew(config *tls.Config) {
 		return
 	}
 	c.mu.Lock()
-	seen := c.seen
+	newest, roots, chains := c.newest, c.roots, c.chains
 	c.mu.Unlock()
-	newest := seen[len(seen)-1]
-	if slices.ContainsFunc(seen, func(e edition) bool { return e.roots != nil && e.roots.Equal(config.RootCAs) }) {
+	if config.RootCAs != nil && slices.ContainsFunc(roots, config.RootCAs.Equal) {
 		config.RootCAs = newest.roots
 	}
 	get := config.GetClientCertificate
@@ -132,9 +130,7 @@ func (c *Credentials) renew(config *tls.Config) {
 	}
 	config.GetClientCertificate = func(info *tls.CertificateRequestInfo) (*tls.Certificate, error) {
 		own, err := get(info)
-		if own != nil && slices.ContainsFunc(seen, func(e edition) bool {
-			return e.own != nil && slices.EqualFunc(e.own.Certificate, own.Certificate, bytes.Equal)
-		}) {
+		if own != nil && slices.ContainsFunc(chains, func(chain [][]byte) bool { return slices.EqualFunc(chain, own.Certificate, bytes.Equal) }) {
 			return newest.own, nil
 		}
 		return own, err

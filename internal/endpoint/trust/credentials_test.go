@@ -7,9 +7,11 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"testing"
+	"weak"
 
 	"k8s.io/client-go/rest"
 
@@ -92,4 +94,33 @@ func TestRoutesFollowTheirOwnCredentialsAndNoOthers(t *testing.T) {
 	serve(old, SharedName)
 	expect("with the old CA dropped", ours, Advertised, "refused")
 	expect("with the old CA dropped, at the config's own server", ours, Primary, "refused")
+}
+
+func TestAReplacedKeyIsNotKept(t *testing.T) {
+	ca := testpki.NewCA("ca")
+	var source rest.TLSClientConfig
+	c := Follow(func() rest.TLSClientConfig { return source })
+	rotate := func() *testpki.Pair {
+		pair := ca.Issue("user")
+		source = rest.TLSClientConfig{CertData: pair.Cert, KeyData: slices.Clone(pair.Key)}
+		c.look()
+		return pair
+	}
+	first := &ca.Config(rotate()).Certificates[0]
+	presented := func() *tls.Certificate {
+		config := &tls.Config{GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return first, nil }}
+		c.renew(config)
+		own, _ := config.GetClientCertificate(nil)
+		return own
+	}
+	rotate()
+	text, parsed := weak.Make(&source.KeyData[0]), weak.Make(presented())
+	newest := ca.Config(rotate()).Certificates[0]
+	runtime.GC()
+	if text.Value() != nil || parsed.Value() != nil {
+		t.Error("the second key is still in memory")
+	}
+	if !presented().Leaf.Equal(newest.Leaf) {
+		t.Error("the first certificate is no longer replaced by the newest")
+	}
 }

@@ -10,8 +10,8 @@ func (c *Credentials) Expiry() time.Time {
 	c.generation()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.seen) == 0 || c.seen[len(c.seen)-1].own == nil {
+	if c.newest.own == nil {
 		return time.Time{}
 	}
-	return c.seen[len(c.seen)-1].own.Leaf.NotAfter
+	return c.newest.own.Leaf.NotAfter
 }
