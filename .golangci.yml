@@ -8,15 +8,22 @@ linters:
   settings:
     depguard:
       rules:
-        # What embedders link: the libraries, the client's side and what it shares.
+        # What embedders and the node proxy link: the libraries, the client's side and what it shares.
         client:
-          files: ["**/clientlb/**", "**/etcdlb/**", "**/pkg/**", "**/internal/{client,detector,endpoint,etcd,files,kube,program,xds}/**", "!$test"]
+          files: ["**/clientlb/**", "**/etcdlb/**", "**/pkg/**", "**/internal/{client,detector,endpoint,etcd,files,kube,nodeproxy,program,xds}/**", "!$test"]
           deny:
           - {pkg: github.com/apilb/apilb/internal/server, desc: the client's side never imports the server's}
+          - {pkg: github.com/apilb/apilb/internal/reach, desc: it imports the server's side}
+          - {pkg: github.com/apilb/apilb/internal/cli$, desc: nothing imports the command}
+          - {pkg: github.com/apilb/apilb/internal/cli/, desc: nothing imports the command}
+        below-the-command:
+          files: ["**/internal/**", "**/cmd/xds-server/**", "!**/internal/cli/**", "!**/e2e/**", "!$test"]
+          deny:
+          - {pkg: github.com/apilb/apilb/clientlb, desc: the public library is built on internal/client; use that}
           - {pkg: github.com/apilb/apilb/internal/cli$, desc: nothing imports the command}
           - {pkg: github.com/apilb/apilb/internal/cli/, desc: nothing imports the command}
         light:
-          files: ["**/clientlb/**", "**/pkg/balancer/**", "**/internal/{client,detector}/**", "!$test"]
+          files: ["**/clientlb/**", "**/pkg/balancer/**", "**/internal/{client,detector,nodeproxy}/**", "!$test"]
           deny:
           - {pkg: sigs.k8s.io/controller-runtime, desc: too heavy for embedders}
           - {pkg: go.uber.org/zap, desc: libraries take a logr.Logger}
