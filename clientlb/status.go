@@ -73,10 +73,10 @@ func (b *Balancer) Status() Status {
 	xds := b.client.Feed.Status()
 	status := Status{
 		Affinity:     b.client.Pool.Affinity(),
-		Preferred:    b.client.Pool.Home().Target().String(),
+		Preferred:    b.client.Transport.Home().Target().String(),
 		ControlPlane: ControlPlaneStatus{Server: xds.Server, Connected: xds.Connected, Version: xds.Version, Err: xds.Err},
 	}
-	for _, s := range b.client.Pool.Status() {
+	for _, s := range b.client.Transport.Status() {
 		if !s.Withdrawn {
 			status.Servers = append(status.Servers, ServerStatus{
 				URL: s.Target.String(), Address: s.Target.HostPort, Advertised: s.Advertised != "", Health: s.Health, Reason: s.Reason, Weight: s.Weight,

@@ -51,7 +51,7 @@ func TestAdvertisedServersFollowTheCAFile(t *testing.T) {
 			}
 			return err
 		}
-		if err := get(); !trust.Refused(err) {
+		if err := get(); !trust.BadCertificate(err) {
 			t.Errorf("before the rotation: %v", err)
 		}
 		if err := os.WriteFile(caFile, rotated.Cert, 0o600); err != nil {

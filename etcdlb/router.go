@@ -13,7 +13,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/apilb/apilb/internal/client/budget"
 	"github.com/apilb/apilb/internal/client/feed"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/etcd/etcdmember"
@@ -36,7 +35,7 @@ type router struct {
 	cluster *etcdmember.Cluster
 	pool    *pool.Pool
 	feed    *feed.Feed
-	budget  budget.Budget
+	budget  hedgeBudget
 	log     logr.Logger
 	ctx     context.Context
 	stop    context.CancelFunc

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 )
 
 // stream opens a stream on a member. When the member goes bad the stream ends
@@ -23,9 +24,9 @@ func (r *router) stream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.Clie
 	o := &memberIterator{router: r, target: targetOf(ctx)}
 	s := &memberStream{router: r}
 	// A snapshot cannot be resumed, so it stays until its member is confirmed gone.
-	leaveAt := pool.CloseConns
+	leaveAt := detector.CloseConns
 	if desc.ClientStreams {
-		o.target, leaveAt = target{}, pool.Leave
+		o.target, leaveAt = target{}, detector.Leave
 		md, _ := metadata.FromOutgoingContext(ctx)
 		s.callerRequiresLeader = slices.Contains(md.Get(rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
 		// A member that is cut off then ends the stream, instead of letting it go stale.

@@ -16,7 +16,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 
-	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -82,9 +82,9 @@ type result struct {
 	memberFault, sent bool
 }
 
-func (c *call) try(ctx context.Context, address string, reply any, leaveAt pool.Action) result {
+func (c *call) try(ctx context.Context, address string, reply any, leaveAt detector.Action) result {
 	if c.target.member != "" {
-		leaveAt = pool.Keep
+		leaveAt = detector.Keep
 	}
 	u, err := c.router.begin(ctx, address, overdue, leaveAt)
 	if err != nil {
@@ -116,7 +116,7 @@ func (c *call) write(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		switch r := c.try(ctx, address, c.reply, pool.FailWrites); {
+		switch r := c.try(ctx, address, c.reply, detector.FailWrites); {
 		case r.memberFault && r.sent && !repeat:
 			return fmt.Errorf("etcdlb: %w: member %s failed during %s, which may or may not have been applied: %s",
 				errOutcomeUnknown, address, c.method, r.err.Error())
@@ -139,7 +139,7 @@ func (c *call) read(ctx context.Context) error {
 	start := func(address string) {
 		running++
 		go func() {
-			r := c.try(tries, address, reflect.New(reflect.TypeOf(c.reply).Elem()).Interface(), pool.MoveReads)
+			r := c.try(tries, address, reflect.New(reflect.TypeOf(c.reply).Elem()).Interface(), detector.MoveReads)
 			r.address = address
 			select {
 			case results <- r:
@@ -147,9 +147,10 @@ func (c *call) read(ctx context.Context) error {
 			}
 		}()
 	}
-	c.router.budget.Earn()
 	var hedge <-chan time.Time
 	var hedgedTo string
+	var paid, helped bool
+	defer func() { c.router.budget.endRead(paid, helped || hedgedTo == "") }()
 	if req, is := c.req.(*pb.RangeRequest); is && len(req.RangeEnd) == 0 && c.target == (target{}) {
 		hedge = time.After(overdue)
 	}
@@ -165,13 +166,11 @@ func (c *call) read(ctx context.Context) error {
 		case <-ctx.Done():
 			return c.expired(ctx)
 		case <-hedge:
-			if !c.router.budget.Spend() {
-				continue
+			paid = c.router.budget.spend()
+			if paid {
+				hedgedTo = c.untried(balancer.Degraded)
 			}
-			hedgedTo = c.untried(balancer.Degraded)
-			if hedgedTo == "" {
-				c.router.budget.Refund(1)
-			} else {
+			if hedgedTo != "" {
 				start(hedgedTo)
 			}
 		case r := <-results:
@@ -180,9 +179,7 @@ func (c *call) read(ctx context.Context) error {
 				c.problem = r.err
 				continue
 			}
-			if r.address == hedgedTo {
-				c.router.budget.Refund(1)
-			}
+			helped = r.address == hedgedTo
 			if r.err == nil {
 				reflect.ValueOf(c.reply).Elem().Set(reflect.ValueOf(r.reply).Elem())
 			}

@@ -29,18 +29,18 @@ type use struct {
 	server *pool.Server
 	conn   *etcdmember.Conn
 	// leaveAt is the action at which the use gives up, or Keep for never.
-	leaveAt pool.Action
+	leaveAt detector.Action
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	release func()
 }
 
-func (r *router) begin(ctx context.Context, address string, limit time.Duration, leaveAt pool.Action) (*use, error) {
+func (r *router) begin(ctx context.Context, address string, limit time.Duration, leaveAt detector.Action) (*use, error) {
 	conn, err := r.cluster.Conn(address)
 	if err != nil {
 		return nil, err
 	}
-	u := &use{cluster: r.cluster, address: address, conn: conn, leaveAt: leaveAt, release: conn.Hold(leaveAt == pool.Keep)}
+	u := &use{cluster: r.cluster, address: address, conn: conn, leaveAt: leaveAt, release: conn.Hold(leaveAt == detector.Keep)}
 	u.ctx, u.cancel = context.WithCancelCause(ctx)
 	u.server = r.pool.Pick(pool.Choice{Skip: func(s *pool.Server) bool { return s.Target().HostPort != address }})
 	if u.server != nil {
@@ -113,8 +113,8 @@ func refusedUnseen(err error) bool {
 }
 
 // Reconsider implements pool.User.
-func (u *use) Reconsider(action pool.Action) {
-	if u.leaveAt != pool.Keep && action >= u.leaveAt {
+func (u *use) Reconsider(action detector.Action) {
+	if u.leaveAt != detector.Keep && action >= u.leaveAt {
 		u.cancel(errMemberDown)
 	}
 }

@@ -158,7 +158,7 @@ func served(stored bool) func(*world) {
 func pauseSelf(d time.Duration) func(*world) { return func(w *world) { w.now += d } }
 
 func TestVerdicts(t *testing.T) {
-	lost, lostStored, shed := event(Event{Kind: HedgeLost}), event(Event{Kind: HedgeLost, Stored: true}), event(Event{Kind: Shed})
+	lost, lostStored := event(Event{Kind: HedgeLost}), event(Event{Kind: HedgeLost, Stored: true})
 	refused := func(w *world) {
 		w.scripts[0].fault = Unreachable
 		w.report(0, Event{Kind: Failed, Fault: Unreachable})
@@ -214,16 +214,26 @@ func TestVerdicts(t *testing.T) {
 			{answers(None, 0, 1), time.Second, ""},
 			{answers(None, 0, 0, 2), time.Minute, ""},
 		},
-		"a broken stream":             {{event(Event{Kind: Failed, Fault: Silent}), time.Minute, ""}},
-		"three lost hedges":           {{lost, 200 * ms, ""}, {lost, 200 * ms, ""}, {lost, 29 * time.Second, "a avoided/slow"}, {nil, 2 * time.Second, "a up"}},
-		"three in one instant":        {{lost, ms, ""}, {lost, ms, ""}, {lost, time.Second, ""}},
-		"an answer between":           {{lost, 200 * ms, ""}, {lost, ms, ""}, {served(false), 200 * ms, ""}, {lost, time.Second, ""}},
-		"a cached answer between":     {{lostStored, 200 * ms, ""}, {lostStored, ms, ""}, {served(false), 200 * ms, ""}, {lostStored, ms, "a avoided/slow"}},
-		"429s with an answer between": {{shed, ms, ""}, {shed, ms, ""}, {served(true), ms, ""}, {shed, ms, ""}},
+		"a broken stream":         {{event(Event{Kind: Failed, Fault: Silent}), time.Minute, ""}},
+		"three lost hedges":       {{lost, 200 * ms, ""}, {lost, 200 * ms, ""}, {lost, 29 * time.Second, "a avoided/slow"}, {nil, 2 * time.Second, "a up"}},
+		"three in one instant":    {{lost, ms, ""}, {lost, ms, ""}, {lost, time.Second, ""}},
+		"an answer between":       {{lost, 200 * ms, ""}, {lost, ms, ""}, {served(false), 200 * ms, ""}, {lost, time.Second, ""}},
+		"a cached answer between": {{lostStored, 200 * ms, ""}, {lostStored, ms, ""}, {served(false), 200 * ms, ""}, {lostStored, ms, "a avoided/slow"}},
+		"etcd stalls for all, and the others refuse the ping's credentials": {
+			{answers(NoStorage, 2*time.Second, 0), 0, ""}, {answers(Inconclusive, 0, 1, 2), time.Minute, ""},
+		},
+		"refused credentials do not bring back a server that has lost etcd": {
+			{answers(NoStorage, 0, 0), 11 * time.Second, "a down/no_storage"},
+			{answers(Inconclusive, 0, 0), time.Minute, ""},
+			{answers(None, 0, 0), 7 * time.Second, "a avoided, a up"},
+		},
+		"refused credentials show that a server is back": {
+			{refused, time.Second, "a down/unreachable"}, {answers(Inconclusive, 0, 0), 6 * time.Second, "a avoided, a up"},
+		},
 		"a suspicion ends within a hold": {
-			{shed, ms, ""},
-			{shed, ms, ""},
-			{shed, ms, "a avoided/shedding"},
+			{lost, 200 * ms, ""},
+			{lost, 200 * ms, ""},
+			{lost, ms, "a avoided/slow"},
 			{silence(time.Second, 0), 25 * time.Second, "a suspect, a avoided"},
 			{nil, 6 * time.Second, "a up"},
 		},
@@ -293,7 +303,7 @@ func TestPingsAreFew(t *testing.T) {
 func TestNoVerdictSticks(t *testing.T) {
 	for seed := range uint64(40) {
 		random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(200*ms, 0)
-		faults := []Fault{None, None, Unready, Unreachable, NoStorage}
+		faults := []Fault{None, None, Inconclusive, Unready, Unreachable, NoStorage}
 		for range 30 {
 			i := random.IntN(3)
 			switch w.run(time.Duration(random.IntN(3000)) * ms); random.IntN(4) {
@@ -302,7 +312,7 @@ func TestNoVerdictSticks(t *testing.T) {
 			case 1:
 				w.scripts[i].fault = faults[random.IntN(len(faults))]
 			case 2:
-				w.report(i, Event{Kind: []Kind{Checked, Failed, HedgeLost, Shed}[random.IntN(4)], Fault: append(faults, Silent)[random.IntN(6)]})
+				w.report(i, Event{Kind: []Kind{Checked, Failed, HedgeLost}[random.IntN(3)], Fault: append(faults, Silent)[random.IntN(len(faults)+1)]})
 			default:
 				w.now += time.Duration(random.IntN(2000)) * ms
 			}

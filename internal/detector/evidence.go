@@ -74,7 +74,7 @@ func (d *Detector) apply(e Event) {
 		if e.Fault == None && e.Question == Ready {
 			s.probes[Ready].doubt = doubt{}
 			d.clear(s)
-		} else if e.Fault != None && e.Fault != Silent {
+		} else if e.Fault.Failed() && e.Fault != Silent {
 			d.fault(s, e)
 		}
 	case Failed:
@@ -98,13 +98,7 @@ func (d *Detector) apply(e Event) {
 		}
 		// Reads that one pause held up together are one piece of evidence, and a silent server is not slow.
 		if s.lost.add(d.now, good) && d.now-s.lost.first >= s.timeout() && s.probes[Live].since == 0 {
-			d.avoid(s, Slow, "other servers keep answering far sooner")
-		}
-	case Rejected:
-		d.avoid(s, Rejecting, "it rejects credentials that another server accepts")
-	case Shed:
-		if s.sheds.add(d.now, s.Traffic.Served) {
-			d.avoid(s, Shedding, "it keeps answering 429")
+			d.avoidSlow(s)
 		}
 	}
 }
@@ -131,10 +125,17 @@ func (d *Detector) pinged(s *Server, e Event) {
 		// It may be only the connection, so try another soon.
 		p.gap = 0
 	case e.Fault == Silent:
-	case e.Fault != None:
+	case e.Fault.Failed():
 		d.fault(s, e)
-	case e.Question == Ready:
+	case e.Question != Ready:
+	case e.Fault == None:
 		d.clear(s)
+	default:
+		// It is no pass to compare another with, and clears only what any answer disproves.
+		p.doubt = doubt{}
+		if s.verdict.Fault != NoStorage {
+			d.clear(s)
+		}
 	}
 }
 

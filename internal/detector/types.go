@@ -8,7 +8,7 @@ type State uint8
 const (
 	// Up servers have nothing against them.
 	Up State = iota
-	// Avoided servers work, but are slow, shed load, reject the client, or have only just returned.
+	// Avoided servers work, but are slow, or have only just returned.
 	Avoided
 	// Suspect servers are silent while another answers.
 	Suspect
@@ -22,10 +22,8 @@ type Fault uint8
 const (
 	// None means nothing.
 	None Fault = iota
-	// Rejecting servers answer 401 to credentials that another accepts.
-	Rejecting
-	// Shedding servers keep answering 429.
-	Shedding
+	// Inconclusive is a ping that was turned away, as for an expired token. It shows life, and never readiness.
+	Inconclusive
 	// Slow servers keep losing to hedges.
 	Slow
 	// Late servers have left a ping unanswered.
@@ -44,11 +42,14 @@ const (
 
 // String returns the word used in logs and metrics.
 func (f Fault) String() string {
-	return [...]string{"none", "rejecting", "shedding", "slow", "suspect", "unready", "unreachable", "untrusted", "no_storage", "silent"}[f]
+	return [...]string{"none", "inconclusive", "slow", "suspect", "unready", "unreachable", "untrusted", "no_storage", "silent"}[f]
 }
 
 // Answered reports whether a ping with this result heard from the server.
-func (f Fault) Answered() bool { return f == None || f == Unready || f == NoStorage }
+func (f Fault) Answered() bool { return !f.Failed() || f == Unready || f == NoStorage }
+
+// Failed reports whether a ping with this result is anything against the server.
+func (f Fault) Failed() bool { return f > Inconclusive }
 
 // Verdict is what the detector holds against a server.
 type Verdict struct {
@@ -95,10 +96,6 @@ const (
 	Failed
 	// HedgeLost means that another server answered a read far sooner.
 	HedgeLost
-	// Shed means that the server answered 429.
-	Shed
-	// Rejected means that the server answered 401, and another then did not.
-	Rejected
 )
 
 // Event is something that happened to one server.
@@ -150,9 +147,9 @@ type Server struct {
 	// gaps are those between messages, as far as the steps can tell.
 	gaps Median
 	// warm is when the next routine Live ping is due, and timed whether there has been one.
-	timed       bool
-	warm        Time
-	lost, sheds run
+	timed bool
+	warm  Time
+	lost  run
 }
 
 // Verdict returns the result of the last step.

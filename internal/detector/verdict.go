@@ -98,9 +98,9 @@ func (d *Detector) release(s *Server) {
 	s.until = max(s.until, d.now+s.flaps.Hold())
 }
 
-func (d *Detector) avoid(s *Server, fault Fault, detail string) {
+func (d *Detector) avoidSlow(s *Server) {
 	if s.verdict.State <= Avoided {
-		s.verdict, s.until = Verdict{Avoided, fault, detail}, max(s.until, d.now+slowHold)
-		s.lost, s.sheds = run{}, run{}
+		s.verdict = Verdict{Avoided, Slow, "other servers keep answering far sooner"}
+		s.until, s.lost = max(s.until, d.now+slowHold), run{}
 	}
 }

@@ -18,7 +18,7 @@ func Remedy(err error) string {
 		return "give the user that permission, as the roles in deploy/ do"
 	case apierrors.IsUnauthorized(err):
 		return "the apiserver does not accept the kubeconfig's credentials, so renew them"
-	case trust.Refused(err):
+	case trust.BadCertificate(err):
 		return "compare the kubeconfig's CA and server with the apiserver's certificate"
 	case proxied:
 		return "mend the proxy, or list the apiservers in NO_PROXY"

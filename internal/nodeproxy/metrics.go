@@ -23,7 +23,7 @@ import (
 
 // Metrics returns all of apilb proxy's own.
 func Metrics(p *proxy.Proxy, client *observe.Client, f *feed.Feed) []prometheus.Collector {
-	return slices.Concat(p.Metrics(), client.Collectors(p.Pool, f), []prometheus.Collector{
+	return slices.Concat(p.Metrics(), client.Collectors(p.Pool.Status, f), []prometheus.Collector{
 		metric.Gauge("apilb_build_info", "Always 1, labelled with the version.", func(emit metric.Emit) { emit(1, version.String()) }, "version"),
 	})
 }

@@ -37,7 +37,10 @@ func serve(t *testing.T, name string, signer *testpki.Pair, member *apiserver) *
 		w.Header().Set("Content-Type", "application/json")
 		if r.URL.Path != health.ReadPath {
 			fmt.Fprint(w, name)
-		} else if s.sliceReads.Add(1); member == nil {
+			return
+		}
+		s.sliceReads.Add(1)
+		if member == nil {
 			w.WriteHeader(http.StatusForbidden)
 		} else {
 			host, port := address.Split(member.address)

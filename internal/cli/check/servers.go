@@ -68,7 +68,7 @@ func (c *Checker) server(s *apilbv1.ServerStatus, hostPort, proxy string, a answ
 		a.err = fmt.Errorf("lost since %s: %s", s.GetSince().AsTime().Local().Format(time.DateTime), s.GetReason())
 	}
 	switch {
-	case trust.Refused(a.err):
+	case trust.BadCertificate(a.err):
 		c.expect(name, a.err, Fail, "if the cluster's CA has changed, bring the kubeconfig's up to date; else reissue its certificate from that CA with the name "+trust.SharedName+
 			", or set the kubeconfig's tls-server-name to a name that all the apiservers have")
 	case a.err != nil && s.GetDraining():

@@ -91,7 +91,7 @@ func (p *pass) checkAPIServers(ctx context.Context) (string, error) {
 	switch err := p.greet(ctx, servers, cas); {
 	case err == nil:
 		return "the node knows " + list + ", and at least one answers", nil
-	case trust.Refused(err):
+	case trust.BadCertificate(err):
 		return "", fmt.Errorf("none of %s has a certificate that this node accepts: check the clock, and the apiservers' expiry. "+
 			"If the cluster has a new CA, %s", list, p.remedy("run kubeadm reset, apilb node install with the new hash, and kubeadm join"))
 	default:

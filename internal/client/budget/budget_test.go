@@ -25,7 +25,14 @@ func TestABurstAndThenFourPercent(t *testing.T) {
 	if spent != 40 {
 		t.Errorf("1,000 calls paid for %d", spent)
 	}
-	b.Refund(2)
+	b.Settle(42, false)
+	if b.Spend() || !b.Pending() {
+		t.Error("requests that did not help were refunded, or the last two are not pending")
+	}
+	b.Settle(2, true)
+	if b.Pending() {
+		t.Error("a refund is pending after all were settled")
+	}
 	if spendAll(&b) != 2 {
 		t.Error("two refunds did not pay for two")
 	}

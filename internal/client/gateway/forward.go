@@ -9,10 +9,11 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
-	"regexp"
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/apilb/apilb/internal/client/apirequest"
 )
 
 // Quiet is for net/http's own log, which would repeat what callers have been told, at a rate that they choose.
@@ -25,12 +26,13 @@ type forwarder struct{ watches, others httputil.ReverseProxy }
 // credentials and no others. Upgrades need a transport that speaks HTTP/1.1.
 func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper) http.Handler {
 	f := &forwarder{others: httputil.ReverseProxy{
-		Transport: transports{plain, upgrades}, BufferPool: largeBuffers, ErrorLog: Quiet, ErrorHandler: fail,
+		Transport: transports{plain, upgrades, target.Path}, BufferPool: largeBuffers, ErrorLog: Quiet,
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) { fail(w, classify(r, target.Path), err) },
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(target)
 			// The apiserver reads no trailers.
 			r.Out.URL.RawQuery, r.Out.Trailer = r.In.URL.RawQuery, nil
-			chooseEncoding(r.Out.Header, isProxied(r.In))
+			chooseEncoding(r.Out.Header, classify(r.In, "").Proxied())
 		},
 	}}
 	f.watches = f.others
@@ -43,7 +45,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case r.Method == http.MethodConnect || !httpguts.ValidHeaderFieldName(r.Method):
 		// HTTP/2 lets any method in. net/http would refuse to send it, and that would count against the server.
 		Refuse(w, http.StatusMethodNotAllowed, errors.New("apilb: the Kubernetes API has no such method"))
-	case isWatch(r):
+	case classify(r, "").Class == apirequest.Watch:
 		f.watches.ServeHTTP(w, r)
 	default:
 		limitUpload(w, r)
@@ -62,27 +64,22 @@ func chooseEncoding(header http.Header, proxied bool) {
 	}
 }
 
-var proxyPath = regexp.MustCompile(`^/(api|apis/[^/]+)/[^/]+/(namespaces/[^/]+/)?[^/]+/[^/]+/proxy(/|$)`)
-
-// isProxied reports a request for a proxy subresource, such as a pod's, whose bodies may be anything, and may stream both ways.
-func isProxied(r *http.Request) bool { return proxyPath.MatchString(r.URL.Path) }
-
-func isWatch(r *http.Request) bool {
-	if r.Method != http.MethodGet || !strings.Contains(r.URL.RawQuery, "watch") || isProxied(r) {
-		return false
-	}
-	query := r.URL.Query()
-	return query.Has("watch") && query.Get("watch") != "0" && !strings.EqualFold(query.Get("watch"), "false")
+// classify goes by the method and the URL alone, whose path may start with a prefix.
+func classify(r *http.Request, prefix string) *apirequest.Request {
+	return new(apirequest.Classify(&http.Request{Method: r.Method, URL: r.URL}, strings.TrimPrefix(r.URL.Path, prefix)))
 }
 
 // transports chooses how a request is sent.
-type transports struct{ plain, upgrades http.RoundTripper }
+type transports struct {
+	plain, upgrades http.RoundTripper
+	prefix          string
+}
 
 func (t transports) RoundTrip(req *http.Request) (*http.Response, error) {
 	switch {
 	case req.Header.Get("Upgrade") != "":
 		return t.upgrades.RoundTrip(req)
-	case req.Method == http.MethodGet || req.Method == http.MethodHead || isProxied(req):
+	case req.Method == http.MethodGet || req.Method == http.MethodHead || classify(req, t.prefix).Proxied():
 		return t.plain.RoundTrip(req)
 	default:
 		return write(t.plain, req)

@@ -7,6 +7,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 
+	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/transport"
 )
 
@@ -26,11 +27,11 @@ func Refuse(w http.ResponseWriter, code int32, err error) {
 
 // fail answers a request that no apiserver did, so that client-go does as it would
 // have with the error itself. It repeats a request only if the answer has a Retry-After.
-func fail(w http.ResponseWriter, r *http.Request, err error) {
+func fail(w http.ResponseWriter, r *apirequest.Request, err error) {
 	code := int32(http.StatusBadGateway)
 	switch {
 	case transport.IsOutcomeUnknown(err):
-	case isWatch(r):
+	case r.Class == apirequest.Watch:
 		// After any other status a reflector would list again.
 		code = http.StatusTooManyRequests
 	case r.Method == http.MethodGet && (utilnet.IsConnectionReset(err) || utilnet.IsProbableEOF(err) || utilnet.IsHTTP2ConnectionLost(err)):

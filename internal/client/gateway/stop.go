@@ -4,19 +4,19 @@ import (
 	"context"
 	"net/http"
 	"time"
-)
 
-// youngWatch is the age below which a reflector takes the end of a quiet watch for a fault, and lists again.
-const youngWatch = 1100 * time.Millisecond
+	"github.com/apilb/apilb/internal/client/apirequest"
+	"github.com/apilb/apilb/internal/client/watch"
+)
 
 // EndWatches ends each watch cleanly once stopping has ended. A reflector resumes after that, where a reset would make it list.
 func EndWatches(stopping context.Context, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !isWatch(r) {
+		if classify(r, "").Class != apirequest.Watch {
 			next.ServeHTTP(w, r)
 			return
 		}
-		old := time.Now().Add(youngWatch)
+		old := time.Now().Add(watch.Short)
 		ctx, end := context.WithCancel(r.Context())
 		defer end()
 		defer context.AfterFunc(stopping, func() { time.AfterFunc(time.Until(old), end) })()

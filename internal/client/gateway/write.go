@@ -28,7 +28,7 @@ var held = semaphore.NewWeighted(maxHeldInAll)
 
 // limitUpload keeps a stalled body from taking memory for good. The deadline has no effect once the body has been read.
 func limitUpload(w http.ResponseWriter, r *http.Request) {
-	if r.ContentLength > 0 && r.ContentLength <= maxHeld && !isProxied(r) {
+	if r.ContentLength > 0 && r.ContentLength <= maxHeld && !classify(r, "").Proxied() {
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(uploadTimeout)) // net/http's servers all support it.
 	}
 }

@@ -24,21 +24,21 @@ func New() *Client {
 // Failover is for a pool's OnFailover.
 func (c *Client) Failover(_, cause string) { c.failovers.WithLabelValues(cause).Inc() }
 
-// Collectors read the pool, and whether its feed is connected, when scraped.
-func (c *Client) Collectors(p *pool.Pool, f *feed.Feed) []prometheus.Collector {
+// Collectors read the servers, and whether the feed is connected, when scraped.
+func (c *Client) Collectors(servers func() []pool.Status, f *feed.Feed) []prometheus.Collector {
 	return []prometheus.Collector{
 		c.failovers,
 		metric.Gauge("apilb_client_server_healthy", "Whether a server is healthy in the client's view.",
-			PerServer(p, func(s pool.Status) float64 { return metric.Bool(s.Health == balancer.Healthy) }), "server"),
+			PerServer(servers, func(s pool.Status) float64 { return metric.Bool(s.Health == balancer.Healthy) }), "server"),
 		metric.Gauge("apilb_client_xds_connected", "Whether the client has a stream from the control plane.",
 			func(emit metric.Emit) { emit(metric.Bool(f.Status().Connected)) }),
 	}
 }
 
 // PerServer is the source of a metric whose label is a server's address.
-func PerServer(p *pool.Pool, value func(pool.Status) float64) metric.Source {
+func PerServer(servers func() []pool.Status, value func(pool.Status) float64) metric.Source {
 	return func(emit metric.Emit) {
-		for _, s := range p.Status() {
+		for _, s := range servers() {
 			if !s.Withdrawn {
 				emit(value(s), s.Target.HostPort)
 			}

@@ -27,8 +27,9 @@ type Failover struct {
 
 // departure is a failover as the log tells it.
 type departure struct {
-	from, to *standing
-	users    int
+	from, to      *standing
+	cause, detail string
+	users         int
 }
 
 func (s *standing) address() string { return cmp.Or(s.member.Address, s.target.HostPort) }
@@ -42,20 +43,27 @@ func (p *Pool) announce(s *Server, was *standing) {
 	inUse := len(users) > 0 || p.now()-detector.Time(s.used.Load()) < recentUse
 	// Going from the configured server to the advertised ones is how a client starts.
 	starting := now.health == balancer.Standby && was.member.Address == ""
-	if was.action != Keep || now.action == Keep || !inUse || starting || p.ctx.Err() != nil {
-		return
+	if was.action == detector.Keep && now.action != detector.Keep && inUse && !starting && p.ctx.Err() == nil {
+		cause, detail := now.cause()
+		// Work leaves a server only for a better one, so there is a home.
+		p.recordFailover(departure{now, p.Home().standing.Load(), cause, detail, len(users)})
 	}
-	cause, _ := now.cause()
+}
+
+// CallerLeft records the failover of one caller, with so many users, from a server that may be good for the others.
+func (p *Pool) CallerLeft(from, to *Server, cause, detail string, users int) {
+	p.do(func() { p.recordFailover(departure{from.standing.Load(), to.standing.Load(), cause, detail, users}) })
+}
+
+func (p *Pool) recordFailover(d departure) {
 	if p.config.OnFailover != nil {
-		p.config.OnFailover(now.target.HostPort, cause)
+		p.config.OnFailover(d.from.target.HostPort, d.cause)
 	}
-	// Work leaves a server only for a better one, so there is a home.
-	to := p.Home().standing.Load()
 	p.recentMu.Lock()
-	p.recent = append(p.recent[max(len(p.recent)-maxFailovers+1, 0):], Failover{Time: time.Now(), From: now.address(), To: to.address(), Cause: cause})
+	p.recent = append(p.recent[max(len(p.recent)-maxFailovers+1, 0):], Failover{Time: time.Now(), From: d.from.address(), To: d.to.address(), Cause: d.cause})
 	p.recentMu.Unlock()
 	select {
-	case p.failovers <- departure{now, to, len(users)}:
+	case p.failovers <- d:
 	default: // The log is stuck.
 	}
 }
@@ -72,10 +80,9 @@ func (p *Pool) TakeFailovers() []Failover {
 func (p *Pool) logFailovers() {
 	for d := range p.failovers {
 		message := "Failing over"
-		cause, detail := d.from.cause()
-		if cause == balancer.Draining.String() {
+		if d.cause == balancer.Draining.String() {
 			message = "Leaving a drained server"
 		}
-		p.config.Log.Info(message, "server", d.from.target.HostPort, "cause", cause, "detail", detail, "to", d.to.target.HostPort, "open", d.users)
+		p.config.Log.Info(message, "server", d.from.target.HostPort, "cause", d.cause, "detail", d.detail, "to", d.to.target.HostPort, "open", d.users)
 	}
 }

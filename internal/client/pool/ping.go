@@ -2,6 +2,7 @@ package pool
 
 import (
 	"context"
+	"sync/atomic"
 
 	"github.com/apilb/apilb/internal/detector"
 )
@@ -32,39 +33,47 @@ func (p *Pool) send(s *Server, ping detector.Ping) {
 	})
 }
 
+// keptPinger takes a user's pinger now and then, since making one has a cost.
 type keptPinger struct {
-	Pinger
-	made detector.Time
+	pinger atomic.Pointer[Pinger]
+	made   atomic.Int64
 }
 
-// keepPinger takes a user's pinger now and then, since making one has a cost.
-func (p *Pool) keepPinger(u User, now detector.Time) {
-	if kept := p.pinger.Load(); kept == nil || now-kept.made > detector.Quiet {
-		if pinger := u.Pinger(); pinger != nil {
-			p.pinger.Store(&keptPinger{pinger, now})
-		}
+func (k *keptPinger) keep(u User, now detector.Time) {
+	if now-detector.Time(k.made.Load()) <= detector.Quiet {
+		return
+	}
+	if pinger := u.Pinger(); pinger != nil {
+		k.made.Store(int64(now))
+		k.pinger.Store(new(pinger))
 	}
 }
 
-// pinger prefers the server's newest user: its connection is the one that
-// matters, and its credentials are the least likely to have expired.
+// get returns nil if none has been kept.
+func (k *keptPinger) get() Pinger {
+	if kept := k.pinger.Load(); kept != nil {
+		return *kept
+	}
+	return nil
+}
+
+// Accepted records that the server has taken the user's credentials.
+func (s *Server) Accepted(u User) { s.pool.acceptedPinger.keep(u, s.pool.now()) }
+
+// pinger prefers the server's newest user, whose connection is the one that matters.
 func (s *Server) pinger() Pinger {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	var newest User
-	for u, use := range s.users {
-		if use.since > s.users[newest].since {
-			newest = u
+	newest, stream := useOf(s.requests.Back()), useOf(s.streams.Back())
+	s.mu.Unlock()
+	if stream.since > newest.since {
+		newest = stream
+	}
+	if newest.user != nil {
+		if pinger := newest.user.Pinger(); pinger != nil {
+			return pinger
 		}
 	}
-	var pinger Pinger
-	if newest != nil {
-		pinger = newest.Pinger()
-	}
-	if kept := s.pool.pinger.Load(); pinger == nil && kept != nil {
-		return kept.Pinger
-	}
-	return pinger
+	return s.pool.recentPinger.get()
 }
 
 func (s *Server) ping(ctx context.Context, pinger Pinger, q detector.Question) (detector.Fault, string) {
@@ -72,14 +81,18 @@ func (s *Server) ping(ctx context.Context, pinger Pinger, q detector.Question) (
 	defer cancel()
 	s.pings.Add(1)
 	fault, detail := pinger(ctx, s, q)
-	if fault != detector.Silent {
-		s.ready.Store(fault == detector.None)
+	// One caller's credentials must decide nothing for the others, and a 403 reads as Unready.
+	turnedAway := q == detector.Ready && fault == detector.Inconclusive || q != detector.Redial && fault == detector.Unready
+	if accepted := s.pool.acceptedPinger.get(); turnedAway && accepted != nil {
+		s.pings.Add(1)
+		return accepted(ctx, s, q)
 	}
 	return fault, detail
 }
 
-// Ask pings the server for a user that needs to know now.
-func (s *Server) Ask(ctx context.Context, pinger Pinger, q detector.Question) detector.Fault {
+// Ask pings the server for a user that needs to know now. After Close, the result is Silent.
+func (s *Server) Ask(pinger Pinger, q detector.Question) detector.Fault {
+	ctx := s.pool.ctx
 	if q != detector.Redial {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, detector.Stalled)
@@ -89,12 +102,3 @@ func (s *Server) Ask(ctx context.Context, pinger Pinger, q detector.Question) de
 	s.report(detector.Event{Kind: detector.Checked, Question: q, Fault: fault, Detail: detail})
 	return fault
 }
-
-// KnownReady reports whether the last ping that the server answered passed, and has had no new connection since.
-func (s *Server) KnownReady() bool { return s.ready.Load() }
-
-// Reconnected records a new connection, behind which the server may have restarted.
-func (s *Server) Reconnected() { s.ready.Store(false) }
-
-// Epoch changes whenever the server has been found down, and so may have restarted.
-func (s *Server) Epoch() uint64 { return s.epoch.Load() }

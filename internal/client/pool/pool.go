@@ -1,10 +1,12 @@
 // Package pool is one client's view of the servers. It merges what the control
 // plane says with what only this client can see, keeps a picker for the result,
-// and tells work in progress when to leave its server. It knows no protocol.
+// and tells work in progress when to leave its server. It knows no protocol, and
+// holds only what is true for every caller that shares it.
 package pool
 
 import (
 	"cmp"
+	"container/list"
 	"context"
 	"maps"
 	"math/rand/v2"
@@ -52,11 +54,10 @@ type Pool struct {
 	running sync.WaitGroup
 	view    atomic.Pointer[view]
 
-	// pinger is a recent user's, for servers that have none.
-	pinger atomic.Pointer[keptPinger]
+	// recentPinger is a recent user's, for servers that have none. acceptedPinger has credentials that a server has lately taken.
+	recentPinger, acceptedPinger keptPinger
 
-	orders chan func()
-	done   chan struct{}
+	orders chan order
 	// parked means that the pool's goroutine must be woken to see new traffic.
 	parked    atomic.Bool
 	wake      chan struct{}
@@ -89,7 +90,7 @@ type view struct {
 func New(config Config) *Pool {
 	p := &Pool{
 		config: config, epoch: time.Now().Add(-time.Hour), servers: map[string]*Server{},
-		orders: make(chan func()), done: make(chan struct{}), wake: make(chan struct{}, 1), failovers: make(chan departure, maxFailovers),
+		orders: make(chan order), wake: make(chan struct{}, 1), failovers: make(chan departure, maxFailovers),
 		detector: detector.New(rand.Uint64()), //nolint:gosec // Spreads load; guards nothing.
 	}
 	p.ctx, p.stop = context.WithCancel(context.Background())
@@ -141,7 +142,7 @@ func (p *Pool) relist() {
 	for hostPort, l := range listings {
 		s := p.servers[hostPort]
 		if s == nil {
-			s = &Server{pool: p, users: map[User]use{}}
+			s = &Server{pool: p, users: map[User]*list.Element{}}
 			s.pinging, s.endPings = context.WithCancel(p.ctx)
 			s.standing.Store(&standing{})
 			p.servers[hostPort] = s
@@ -263,6 +264,12 @@ func (p *Pool) Len() int { return len(p.view.Load().servers) }
 
 // Servers returns them in the client's order of preference, and then those that have been withdrawn.
 func (p *Pool) Servers() []*Server { return slices.Clone(p.view.Load().ranked) }
+
+// Listed is Servers without those that have been withdrawn. The result must not be changed.
+func (p *Pool) Listed() []*Server {
+	v := p.view.Load()
+	return v.ranked[:len(v.servers)]
+}
 
 // Home returns the client's preferred server, or nil if the pool is empty.
 func (p *Pool) Home() *Server {

@@ -20,16 +20,16 @@ import (
 type user struct {
 	faults  sync.Map
 	mu      sync.Mutex
-	actions []Action
+	actions []detector.Action
 }
 
-func (u *user) Reconsider(a Action) {
+func (u *user) Reconsider(a detector.Action) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	u.actions = slices.Compact(append(u.actions, a))
 }
 
-func (u *user) told() []Action {
+func (u *user) told() []detector.Action {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return slices.Clone(u.actions)
@@ -79,23 +79,18 @@ func TestWhatUsersAreTold(t *testing.T) {
 	}
 	for name, test := range map[string]struct {
 		do    func(*Pool, *user)
-		want  []Action
+		want  []detector.Action
 		cause string
 	}{
-		"drained":           {pushed(balancer.Draining, balancer.Healthy), []Action{Leave}, "draining"},
-		"degraded":          {pushed(balancer.Degraded, balancer.Healthy), []Action{MoveReads}, "degraded"},
-		"nothing is better": {pushed(balancer.Unhealthy, balancer.Unhealthy), []Action{Keep}, ""},
+		"drained":           {pushed(balancer.Draining, balancer.Healthy), []detector.Action{detector.Leave}, "draining"},
+		"degraded":          {pushed(balancer.Degraded, balancer.Healthy), []detector.Action{detector.MoveReads}, "degraded"},
+		"nothing is better": {pushed(balancer.Unhealthy, balancer.Unhealthy), []detector.Action{detector.Keep}, ""},
 		"withdrawn": {func(p *Pool, _ *user) {
 			p.Update(snapshot.Snapshot{Members: members(0, 0).Members[1:]})
-		}, []Action{Leave}, "withdrawn"},
-		"unready":   {pinged(detector.Unready), []Action{MoveReads}, "unready"},
-		"lost etcd": {pinged(detector.NoStorage), []Action{FailWrites}, "no_storage"},
-		"silent":    {pinged(detector.Silent), []Action{MoveReads, CloseConns}, "suspect"},
-		"shedding": {func(p *Pool, _ *user) {
-			for range 3 {
-				p.Home().Shed()
-			}
-		}, []Action{Leave}, "shedding"},
+		}, []detector.Action{detector.Leave}, "withdrawn"},
+		"unready":   {pinged(detector.Unready), []detector.Action{detector.MoveReads}, "unready"},
+		"lost etcd": {pinged(detector.NoStorage), []detector.Action{detector.FailWrites}, "no_storage"},
+		"silent":    {pinged(detector.Silent), []detector.Action{detector.MoveReads, detector.CloseConns}, "suspect"},
 	} {
 		withUser(t, func(t *testing.T, p *Pool, u *user, failovers *[]string) {
 			test.do(p, u)

@@ -10,12 +10,32 @@ import (
 // linger is how long a withdrawn server is remembered, in case it returns.
 const linger = time.Minute
 
+// order is a change for the pool's goroutine to make.
+type order struct {
+	change func()
+	done   chan struct{}
+}
+
 // do has the pool's goroutine make a change, and waits until the result is published. After Close it does nothing.
 func (p *Pool) do(change func()) {
+	o := order{change, make(chan struct{})}
 	select {
-	case p.orders <- change:
-		<-p.done
+	case p.orders <- o:
+		<-o.done
 	case <-p.ctx.Done():
+	}
+}
+
+// waiting returns the order and all that wait behind it. When a server dies, each of its users has a report, and one step takes them all.
+func (p *Pool) waiting(first order) []order {
+	orders := []order{first}
+	for {
+		select {
+		case next := <-p.orders:
+			orders = append(orders, next)
+		default:
+			return orders
+		}
 	}
 }
 
@@ -39,10 +59,15 @@ func (p *Pool) run() {
 	defer timer.Stop()
 	for {
 		select {
-		case change := <-p.orders:
-			change()
+		case first := <-p.orders:
+			orders := p.waiting(first)
+			for _, o := range orders {
+				o.change()
+			}
 			timer.Reset(p.step())
-			p.done <- struct{}{}
+			for _, o := range orders {
+				close(o.done)
+			}
 		case <-timer.C:
 			timer.Reset(p.step())
 		case <-p.wake:

@@ -2,6 +2,7 @@ package pool
 
 import (
 	"cmp"
+	"container/list"
 	"context"
 	"maps"
 	"slices"
@@ -18,7 +19,7 @@ import (
 type User interface {
 	// Reconsider is called when the pool has changed. It runs on the pool's
 	// goroutine, so it must not block, and may only pick and read.
-	Reconsider(Action)
+	Reconsider(detector.Action)
 	// Pinger returns a way to check servers as this user reaches them, or nil.
 	// The result must stay usable after the user has ended.
 	Pinger() Pinger
@@ -33,14 +34,17 @@ type Server struct {
 	standing atomic.Pointer[standing]
 
 	// The request path notes these for the detector. They are moments on the pool's clock, and counts.
-	used, heard, served, stored      atomic.Int64
-	messages, issued, streams, pings atomic.Int64
-	rtt                              atomic.Int64
-	epoch                            atomic.Uint64
-	ready, forgotten                 atomic.Bool
+	used, heard, served, stored atomic.Int64
+	messages, issued, pings     atomic.Int64
+	rtt                         atomic.Int64
+	epoch                       atomic.Uint64
+	forgotten                   atomic.Bool
 
 	mu    sync.Mutex
-	users map[User]use
+	users map[User]*list.Element
+	// requests and streams hold a use for each user, the oldest first. They are
+	// apart so that a step takes no longer for the streams that are open.
+	requests, streams list.List
 
 	// These belong to the pool's goroutine.
 	record    detector.Server
@@ -51,7 +55,18 @@ type Server struct {
 }
 
 // use says when a user began, and when it is overdue. A stream never is.
-type use struct{ since, overdue detector.Time }
+type use struct {
+	user           User
+	since, overdue detector.Time
+}
+
+// useOf returns the zero value for nil.
+func useOf(e *list.Element) use {
+	if e == nil {
+		return use{}
+	}
+	return e.Value.(use)
+}
 
 // Target returns where the server is, and how far to trust that.
 func (s *Server) Target() trust.Target { return s.standing.Load().target }
@@ -63,7 +78,7 @@ func (s *Server) Address() string { return s.standing.Load().address() }
 func (s *Server) Health() balancer.Health { return s.standing.Load().health }
 
 // Action returns what the server's users should do.
-func (s *Server) Action() Action { return s.standing.Load().action }
+func (s *Server) Action() detector.Action { return s.standing.Load().action }
 
 // RTT returns the usual time of a ping, or zero before the first.
 func (s *Server) RTT() time.Duration { return time.Duration(s.rtt.Load()) }
@@ -76,36 +91,42 @@ const Stream time.Duration = 0
 
 // Begin registers a user until End. It is overdue after the limit.
 func (s *Server) Begin(u User, limit time.Duration) {
-	next := use{since: s.pool.now()}
-	s.used.Store(int64(next.since))
-	s.issued.Add(1)
+	s.mu.Lock()
+	next := use{user: u, since: s.pool.now()}
 	if limit == Stream {
-		s.streams.Add(1)
+		s.users[u] = s.streams.PushBack(next)
 	} else {
 		s.Load.Begin()
 		next.overdue = next.since + limit
+		s.users[u] = s.requests.PushBack(next)
 	}
-	s.mu.Lock()
-	s.users[u] = next
 	s.mu.Unlock()
-	s.pool.keepPinger(u, next.since)
+	s.used.Store(int64(next.since))
+	s.issued.Add(1)
+	s.pool.recentPinger.keep(u, next.since)
 	s.pool.stir()
 }
 
 // End undoes Begin. Further calls do nothing.
 func (s *Server) End(u User) {
 	s.mu.Lock()
-	was, open := s.users[u]
-	delete(s.users, u)
-	s.mu.Unlock()
-	switch {
-	case !open:
-	case was.overdue == 0:
+	defer s.mu.Unlock()
+	switch e := s.users[u]; {
+	case e == nil:
+	case useOf(e).overdue == 0:
 		s.used.Store(int64(s.pool.now()))
-		s.streams.Add(-1)
+		s.streams.Remove(e)
 	default:
 		s.Load.End()
+		s.requests.Remove(e)
 	}
+	delete(s.users, u)
+}
+
+func (s *Server) openStreams() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return int64(s.streams.Len())
 }
 
 // Users returns those that are open.
@@ -142,11 +163,8 @@ func (s *Server) HedgeLost(stored bool) {
 	s.report(detector.Event{Kind: detector.HedgeLost, Stored: stored})
 }
 
-// Shed reports a 429.
-func (s *Server) Shed() { s.report(detector.Event{Kind: detector.Shed}) }
-
-// Rejected reports a 401 for credentials that another server accepts.
-func (s *Server) Rejected() { s.report(detector.Event{Kind: detector.Rejected}) }
+// Epoch changes whenever the server has been found down, and so may have restarted.
+func (s *Server) Epoch() uint64 { return s.epoch.Load() }
 
 func (s *Server) report(e detector.Event) {
 	e.Server = &s.record
@@ -169,8 +187,9 @@ func (s *Server) traffic() detector.Traffic {
 	earlier := func(a, b detector.Time) detector.Time { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, use := range s.users {
-		t.OpenSince, t.Overdue = earlier(t.OpenSince, use.since), earlier(t.Overdue, use.overdue)
+	t.OpenSince = earlier(useOf(s.requests.Front()).since, useOf(s.streams.Front()).since)
+	for e := s.requests.Front(); e != nil; e = e.Next() {
+		t.Overdue = earlier(t.Overdue, useOf(e).overdue)
 	}
 	return t
 }

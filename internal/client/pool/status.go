@@ -11,6 +11,7 @@ import (
 
 // Status describes one server at one moment.
 type Status struct {
+	Server *Server
 	Target trust.Target
 	// Advertised is the address that the control plane gave, or empty.
 	Advertised string
@@ -32,9 +33,9 @@ func (p *Pool) Status() []Status {
 	for _, s := range p.view.Load().ranked {
 		l := s.standing.Load()
 		status := Status{
-			Target: l.target, Advertised: l.member.Address, Health: l.health, Weight: max(l.member.Weight, 1),
+			Server: s, Target: l.target, Advertised: l.member.Address, Health: l.health, Weight: max(l.member.Weight, 1),
 			Latency: s.Load.Latency(), Withdrawn: l.withdrawn,
-			Issued: s.issued.Load(), InFlight: s.Load.InFlight(), Streams: s.streams.Load(), Pings: s.pings.Load(),
+			Issued: s.issued.Load(), InFlight: s.Load.InFlight(), Streams: s.openStreams(), Pings: s.pings.Load(),
 		}
 		if cause, detail := l.cause(); cause != "" {
 			status.Reason = cause + ": " + detail

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/detector"
 )
 
 const (
@@ -65,7 +66,7 @@ func (l *link) start(ctx context.Context, done func()) {
 // pump copies one direction. An EOF is passed on as a half-close, and an error ends both.
 func (l *link) pump(to, from halfCloser) {
 	err := copyBytes(to, from, func() {
-		if from == l.upstream || l.server.Action() < pool.MoveReads {
+		if from == l.upstream || l.server.Action() < detector.MoveReads {
 			l.active.Store(time.Now().UnixNano())
 		}
 		if from == l.upstream {
@@ -98,17 +99,17 @@ func (l *link) cancelLocked() {
 
 // Reconsider implements pool.User. Closing is the only way to move a
 // connection: the client then dials again, and gets the best server.
-func (l *link) Reconsider(action pool.Action) {
+func (l *link) Reconsider(action detector.Action) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
-	case l.abort != nil && action >= pool.MoveReads:
+	case l.abort != nil && action >= detector.MoveReads:
 		l.abort()
 	case l.abort != nil || l.planned == stopped:
-	case action >= pool.MoveReads:
+	case action >= detector.MoveReads:
 		// Closing cannot be taken back, so a server that answers just after the verdict keeps its connections.
 		l.planLocked(serverFailed, lull, lull)
-	case action == pool.Leave:
+	case action == detector.Leave:
 		l.planLocked(serverLeft, rand.N(leaveSpread), lullTimeout) //nolint:gosec // Spreads load; guards nothing.
 	case l.proxy.Rebalance > 0 && l.proxy.Pool.Pick(pool.Choice{Stream: l.stream}) != l.server:
 		l.planLocked(rebalanced, rand.N(l.proxy.Rebalance), lullTimeout) //nolint:gosec // As above.

@@ -32,7 +32,7 @@ type counters struct {
 func (p *Proxy) Metrics() []prometheus.Collector {
 	return []prometheus.Collector{
 		metric.Gauge("apilb_proxy_connections", "Connections passed through to a server, and watches that are read from it.",
-			observe.PerServer(p.Pool, func(s pool.Status) float64 { return float64(s.Streams) }), "server"),
+			observe.PerServer(p.Pool.Status, func(s pool.Status) float64 { return float64(s.Streams) }), "server"),
 		metric.Counter("apilb_proxy_connections_closed_total", "Passed connections that the proxy closed. The cause is failed, leaving (a drain, or a slow server), rebalanced or stopping.",
 			func(emit metric.Emit) {
 				for why := range cuts {

@@ -7,13 +7,14 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/singleflight"
+	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/watch"
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
@@ -22,92 +23,152 @@ const (
 	// adoption is how long net/http gets to put a new connection in its pool, if
 	// the request that it was opened for has gone and so cannot tell.
 	adoption = 20 * time.Millisecond
-	// gateTimeout is how long one connection may hold others up. Its packets may be the only ones lost.
-	gateTimeout = 3 * time.Second
+	// dialPatience is how long one new connection may hold others up. Its packets may be the only ones lost.
+	dialPatience = 3 * time.Second
+	// connectionStreams is how many requests an apiserver takes on one connection, by default.
+	connectionStreams = 100
 )
 
-// route is one transport's connections to the servers.
-type route struct {
-	*trust.Route
-	runs *runs
-	// paths holds a *path for each *pool.Server.
-	paths sync.Map
-}
-
-func (r *route) pathTo(s *pool.Server) *path {
-	if found, known := r.paths.Load(s); known {
-		return found.(*path)
-	}
-	for other := range r.paths.Range {
-		if other.(*pool.Server).Forgotten() {
-			r.paths.Delete(other)
-		}
-	}
-	p := &path{route: r, server: s, heard: map[net.Conn]time.Time{}}
-	p.hooks = httptrace.ClientTrace{TLSHandshakeStart: p.handshakeStarted, TLSHandshakeDone: p.handshakeDone}
-	found, _ := r.paths.LoadOrStore(s, p)
-	return found.(*path)
-}
-
-// path is one transport's connections to one server. It makes requests wait for
-// one that is being opened: net/http would open one more for each, and keep only
-// the first. A busy server would spend on those the time that it needs to recover.
+// path is one transport's connections to one server.
+//
+// net/http opens a connection for each request that finds none with room, and then keeps only the first. So
+// requests take turns to get theirs. That takes microseconds while there is room, and else makes one dial serve a hundred.
 type path struct {
-	route  *route
-	server *pool.Server
-	// hooks is the start of each request's trace, whose GotConn must call gotConn.
-	hooks            httptrace.ClientTrace
-	dialing, shaking gate
-	// connected is false while there may be no connection. unshared means
-	// HTTP/1.1, where each request does need its own.
-	connected, unshared atomic.Bool
+	balancer *Balancer
+	route    *route
+	server   *pool.Server
+	turn     semaphore
+	// futile is closed, and replaced, when a request got no connection, or one that it cannot share. Those that wait then dial for themselves.
+	futile atomic.Pointer[chan struct{}]
+	// connected is false while there may be no connection. unshared means HTTP/1.1, where each request
+	// does need its own. ready means that a ping has found nothing wrong since the last new connection.
+	connected, unshared, ready atomic.Bool
+	// streams counts the watches and logs.
+	streams atomic.Int64
+	pings   singleflight.Group
 
-	mu sync.Mutex
-	// heard is when a stream or a ping last got something on each connection.
-	heard  map[net.Conn]time.Time
-	checks singleflight.Group
+	// The balancer's lock guards these.
+	connections map[net.Conn]*connection
+	swept       time.Time
 }
 
-// roundTrip sends a request that has the path's hooks. One to the config's own
-// server never waits for another, since that may be a gateway to several.
-func (p *path) roundTrip(ctx context.Context, build func(trust.Target) (*http.Request, error)) (*http.Response, error) {
-	target := p.server.Target()
-	if target.Source != trust.Primary && p.route.Traced() && !p.unshared.Load() {
-		if !p.connected.Load() && p.dialing.shut() {
-			defer p.dialing.open()
-		} else {
-			p.dialing.wait(ctx)
-		}
-		p.shaking.wait(ctx)
+// connection is one that net/http has handed out. The methods of a nil one do nothing.
+type connection struct {
+	net.Conn
+	// shared means HTTP/2.
+	shared bool
+	// heard is when a stream or a ping last got something on it.
+	heard atomic.Pointer[time.Time]
+	// version is its server's, if that has been asked.
+	version atomic.Pointer[version.Version]
+}
+
+func (c *connection) hear() {
+	if c != nil {
+		c.heard.Store(new(time.Now()))
 	}
-	return p.route.RoundTrip(target, func() (*http.Request, error) { return build(target) })
 }
 
-func (p *path) handshakeStarted() {
-	p.shaking.shut()
-	p.dialing.open()
-}
-
-func (p *path) handshakeDone(state tls.ConnectionState, err error) {
-	if err == nil {
-		p.unshared.Store(state.NegotiatedProtocol != "h2")
-	}
-	if err != nil || p.unshared.Load() {
-		p.shaking.open()
+// abort takes it out of net/http's pool, where it would stay for
+// another 45 s. A TLS goodbye could block, so it closes the socket.
+func (c *connection) abort() {
+	if c == nil {
 		return
 	}
-	time.AfterFunc(adoption, p.shaking.open)
+	if secure, is := c.Conn.(*tls.Conn); is {
+		secure.NetConn().Close()
+	} else {
+		c.Close()
+	}
 }
 
-func (p *path) gotConn(info httptrace.GotConnInfo) {
-	failed := !p.connected.Swap(true)
-	p.dialing.open()
-	if p.shaking.open(); !info.Reused {
-		// Over HTTP/1.1, a new connection alone is no sign of a restart.
-		if p.server.Reconnected(); failed || !p.unshared.Load() {
-			p.route.runs.reconnected(p.server)
+func (rt *roundTripper) pathTo(s *pool.Server) (p *path) {
+	rt.balancer.locked(func(time.Time) { p = rt.pathToLocked(s) })
+	return p
+}
+
+func (rt *roundTripper) pathToLocked(s *pool.Server) *path {
+	p := rt.route.paths[s]
+	if p == nil {
+		maps.DeleteFunc(rt.route.paths, func(other *pool.Server, _ *path) bool { return other.Forgotten() })
+		p = &path{balancer: rt.balancer, route: rt.route, server: s, turn: make(semaphore, 1), connections: map[net.Conn]*connection{}}
+		p.futile.Store(new(make(chan struct{})))
+		rt.route.paths[s] = p
+	}
+	return p
+}
+
+// roundTrip sends the request that build makes with the context that it is given. It adds its own hooks to the trace.
+func (p *path) roundTrip(
+	ctx context.Context, trace *httptrace.ClientTrace, gotConn func(conn *connection, reused bool),
+	build func(context.Context, trust.Target) (*http.Request, error),
+) (*http.Response, error) {
+	target, release := p.server.Target(), func() {}
+	if p.route.Traced() && !p.unshared.Load() {
+		patience := dialPatience
+		if target.Source == trust.Primary {
+			// It may be a gateway, whose next connection leads to a better server.
+			patience = detector.Quiet
+		}
+		release = p.turn.acquire(ctx, *p.futile.Load(), patience)
+	}
+	var got, shaking atomic.Bool
+	trace.TLSHandshakeStart = func() { shaking.Store(true) }
+	trace.TLSHandshakeDone = func(tls.ConnectionState, error) {
+		shaking.Store(false)
+		if ctx.Err() != nil {
+			time.AfterFunc(adoption, release)
 		}
 	}
+	trace.GotConn = func(info httptrace.GotConnInfo) {
+		defer release()
+		got.Store(true)
+		gotConn(p.gotConn(info), info.Reused)
+	}
+	traced := httptrace.WithClientTrace(ctx, trace)
+	resp, err := p.route.RoundTrip(target, func() (*http.Request, error) { return build(traced, target) })
+	if !got.Load() && ctx.Err() == nil {
+		p.stopWaiting()
+	}
+	if !shaking.Load() || ctx.Err() == nil {
+		release()
+	}
+	return resp, err
+}
+
+func (p *path) gotConn(info httptrace.GotConnInfo) (conn *connection) {
+	p.balancer.locked(func(now time.Time) {
+		conn = p.connections[info.Conn]
+		if conn == nil {
+			conn = p.addLocked(now, info.Conn)
+		}
+		// Over HTTP/1.1, a new connection alone is no sign of a restart.
+		if afterFailure := !p.connected.Swap(true); !info.Reused && (afterFailure || conn.shared) {
+			p.balancer.session.Reconnected(p.server)
+		}
+	})
+	if !info.Reused {
+		p.ready.Store(false)
+	}
+	if !p.unshared.Swap(!conn.shared) && !conn.shared {
+		p.stopWaiting()
+	}
+	return conn
+}
+
+func (p *path) stopWaiting() { close(*p.futile.Swap(new(make(chan struct{})))) }
+
+func (p *path) addLocked(now time.Time, raw net.Conn) *connection {
+	if now.Sub(p.swept) > watch.QuietConnection {
+		// Forgetting a connection that is still open costs it a request.
+		p.swept = now
+		maps.DeleteFunc(p.connections, func(_ net.Conn, c *connection) bool { return now.Sub(*c.heard.Load()) > 2*watch.QuietConnection })
+	}
+	secure, is := raw.(*tls.Conn)
+	conn := &connection{Conn: raw, shared: is && secure.ConnectionState().NegotiatedProtocol == "h2"}
+	conn.hear()
+	p.connections[raw] = conn
+	return conn
 }
 
 // fault says what an error shows of the server.
@@ -117,56 +178,4 @@ func (p *path) fault(ctx context.Context, err error, unconnected bool) detector.
 	}
 	p.connected.Store(false)
 	return trust.Fault(err, unconnected)
-}
-
-func (p *path) hear(conn net.Conn) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if _, known := p.heard[conn]; !known {
-		// Forgetting a connection that is still open costs it one ping.
-		maps.DeleteFunc(p.heard, func(_ net.Conn, at time.Time) bool { return time.Since(at) > quietConnection })
-	}
-	p.heard[conn] = time.Now()
-}
-
-// lastHeard is the zero time if that was long ago.
-func (p *path) lastHeard(conn net.Conn) time.Time {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.heard[conn]
-}
-
-// checkIn returns how long the connection may yet be silent before it needs a check.
-func (p *path) checkIn(conn net.Conn) time.Duration {
-	return max(time.Until(p.lastHeard(conn).Add(quietConnection)), 0)
-}
-
-// gate makes others wait, for at most gateTimeout. The zero value is open.
-type gate struct{ opened atomic.Pointer[chan struct{}] }
-
-// shut reports whether the gate was open.
-func (g *gate) shut() bool {
-	opened := new(make(chan struct{}))
-	if !g.opened.CompareAndSwap(nil, opened) {
-		return false
-	}
-	time.AfterFunc(gateTimeout, func() { g.release(opened) })
-	return true
-}
-
-func (g *gate) open() { g.release(g.opened.Load()) }
-
-func (g *gate) release(opened *chan struct{}) {
-	if opened != nil && g.opened.CompareAndSwap(opened, nil) {
-		close(*opened)
-	}
-}
-
-func (g *gate) wait(ctx context.Context) {
-	if opened := g.opened.Load(); opened != nil {
-		select {
-		case <-*opened:
-		case <-ctx.Done():
-		}
-	}
 }

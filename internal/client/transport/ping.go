@@ -3,15 +3,14 @@ package transport
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptrace"
+	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/singleflight"
-
+	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
@@ -19,31 +18,26 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
-// quietConnection is how long a watch's connection may bring nothing. The
-// detector's pings come sooner, so it passes only if they take another connection.
-const quietConnection = 2 * detector.Routine
-
 // Pinger implements pool.User.
 func (a *attempt) Pinger() pool.Pinger {
-	if cancel := a.cancel; a.class == classWatch {
+	if own, cancel := a.server, a.cancel; a.call.Class == apirequest.Watch {
 		// A watch outlives its token, but then nothing can be learned of its
 		// server. Ending it makes the caller open it again with a new one.
-		return a.pinger(func(s *pool.Server) {
-			if s == a.server {
+		return a.call.pinger(func(s *pool.Server) {
+			if s == own {
 				cancel(errExpired)
 			}
 		})
 	}
-	return a.pinger(nil)
+	return a.call.pinger(nil)
 }
 
 // pinger sends a GET of /readyz, which every user may read, with a call's
 // credentials and over its connection. An HTTP/2 PING would be cheaper, but
 // could not tell that the server is unready.
 type pinger struct {
-	balancer *Balancer
-	route    *route
-	header   http.Header
+	*roundTripper
+	header http.Header
 	// expired, if set, is called after a 401.
 	expired func(*pool.Server)
 }
@@ -52,7 +46,7 @@ func (c *call) pinger(expired func(*pool.Server)) pool.Pinger {
 	if c.upgrader {
 		return nil
 	}
-	p := pinger{c.balancer, c.route, credentials(c.req.Header, "Impersonate-"), expired}
+	p := pinger{c.roundTripper, credentials(c.req.Header, "Impersonate-"), expired}
 	return func(ctx context.Context, s *pool.Server, q detector.Question) (detector.Fault, string) {
 		if q == detector.Redial {
 			return p.redial(ctx, s)
@@ -63,21 +57,21 @@ func (c *call) pinger(expired func(*pool.Server)) pool.Pinger {
 
 // send sends one ping. If retire is set, the ping is its connection's last
 // request, and an old connection is passed to retire once net/http knows that.
-func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, retire func(net.Conn)) (detector.Fault, string) {
-	var got atomic.Pointer[httptrace.GotConnInfo]
-	path := p.route.pathTo(s)
-	trace := path.hooks
-	trace.GotConn = func(info httptrace.GotConnInfo) {
-		got.Store(&info)
-		path.gotConn(info)
-	}
-	trace.WroteHeaders = func() {
-		if info := got.Load(); retire != nil && info != nil && info.Reused {
-			retire(info.Conn)
+func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, retire func(*connection)) (detector.Fault, string) {
+	var got, old atomic.Pointer[connection]
+	trace := httptrace.ClientTrace{WroteHeaders: func() {
+		if conn := old.Load(); retire != nil && conn != nil {
+			retire(conn)
+		}
+	}}
+	gotConn := func(conn *connection, reused bool) {
+		got.Store(conn)
+		if reused {
+			old.Store(conn)
 		}
 	}
-	ctx = httptrace.WithClientTrace(ctx, &trace)
-	resp, err := path.roundTrip(ctx, func(target trust.Target) (*http.Request, error) {
+	path := p.pathTo(s)
+	resp, err := path.roundTrip(ctx, &trace, gotConn, func(ctx context.Context, target trust.Target) (*http.Request, error) {
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String()+readyz.Path(q), nil)
 		if err == nil {
 			req.Header, req.Close = p.header, retire != nil
@@ -87,13 +81,13 @@ func (p pinger) send(ctx context.Context, s *pool.Server, q detector.Question, r
 	if err != nil {
 		return path.fault(ctx, err, got.Load() == nil && p.route.Traced()), err.Error()
 	}
-	if info := got.Load(); info != nil {
-		path.hear(info.Conn)
-	}
+	got.Load().hear()
 	if resp.StatusCode == http.StatusUnauthorized && p.expired != nil {
 		p.expired(s)
 	}
-	return p.balancer.readyz.Fault(resp)
+	fault, detail := p.balancer.readyz.Fault(resp)
+	path.ready.Store(!fault.Failed())
+	return fault, detail
 }
 
 // redial retires the present connection, and pings on a new one. That ends
@@ -103,24 +97,24 @@ func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Faul
 	var (
 		start          = time.Now()
 		retired, ended = make(chan struct{}), make(chan struct{})
-		old            atomic.Pointer[net.Conn]
+		old            atomic.Pointer[connection]
 		oldFault       detector.Fault
 		oldDetail      string
 		replaced       atomic.Bool
 	)
-	silent := func() bool { return old.Load() != nil && p.route.pathTo(s).lastHeard(*old.Load()).Before(start) }
+	silent := func() bool { return old.Load() != nil && old.Load().heard.Load().Before(start) }
 	p.balancer.pool.Go(func(ctx context.Context) {
 		defer close(ended)
 		ctx, cancel := context.WithTimeout(ctx, detector.Routine)
 		defer cancel()
-		oldFault, oldDetail = p.send(ctx, s, detector.Live, func(conn net.Conn) {
-			if old.CompareAndSwap(nil, &conn) {
+		oldFault, oldDetail = p.send(ctx, s, detector.Live, func(conn *connection) {
+			if old.CompareAndSwap(nil, conn) {
 				close(retired)
 			}
 		})
 		// No later ping can take this connection, so nothing else would show that it is dead.
-		if !errors.Is(ctx.Err(), context.Canceled) && silent() && (replaced.Load() || s.Health() == balancer.Dead && s.Action() >= pool.MoveReads) {
-			closeDead(*old.Load())
+		if !errors.Is(ctx.Err(), context.Canceled) && silent() && (replaced.Load() || s.Health() == balancer.Dead && s.Action() >= detector.MoveReads) {
+			old.Load().abort()
 		}
 	})
 	select {
@@ -130,30 +124,68 @@ func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Faul
 	case <-ctx.Done():
 		return detector.Silent, ""
 	}
-	if fault, detail = p.send(ctx, s, detector.Live, nil); !fault.Answered() {
+	fault, detail = p.send(ctx, s, detector.Live, nil)
+	if !fault.Answered() {
 		return fault, detail
 	}
 	select {
 	case <-ended:
 	case <-time.After(detector.Quiet):
 	}
-	if replaced.Store(true); silent() {
+	replaced.Store(true)
+	if silent() {
 		for _, u := range s.Users() {
 			if a, ours := u.(*attempt); ours {
-				a.leave(*old.Load())
+				a.leave(old.Load())
 			}
 		}
 	}
 	return fault, detail
 }
 
-// check pings along the path, for the sake of one of its connections. The result is a detector.Fault.
-func (p *path) check(ctx context.Context, conn net.Conn, pinger pool.Pinger) <-chan singleflight.Result {
-	return p.checks.DoChan(fmt.Sprintf("%p", conn), func() (any, error) {
-		fault := p.server.Ask(ctx, pinger, detector.Live)
-		if fault == detector.Silent && ctx.Err() == nil {
-			fault = p.server.Ask(ctx, pinger, detector.Redial)
+// ask pings for a call that needs to know now. Calls that ask at the same time share one ping.
+func (p *path) ask(ctx context.Context, pinger pool.Pinger, q detector.Question) detector.Fault {
+	select {
+	case result := <-p.pings.DoChan(strconv.Itoa(int(q)), func() (any, error) { return p.server.Ask(pinger, q), nil }):
+		return result.Val.(detector.Fault)
+	case <-ctx.Done():
+		return detector.Silent
+	}
+}
+
+// etcdIsDown reports whether some server is alive, and none is ready.
+func (c *call) etcdIsDown() (down bool) {
+	b := c.balancer
+	known := func() bool {
+		b.locked(func(now time.Time) { down = b.session.EtcdDown(now) })
+		return down
+	}
+	if !known() {
+		select {
+		case <-c.req.Context().Done():
+		case <-b.etcdCheck.DoChan("", func() (any, error) {
+			if !c.anyPasses(detector.Ready) && c.anyPasses(detector.Live) {
+				b.locked(b.session.LearnEtcdDown)
+			}
+			return nil, nil
+		}):
 		}
-		return fault, nil
-	})
+	}
+	return known()
+}
+
+func (c *call) anyPasses(q detector.Question) bool {
+	untilPassed, pass := context.WithCancel(context.Background())
+	defer pass()
+	var pings sync.WaitGroup
+	for i, s := range c.All() {
+		pings.Go(func() {
+			// Nearly always, the first is enough.
+			if (i == 0 || sleep(untilPassed, detector.Quiet)) && !c.pathTo(pooled(s)).ask(untilPassed, c.pinger(nil), q).Failed() {
+				pass()
+			}
+		})
+	}
+	pings.Wait()
+	return untilPassed.Err() != nil
 }

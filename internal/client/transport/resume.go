@@ -8,11 +8,10 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
-	"slices"
 	"sync"
 
-	"github.com/apilb/apilb/internal/client/pool"
-	"github.com/apilb/apilb/internal/client/wire"
+	"github.com/apilb/apilb/internal/client/apirequest"
+	"github.com/apilb/apilb/internal/client/retry"
 )
 
 // resumingBody streams a long response, and keeps only a hash of what it has
@@ -20,36 +19,30 @@ import (
 // from the same offset if that answer starts with the same bytes. The caller
 // then holds exactly the second answer, so the splice cannot be wrong.
 type resumingBody struct {
-	call   *call
 	ctx    context.Context
 	cancel context.CancelFunc
 	// queries are the requests that may give the same bytes again, likeliest first.
 	queries []url.Values
-	head    []byte
 	hash    maphash.Hash
 	offset  int64
-	// broken lists the servers on which the response broke off, in this round.
-	broken []*pool.Server
-	rounds int
+	breaks  []retry.Break
 
-	mu   sync.Mutex // guards body against Close
-	body io.ReadCloser
+	mu       sync.Mutex // guards these against Close
+	exchange *exchange
+	body     *attemptBody
 }
 
-func newResumingBody(a *attempt, body io.ReadCloser, head []byte, format wire.Format, query url.Values) *resumingBody {
-	b := &resumingBody{
-		call: a.call, body: a.streamBody(body), broken: []*pool.Server{a.server},
-		head: head, offset: int64(len(head)), queries: []url.Values{query},
-	}
-	b.ctx, b.cancel = context.WithCancel(a.req.Context())
-	_, _ = b.hash.Write(head)
-	if a.class != classList || format == nil || query.Has("continue") {
+func newResumingBody(x *exchange, r reply, query url.Values) *resumingBody {
+	c, b := x.call, &resumingBody{exchange: x, body: r.resp.Body.(*attemptBody), queries: []url.Values{query}}
+	b.ctx, b.cancel = context.WithCancel(c.req.Context())
+	format := apirequest.FormatOf(r.resp.Header)
+	if c.Class != apirequest.List || format == nil || query.Has("continue") {
 		return b
 	}
 	// A list names its version at the start, and the cluster may have moved on.
-	if version := format.Version(head); version != "" {
+	if version := format.Version(r.head); version != "" {
 		exact := maps.Clone(query)
-		if a.cached() && !pagesCachedLists(a.resource) {
+		if c.Cached() && c.CacheIgnoresLimit() {
 			exact.Del("limit")
 		}
 		exact.Set("resourceVersion", version)
@@ -60,16 +53,16 @@ func newResumingBody(a *attempt, body io.ReadCloser, head []byte, format wire.Fo
 }
 
 func (b *resumingBody) Read(p []byte) (int, error) {
-	if len(b.head) > 0 {
-		n := copy(p, b.head)
-		b.head = b.head[n:]
-		return n, nil
-	}
 	for {
 		n, err := b.body.Read(p)
 		_, _ = b.hash.Write(p[:n])
 		b.offset += int64(n)
-		if err == nil || errors.Is(err, io.EOF) || !b.resume() {
+		if err == nil {
+			return n, nil
+		}
+		whole := errors.Is(err, io.EOF)
+		b.exchange.close(whole)
+		if whole || !b.resume() {
 			return n, err
 		}
 		if n > 0 {
@@ -80,59 +73,71 @@ func (b *resumingBody) Read(p []byte) (int, error) {
 
 // resume replaces the broken body, and reports whether it could.
 func (b *resumingBody) resume() bool {
-	for queries := b.queries; len(queries) > 0 && b.ctx.Err() == nil; {
-		r := &race{
-			call: b.call, ctx: b.ctx, kind: b.call.kind(true),
-			try:  func(a *attempt, _ bool) outcome { return a.open(queries[0]) },
-			skip: func(s *pool.Server) bool { return slices.Contains(b.broken, s) },
+	c, had := b.exchange.call, prefix{b.hash.Seed(), b.hash.Sum64(), b.offset}
+	b.breaks = append(b.breaks, retry.Break{Server: b.body.attempt.server, Outcome: b.body.broke})
+	policy := retry.Policy{Goal: retry.Resume, Kind: b.exchange.machine.Kind, Breaks: b.breaks}
+	for _, query := range b.queries {
+		if b.ctx.Err() != nil {
+			break
 		}
-		out := r.run()
-		if out.resp == nil && b.rounds < extraRounds {
-			// No other server answers, and it may be only a connection that broke.
-			b.broken, b.rounds = nil, b.rounds+1
-			continue
-		} else if out.resp == nil {
-			return false
+		x, r := c.run(b.ctx, policy, func(a *attempt) reply { return a.readPast(had, query) })
+		if r.Outcome == retry.Succeeded && b.swap(x, r) {
+			return true
 		}
-		if out.resp.StatusCode != http.StatusOK {
-			out.attempt.end()
-			queries = queries[1:]
-			continue
-		}
-		body := out.attempt.streamBody(out.resp.Body)
-		var again maphash.Hash
-		again.SetSeed(b.hash.Seed())
-		_, err := io.CopyN(&again, body, b.offset)
-		if err == nil && again.Sum64() == b.hash.Sum64() {
-			b.broken = append(b.broken, out.attempt.server)
-			b.call.balancer.Counters.Retries.Add(1)
-			return b.swap(body)
-		}
-		body.Close()
-		if err == nil || errors.Is(err, io.EOF) {
-			queries = queries[1:]
-		} else {
-			b.broken = append(b.broken, out.attempt.server)
+		x.close(false)
+		r.discard()
+		if r.source == 0 {
+			// No server answered, so the query is not why.
+			break
 		}
 	}
+	b.cancel()
 	return false
 }
 
-func (b *resumingBody) swap(body io.ReadCloser) bool {
+func (b *resumingBody) swap(x *exchange, r reply) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.ctx.Err() != nil {
-		body.Close()
 		return false
 	}
 	b.body.Close()
-	b.body = body
+	b.exchange, b.body = x, r.resp.Body.(*attemptBody)
 	return true
+}
+
+// prefix describes the bytes that the caller has had.
+type prefix struct {
+	seed   maphash.Seed
+	sum    uint64
+	length int64
+}
+
+// readPast succeeds only if the answer starts with the prefix, and leaves the rest to be read.
+func (a *attempt) readPast(p prefix, query url.Values) reply {
+	r := a.send(query, nil)
+	if r.Outcome != retry.Succeeded {
+		return r
+	}
+	r.Outcome = retry.Answered
+	body, long := r.resp.Body.(*attemptBody)
+	if !long || r.code() != http.StatusOK {
+		return r
+	}
+	var again maphash.Hash
+	again.SetSeed(p.seed)
+	if _, err := io.CopyN(&again, body, p.length); err == nil && again.Sum64() == p.sum {
+		r.Outcome = retry.Succeeded
+	} else if body.broke != retry.Running {
+		r.Outcome, r.source = body.broke, 0
+	}
+	return r
 }
 
 func (b *resumingBody) Close() error {
 	b.cancel()
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	b.exchange.close(true)
 	return b.body.Close()
 }

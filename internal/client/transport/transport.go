@@ -1,28 +1,32 @@
-// Package transport balances HTTP requests to apiservers over a pool. It sits
-// below client-go's authentication and retries, and keeps the promises of
-// docs/guarantees.md: reads are repeated or hedged, writes are applied at most
-// once, watches move, and no move takes back what the caller has been told.
+// Package transport balances HTTP requests to apiservers over a pool. It sits below
+// client-go's authentication and retries, and keeps the promises of docs/guarantees.md.
+//
+// It is only the driver: it holds connections, bodies and timers, and does what
+// packages session, retry and watch decide. docs/request-path.md has the design.
 package transport
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/http"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 	"weak"
 
 	"github.com/go-logr/logr"
+	"golang.org/x/sync/singleflight"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/rest"
 	clientgotransport "k8s.io/client-go/transport"
-	"k8s.io/utils/lru"
 
-	"github.com/apilb/apilb/internal/client/budget"
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/session"
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
 	"github.com/apilb/apilb/internal/endpoint/trust"
@@ -41,48 +45,47 @@ type Options struct {
 	Log             logr.Logger
 	// MinVersion, if set, rules out older servers.
 	MinVersion *version.Version
-	// SharedPool means that the pool has other clients, whom this one's 429s and 401s must not move.
-	SharedPool bool
 }
 
-// Balancer holds what all of one client's transports share.
+// Balancer holds what all of one caller's transports share. Several may share a pool.
 type Balancer struct {
 	Counters Counters
 
-	pool     *pool.Pool
-	origin   trust.Origin
-	options  Options
-	floors   *floors // nil if stale reads are allowed
-	budget   budget.Budget
-	usual    usualTimes
-	outage   outage
-	opinions *opinions
-	runs     runs
-	// reached holds versions by reach, and voids times by void. caches holds *cacheStarts, and keepers knownKeeper, by resource and version.
-	reached, voids, caches, keepers *lru.Cache
+	pool    *pool.Pool
+	origin  trust.Origin
+	options Options
 	// discovery is the picker's key for it.
 	discovery uint64
 	readyz    readyz.Reader
+	// opening holds a place for each watch that is being opened.
+	opening   semaphore
+	etcdCheck singleflight.Group
 	// unverifiable logs once.
 	unverifiable sync.Once
-	aversions    aversions
-	vetted       *lru.Cache // of *version.Version, by net.Conn
 
-	mu     sync.Mutex
-	routes map[http.RoundTripper]weak.Pointer[route]
+	// mu guards the session, the machines of its calls and watches, and the routes with their paths.
+	// The pool's goroutine takes it, so nothing may wait for the pool, or for anything else, while holding it.
+	mu      sync.Mutex
+	session session.Session
+	routes  map[http.RoundTripper]weak.Pointer[route]
 }
 
 // New returns a balancer for requests that are addressed to origin.
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
-	b := &Balancer{pool: p, origin: origin, options: options, routes: map[http.RoundTripper]weak.Pointer[route]{}}
-	b.opinions, b.discovery = newOpinions(&b.runs), rand.Uint64()|1 //nolint:gosec // Spreads load; guards nothing.
-	b.reached, b.voids, b.caches, b.keepers = lru.New(maxResources), lru.New(maxResources), lru.New(maxResources), lru.New(maxResources)
-	b.usual.times = lru.New(maxKinds)
-	b.vetted = lru.New(maxVetted)
-	if !options.AllowStaleReads {
-		b.floors = &floors{byResource: lru.New(maxResources)}
+	return &Balancer{
+		pool: p, origin: origin, options: options, discovery: random(), opening: make(semaphore, maxOpening),
+		session: session.Session{AllowStaleReads: options.AllowStaleReads}, routes: map[http.RoundTripper]weak.Pointer[route]{},
 	}
-	return b
+}
+
+// random never returns zero.
+func random() uint64 { return rand.Uint64() | 1 } //nolint:gosec // Spreads load; guards nothing.
+
+// locked runs f under the lock.
+func (b *Balancer) locked(f func(now time.Time)) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	f(time.Now())
 }
 
 // Config returns a copy of the config whose clients are balanced. The caller's
@@ -97,10 +100,18 @@ func (b *Balancer) wrap(next http.RoundTripper) http.RoundTripper {
 	return &roundTripper{balancer: b, next: next, route: b.routeOf(next), upgrader: trust.IsUpgrader(next)}
 }
 
+// route is one transport's connections to the servers.
+type route struct {
+	*trust.Route
+	// id stands for its client certificate.
+	id    uint64
+	paths map[*pool.Server]*path
+}
+
 // routeOf shares one route between the clients that client-go gave the same
 // transport, so that they share connections as they would have without us.
 func (b *Balancer) routeOf(next http.RoundTripper) *route {
-	route := &route{runs: &b.runs, Route: b.origin.Route(next)}
+	route := &route{Route: b.origin.Route(next), id: random(), paths: map[*pool.Server]*path{}}
 	if !route.Traced() {
 		return route
 	}
@@ -123,8 +134,9 @@ func (b *Balancer) routeOf(next http.RoundTripper) *route {
 // CloseIdleConnections closes the idle connections that the balancer itself opened.
 func (b *Balancer) CloseIdleConnections() {
 	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, pointer := range b.routes {
+	routes := slices.Collect(maps.Values(b.routes))
+	b.mu.Unlock()
+	for _, pointer := range routes {
 		if route := pointer.Value(); route != nil {
 			route.CloseIdleConnections()
 		}
@@ -146,35 +158,8 @@ func (rt *roundTripper) RoundTrip(req *http.Request) (*http.Response, error) {
 		return rt.next.RoundTrip(req)
 	}
 	rt.reportUnverifiable()
-	c := &call{roundTripper: rt, req: req, path: path, request: classify(req, path, rt.upgrader)}
-	rt.balancer.budget.Earn()
-	if c.class == classOnce {
-		return c.write()
-	}
-	if c.discovery() {
-		// One server answers, so that a resource that was listed stays so.
-		c.stream = rt.balancer.discovery
-	}
-	var out outcome
-	if c.fromVoid() {
-		out = c.gone()
-	} else {
-		c.warmFirst()
-		out = c.answer()
-	}
-	return out.resp, out.err
-}
-
-// dispatch gets one server's answer, in the way that the call's class allows.
-func (c *call) dispatch() outcome {
-	switch c.class {
-	case classOnce:
-		return c.once()
-	case classWatch:
-		return c.watch()
-	default:
-		return c.read()
-	}
+	r := rt.newCall(req, path).answer()
+	return r.resp, r.err
 }
 
 // reportUnverifiable says so when picks pass over the preferred server because this

@@ -1,109 +1,102 @@
 package transport
 
 import (
+	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"net/http"
+	"net/url"
 	"strings"
+	"sync/atomic"
 	"time"
 
-	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/apirequest"
+	"github.com/apilb/apilb/internal/client/retry"
+	"github.com/apilb/apilb/internal/client/session"
+	"github.com/apilb/apilb/internal/client/watch"
 	"github.com/apilb/apilb/internal/client/wire"
 	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
-// shortWatch is how long a watch with no event must last, or a reflector relists.
-const shortWatch = time.Second + 50*time.Millisecond
+// maxOpening is how many of a caller's watches are opened at once. Thousands that must move then
+// reach a server no faster than it answers, and the caller's other requests queue behind no more than these.
+const maxOpening = 32
 
-// watchBody is one watch as the caller sees it, spliced from legs on different
-// servers. It passes on whole events only and follows their version, so a new
-// leg can start exactly where the last one stopped. When that is not possible
-// it ends with a clean EOF, after which a reflector resumes without a relist.
-//
-// Everything but Close and the wake channel belongs to the reading goroutine.
+// watchBody drives one watch machine, on the goroutine that reads it.
 type watchBody struct {
 	*call
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	guard  guard
 	format wire.Format
-	opened time.Time
-	cursor cursor
+	// machine is guarded by the balancer's lock.
+	machine *watch.Machine
+	// bookmarks brings the result of each fetch.
+	bookmarks chan frame
+	timer     *time.Timer
 
-	leg     *leg
-	pending []byte
-	err     error
-	// delivered is when the caller was last given an event, or zero.
-	delivered time.Time
-
-	// wake signals that the pool has changed.
-	wake chan struct{}
-	mover
-
-	// aheadDue fires when the watch may be ahead of etcd, and compared tells.
-	aheadDue   <-chan time.Time
-	compared   <-chan comparison
-	aheadPause time.Duration
-	// sparesDue fires when the other servers' caches need a look, and spared gives the version that they need. aimed is the last such.
-	sparesDue <-chan time.Time
-	spared    <-chan uint64
-	aimed     uint64
+	// pending is the rest of an event, and gone the last that said that a server cannot resume.
+	pending, gone []byte
+	err           error
 }
 
-func (c *call) watch() outcome { return c.watchWith(c.guard()) }
-
-func (c *call) watchWith(guard guard) outcome {
-	// What steers the opening must not steer the moves.
-	opening, later := *c, *c
-	opening.stream = rand.Uint64() | 1 //nolint:gosec // Spreads load; guards nothing.
-	later.stream, later.prefer, later.only = opening.stream, nil, nil
-	w := &watchBody{call: &later, guard: guard, wake: make(chan struct{}, 1)}
-	w.cursor = newCursor(c.query, guard.query(true))
+func (c *call) watch(plan session.Read) reply {
+	w := &watchBody{call: c, bookmarks: make(chan frame, 1)}
 	w.ctx, w.cancel = context.WithCancelCause(c.req.Context())
-	r := w.newRace(w.cursor.query(), nil)
-	r.call = &opening
-	var out outcome
-	if !guard.cached {
-		out = r.run()
-	} else if guarded, done := r.runGuarded(); done {
-		out = guarded
-	} else {
+	w.machine = watch.New(time.Now(), &c.balancer.session, watch.Config{
+		Request: &c.Request, Query: plan.Query(true), Servers: c, Random: random(), Table: strings.Contains(c.req.Header.Get("Accept"), "as=Table"),
+	})
+	x, r := w.open(retry.Policy{Rewritten: plan.Rewritten}, func(a *attempt, query url.Values) reply { return a.send(query, nil) })
+	x.close(true)
+	if x.lostEtcd(r) {
+		r.discard()
 		w.cancel(nil)
-		return c.watchWith(guard.unguarded())
+		return c.watch(plan.AsAsked())
 	}
-	resp := out.resp
-	if resp == nil || resp.StatusCode >= http.StatusBadRequest {
-		if w.cancel(nil); resp != nil && resp.StatusCode == http.StatusTooManyRequests && out.source != ownLoad {
-			w.forgetCaches()
-		}
-		return out
+	if r.code() == http.StatusTooManyRequests && r.source != apirequest.OwnLoad {
+		c.balancer.locked(func(time.Time) { c.balancer.session.ForgetCaches(&c.Request) })
 	}
-	if w.format = formatOf(resp); w.format == nil || resp.StatusCode != http.StatusOK {
-		resp.Body = out.attempt.streamBody(resp.Body)
-		context.AfterFunc(out.attempt.ctx, func() { w.cancel(nil) })
-		return out
+	if r.code() == http.StatusOK {
+		w.format = apirequest.FormatOf(r.resp.Header)
 	}
-	w.opened = time.Now()
-	if w.adopt(w.startLeg(out)); w.custom() && w.listable() {
-		w.checkSpares()
+	switch {
+	case w.format != nil:
+		w.adopt(r)
+		r.resp.Body, r.resp.ContentLength = w, -1
+	case r.attempt != nil:
+		context.AfterFunc(r.attempt.ctx, func() { w.cancel(nil) })
+	default:
+		w.cancel(nil)
 	}
-	resp.Body, resp.ContentLength = w, -1
-	return out
+	return r
+}
+
+// open waits for its place, and then asks for the rest of the watch.
+func (w *watchBody) open(policy retry.Policy, try func(*attempt, url.Values) reply) (*exchange, reply) {
+	defer w.balancer.opening.acquire(w.ctx, nil, detector.Quiet)()
+	var query url.Values
+	w.balancer.locked(func(now time.Time) { query = w.machine.Query(now) })
+	policy.Kind = session.KindOf(&w.Request, query)
+	return w.run(w.ctx, policy, func(a *attempt) reply { return try(a, query) })
+}
+
+func (w *watchBody) adopt(r reply) {
+	l := startLeg(w.ctx, r, w.format)
+	w.balancer.locked(func(now time.Time) { w.machine.Opened(now, l) })
 }
 
 func (w *watchBody) Read(p []byte) (int, error) {
 	for len(w.pending) == 0 && w.err == nil {
-		if w.err = w.step(); w.err != nil {
-			w.leg.stop()
-		}
+		w.err = w.step()
 	}
 	if len(w.pending) == 0 {
 		return 0, w.err
 	}
 	n := copy(p, w.pending)
-	if w.pending = w.pending[n:]; len(w.pending) == 0 {
+	w.pending = w.pending[n:]
+	if len(w.pending) == 0 {
 		// An empty slice would keep the event in memory until the next.
 		w.pending = nil
 	}
@@ -115,131 +108,152 @@ func (w *watchBody) Close() error {
 	return nil
 }
 
-// step waits for one thing to happen, and may leave an event in pending.
+// step does the machine's next action, and may leave an event in pending.
 func (w *watchBody) step() error {
-	if f := w.leg.peeked; f != nil {
-		w.leg.peeked = nil
-		return w.receive(*f)
-	}
-	select {
-	case f := <-w.leg.frames:
-		return w.receive(f)
-	case <-w.wake:
-		w.plan()
-	case <-w.due:
-		if !w.act() {
-			return w.end()
-		}
-	case <-w.checkDue:
-		w.checkConnection()
-	case result := <-w.checked:
-		w.leaveUnchecked(result.Val.(detector.Fault))
-	case b := <-w.bookmarks:
-		w.advance(b)
-	case <-w.aheadDue:
-		w.compareWithEtcd()
-	case c := <-w.compared:
-		if w.ahead(c) {
-			return w.end()
-		}
-	case <-w.sparesDue:
-		w.checkSpares()
-	case version := <-w.spared:
-		w.passSpares(version)
-	case <-w.ctx.Done():
-		return w.cancelled()
-	}
-	return nil
-}
-
-func (w *watchBody) receive(f frame) error {
-	first := !w.leg.started
-	w.leg.started = true
-	switch {
-	case w.ctx.Err() != nil:
-		return w.cancelled()
-	case errors.Is(f.err, wire.ErrEventTooLarge):
-		return f.err
-	case errors.Is(f.err, io.EOF) && (!w.delivered.IsZero() || time.Since(w.opened) > shortWatch || w.cursor.expired()) && !w.shutOut():
-		// The server ended the watch on purpose.
-		return io.EOF
-	case f.err != nil:
-		if w.replace() {
-			return nil
-		}
-		return w.end()
-	case first && f.cannotResume():
-		w.refusedBy = append(w.refusedBy, w.leg.attempt.server)
-		if w.replace() {
-			return nil
-		}
-		w.forgetCaches()
-		// The leg has been stopped, so nothing more will come from it.
-		w.deliver(f)
-		return io.EOF
-	}
-	w.deliver(f)
-	if first && f.Type == "BOOKMARK" && w.delivered.IsZero() && strings.Contains(w.req.Header.Get("Accept"), "as=Table") {
-		// A table's columns come only with a leg's first event, and that has been dropped.
-		server := w.leg.attempt.server
-		if moved, _ := w.move(func(s *pool.Server) bool { return s != server }); !moved && !w.replace() {
-			return w.end()
-		}
-	}
-	return nil
-}
-
-// shutOut reports whether a leg that ended cleanly did so because its server is stopping.
-// A caller that set a timeout expects its watches to end. One that set none, such as kubectl, would exit.
-func (w *watchBody) shutOut() bool {
-	server := w.leg.attempt.server
-	return w.cursor.deadline.IsZero() && w.balancer.pool.Len() > 1 &&
-		(server.Action() != pool.Keep || server.Ask(w.ctx, w.pinger(nil), detector.Ready) != detector.None)
-}
-
-func (w *watchBody) deliver(f frame) {
-	if f.Type != "ERROR" {
-		if f.Type != "BOOKMARK" || !w.cursor.resumable() {
-			w.guard.sawEvent(f.Version)
-		}
-		if stuck := !w.cursor.resumable(); w.cursor.advance(f.Event) {
-			if stuck && w.due != nil && w.planned >= pool.Leave {
-				w.due = time.After(0)
-			}
-			w.noteReached(w.leg.attempt.server, number(f.Version))
-			w.refusedBy, w.breaks = nil, 0
-		}
-	}
-	if f.Type != "BOOKMARK" || w.cursor.wantsBookmarks {
-		w.pending, w.delivered = f.data, time.Now()
-	}
-}
-
-// end ends the watch in the way that makes a reflector resume.
-func (w *watchBody) end() error {
-	w.leg.stop()
-	if w.cursor.deadline.IsZero() && w.ctx.Err() == nil {
-		w.balancer.options.Log.Info("Ending a watch", "cause", "it cannot be moved from "+w.leg.attempt.server.Target().HostPort)
-	}
-	if w.delivered.IsZero() {
-		sleep(w.ctx, shortWatch-time.Since(w.opened))
-	}
 	if w.ctx.Err() != nil {
-		return w.cancelled()
+		w.timer = rearm(w.timer, time.Time{}, nil)
+		return cmp.Or(w.req.Context().Err(), context.Cause(w.ctx))
 	}
-	return io.EOF
+	var action watch.Action
+	var l *leg
+	w.balancer.locked(func(now time.Time) {
+		action = w.machine.Step(now)
+		l = w.machine.Leg().(*leg)
+	})
+	switch action.Verb {
+	case watch.Wait:
+		w.wait(l, action.WakeAt)
+	case watch.Open:
+		w.move(action)
+	case watch.Release:
+		w.balancer.Counters.WatchMoves.Add(1)
+		action.Leg.(*leg).stop()
+	case watch.Discard:
+		action.Leg.(*leg).stop()
+	case watch.CheckStopping:
+		stopping := l.attempt.path.ask(w.ctx, w.pinger(nil), detector.Ready).Failed()
+		w.balancer.locked(func(now time.Time) { w.machine.Stopping(now, stopping) })
+	case watch.CheckConnection:
+		go w.checkConnection(l.attempt)
+	case watch.ReadRevision:
+		go w.readRevision(l.attempt.path)
+	case watch.WarmCaches:
+		go func() {
+			w.warm(w.ctx, action.Cold)
+			w.tell(func(time.Time) { w.machine.Warmed() })
+		}()
+	case watch.FetchBookmark:
+		go w.fetchBookmark(l.attempt.path, action.Query)
+	case watch.End:
+		w.end(l, action)
+	}
+	return nil
 }
 
-func (w *watchBody) cancelled() error {
-	if err := w.req.Context().Err(); err != nil {
-		return err
-	}
-	return context.Cause(w.ctx)
+// tell gives the machine the result of something that was done in the background.
+func (w *watchBody) tell(result func(now time.Time)) {
+	w.balancer.locked(result)
+	w.signal()
 }
 
-func (w *watchBody) signal(pool.Action) {
+func (w *watchBody) wait(l *leg, until time.Time) {
+	w.timer = rearm(w.timer, until, w.signal)
 	select {
-	case w.wake <- struct{}{}:
-	default:
+	case f := <-l.frames:
+		w.receive(f)
+	case f := <-w.bookmarks:
+		w.balancer.locked(func(now time.Time) {
+			if w.machine.Bookmark(now, f.Event) {
+				w.pending = f.data
+			}
+		})
+	case <-w.wake:
+	case <-w.ctx.Done():
+	}
+}
+
+func (w *watchBody) receive(f frame) {
+	if errors.Is(f.err, wire.ErrEventTooLarge) {
+		w.cancel(f.err)
+		return
+	}
+	w.balancer.locked(func(now time.Time) {
+		switch {
+		case f.err != nil:
+			w.machine.Ended(f.ended)
+		case w.machine.Receive(now, f.Event):
+			w.pending = f.data
+		case f.Type == "ERROR":
+			w.gone = f.data
+		}
+	})
+}
+
+func (w *watchBody) move(action watch.Action) {
+	var unauthorized atomic.Bool
+	x, r := w.open(action.Policy, func(a *attempt, query url.Values) reply {
+		if action.PingFirst && a.server.Health() >= balancer.Unhealthy && a.path.ask(a.ctx, w.pinger(nil), detector.Ready).Failed() {
+			a.end()
+			return reply{Ending: retry.Ending{Outcome: retry.Declined}, err: errServerDown}
+		}
+		r := a.send(query, nil)
+		unauthorized.CompareAndSwap(false, r.code() == http.StatusUnauthorized)
+		return r
+	})
+	// After a break, that a server has begun to answer shows nothing yet.
+	x.close(len(action.Policy.Breaks) == 0)
+	if r.code() == http.StatusOK && apirequest.FormatOf(r.resp.Header) == w.format {
+		w.adopt(r)
+		return
+	}
+	r.discard()
+	w.balancer.locked(func(now time.Time) { w.machine.NotOpened(now, unauthorized.Load()) })
+}
+
+func (w *watchBody) end(l *leg, action watch.Action) {
+	if action.Cause != "" {
+		w.balancer.options.Log.Info("Ending a watch", "resource", w.Resource, "server", l.attempt.server.Target().HostPort, "cause", action.Cause)
+	}
+	if action.Gone {
+		w.pending = w.gone
+	}
+	w.cancel(io.EOF)
+}
+
+func (w *watchBody) checkConnection(a *attempt) {
+	fault := a.path.ask(w.ctx, a.Pinger(), detector.Live)
+	if fault == detector.Silent && w.ctx.Err() == nil {
+		fault = a.path.ask(w.ctx, a.Pinger(), detector.Redial)
+	}
+	if fault.Answered() {
+		w.tell(w.machine.Pinged)
+	}
+}
+
+func (w *watchBody) readRevision(p *path) {
+	asked := time.Now()
+	etcd, err := w.revision(w.ctx, p)
+	w.tell(func(now time.Time) {
+		w.machine.ReadRevision(now, watch.Revision{Server: p.server, Asked: asked, Etcd: etcd, Final: errors.Is(err, errFinal)})
+	})
+}
+
+// fetchBookmark goes to the watch's own server, and not by a pick, which would never give one that has been withdrawn.
+func (w *watchBody) fetchBookmark(p *path, query url.Values) {
+	var first frame
+	defer func() { w.bookmarks <- first }()
+	release := w.balancer.opening.acquire(w.ctx, nil, detector.Quiet)
+	if w.Listable() {
+		_, _ = w.revision(w.ctx, p) // If it fails, the bookmark is only older.
+	}
+	ctx, cancel := context.WithTimeout(w.ctx, 2*lookupTimeout)
+	defer cancel()
+	a := w.newAttempt(ctx, p, &retry.Attempt{Usual: lookupTimeout})
+	a.begin()
+	r := a.send(query, nil)
+	release()
+	defer r.discard()
+	if r.code() == http.StatusOK && apirequest.FormatOf(r.resp.Header) == w.format {
+		first = nextFrame(w.format, w.format.Frames(bufio.NewReader(r.resp.Body)))
 	}
 }

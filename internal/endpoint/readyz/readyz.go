@@ -43,7 +43,7 @@ type Reader struct {
 }
 
 // Fault reads and closes an answer. A refusal to answer, such as 401 for an expired token,
-// is nothing against the server. But every user may read /readyz, and a server that is
+// is nothing for or against the server. But every user may read /readyz, and a server that is
 // starting forbids everything. If 403 is all that the cluster ever says, that is its policy instead.
 func (r *Reader) Fault(resp *http.Response) (fault detector.Fault, detail string) {
 	defer resp.Body.Close()
@@ -51,6 +51,7 @@ func (r *Reader) Fault(resp *http.Response) (fault detector.Fault, detail string
 	switch resp.StatusCode {
 	case http.StatusOK:
 		r.forbidden.Store(0)
+		return detector.None, ""
 	case http.StatusForbidden:
 		r.forbidden.CompareAndSwap(0, time.Now().UnixNano())
 		if time.Since(time.Unix(0, r.forbidden.Load())) < startup {
@@ -58,7 +59,7 @@ func (r *Reader) Fault(resp *http.Response) (fault detector.Fault, detail string
 		}
 	}
 	if resp.StatusCode < http.StatusInternalServerError {
-		return detector.None, ""
+		return detector.Inconclusive, ""
 	}
 	fault = detector.Unready
 	var failed []string

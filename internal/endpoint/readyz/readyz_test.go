@@ -19,8 +19,8 @@ func TestWhatAnAnswerSays(t *testing.T) {
 		detail string
 	}{
 		{200, "ok", detector.None, ""},
-		{401, "", detector.None, ""},
-		{429, "", detector.None, ""},
+		{401, "", detector.Inconclusive, ""},
+		{429, "", detector.Inconclusive, ""},
 		{403, "", detector.Unready, "/readyz is forbidden, as on a server that is starting"},
 		{502, "<html>", detector.Unready, "/readyz answered 502"},
 		{500, "[+]etcd ok\n[-]shutdown failed: reason withheld\n", detector.Unready, "/readyz failed: shutdown"},
@@ -43,7 +43,7 @@ func TestAClusterThatAlwaysForbidsIsNotStarting(t *testing.T) {
 		}
 		answer(http.StatusForbidden)
 		time.Sleep(startup)
-		if answer(http.StatusForbidden) != detector.None {
+		if answer(http.StatusForbidden) != detector.Inconclusive {
 			t.Error("403 still counts")
 		}
 		answer(http.StatusOK)

@@ -61,7 +61,7 @@ func TestRoutesFollowTheirOwnCredentialsAndNoOthers(t *testing.T) {
 			resp.Body.Close()
 			got = string(text)
 		}
-		if got != want || err != nil && !Refused(err) {
+		if got != want || err != nil && !BadCertificate(err) {
 			t.Errorf("%s: got %s (%v), want %s", when, got, err, want)
 		}
 	}

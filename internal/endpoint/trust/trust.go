@@ -129,7 +129,7 @@ func (r *Route) RoundTrip(t Target, build func() (*http.Request, error)) (*http.
 		if err == nil && i > 0 {
 			r.proved.Add(t, index)
 		}
-		if i == len(names)-1 || !Refused(err) {
+		if i == len(names)-1 || !BadCertificate(err) {
 			return resp, err
 		}
 	}
@@ -160,8 +160,8 @@ func (r *Route) CloseIdleConnections() {
 	}
 }
 
-// Refused reports whether the error is a rejected server certificate.
-func Refused(err error) bool {
+// BadCertificate reports whether the error is a rejected server certificate.
+func BadCertificate(err error) bool {
 	_, refused := errors.AsType[*tls.CertificateVerificationError](err)
 	_, misnamed := errors.AsType[x509.HostnameError](err)
 	return refused || misnamed
@@ -173,7 +173,7 @@ func Refused(err error) bool {
 func Fault(err error, unconnected bool) detector.Fault {
 	timeout, is := errors.AsType[net.Error](err)
 	switch {
-	case Refused(err) || errors.Is(err, ErrUnverifiable):
+	case BadCertificate(err) || errors.Is(err, ErrUnverifiable):
 		return detector.Untrusted
 	case is && timeout.Timeout(), errors.Is(err, context.Canceled), errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
 		return detector.Silent

@@ -60,7 +60,7 @@ func TestTheChosenClusterIsFollowedThroughRewrites(t *testing.T) {
 		if err == nil {
 			resp.Body.Close()
 		}
-		if test.trusted && err != nil || !test.trusted && !trust.Refused(err) {
+		if test.trusted && err != nil || !test.trusted && !trust.BadCertificate(err) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}

@@ -51,7 +51,7 @@ func Checks(c *etcdmember.Cluster) []health.Check {
 				return result
 			case errors.Is(err, etcdmember.ErrOtherCluster):
 				return health.Result{Failure: etcdmember.ErrOtherCluster.Error(), Certain: true}
-			case trust.Refused(err):
+			case trust.BadCertificate(err):
 				return health.Result{Failure: "its certificate is not from etcd's CA, or lacks its address", Certain: true}
 			}
 			return health.FailureOf(err)

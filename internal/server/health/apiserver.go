@@ -143,7 +143,7 @@ func FailureOf(err error) Result {
 		return Result{Failure: "its certificate lacks the name " + cmp.Or(misnamed.Host, trust.SharedName), Certain: true}
 	case isInvalid && invalid.Reason == x509.Expired:
 		return Result{Failure: "its certificate has expired, or a clock is wrong", Certain: true}
-	case trust.Refused(err):
+	case trust.BadCertificate(err):
 		return Result{Failure: "its certificate is not from a CA that the prober has", Certain: true}
 	case proxied:
 		return Result{Failure: "not reached through the proxy " + proxy.Proxy + "; see HTTPS_PROXY and NO_PROXY"}

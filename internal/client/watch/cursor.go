@@ -1,4 +1,4 @@
-package transport
+package watch
 
 import (
 	"maps"
@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/wire"
 )
 
@@ -21,37 +22,32 @@ type cursor struct {
 	// exist. They come in no order of version, so there is no resuming among them.
 	initial bool
 	// streamedList means that only a bookmark ends the initial events.
-	streamedList   bool
-	moved          bool
-	wantsBookmarks bool
+	streamedList bool
+	advanced     bool
 }
 
-// newCursor takes the caller's query, and the one to send in its place, if any.
-func newCursor(asked, rewritten url.Values) cursor {
-	if rewritten == nil {
-		rewritten = maps.Clone(asked)
-	}
+// newCursor takes the query to start with.
+func newCursor(now time.Time, query url.Values) cursor {
+	c := cursor{start: maps.Clone(query), streamedList: apirequest.IsTrue(query, "sendInitialEvents")}
 	// Bookmarks keep a quiet watch's version young enough for another server.
-	rewritten.Set("allowWatchBookmarks", "true")
-	c := cursor{
-		start:          rewritten,
-		streamedList:   isTrue(asked, "sendInitialEvents"),
-		wantsBookmarks: isTrue(asked, "allowWatchBookmarks"),
-	}
-	if version := asked.Get("resourceVersion"); version == "" || version == "0" {
-		c.initial = c.streamedList || !asked.Has("sendInitialEvents")
-	} else if c.initial = c.streamedList; !c.initial {
+	c.start.Set("allowWatchBookmarks", "true")
+	switch version := query.Get("resourceVersion"); {
+	case c.streamedList:
+		c.initial = true
+	case version == "" || version == "0":
+		c.initial = !query.Has("sendInitialEvents")
+	default:
 		c.version = version
 	}
-	if seconds, err := strconv.ParseInt(asked.Get("timeoutSeconds"), 10, 32); err == nil && seconds > 0 {
-		c.deadline = time.Now().Add(time.Duration(seconds) * time.Second)
+	if seconds, err := strconv.ParseInt(query.Get("timeoutSeconds"), 10, 32); err == nil && seconds > 0 {
+		c.deadline = now.Add(time.Duration(seconds) * time.Second)
 	}
 	return c
 }
 
 // advance follows an event, and reports whether the version changed.
 func (c *cursor) advance(e wire.Event) bool {
-	c.moved = true
+	c.advanced = true
 	if e.Type == "BOOKMARK" || e.Type != "ADDED" && !c.streamedList {
 		c.initial = false
 	}
@@ -67,22 +63,22 @@ func (c *cursor) resumable() bool { return c.version != "" }
 
 // restartable reports whether a new leg would be as good as the first: the
 // caller asked for the present state, and has had none of it.
-func (c *cursor) restartable() bool { return c.initial && !c.moved }
+func (c *cursor) restartable() bool { return c.initial && !c.advanced }
 
-func (c *cursor) expired() bool {
-	return !c.deadline.IsZero() && time.Until(c.deadline) < 100*time.Millisecond
+func (c *cursor) expired(now time.Time) bool {
+	return !c.deadline.IsZero() && c.deadline.Sub(now) < 100*time.Millisecond
 }
 
 // query asks for the rest of the watch.
-func (c *cursor) query() url.Values {
+func (c *cursor) query(now time.Time) url.Values {
 	query := maps.Clone(c.start)
-	if c.moved && c.resumable() {
+	if c.advanced && c.resumable() {
 		query.Set("resourceVersion", c.version)
 		query.Del("resourceVersionMatch")
 		query.Del("sendInitialEvents")
 	}
 	if !c.deadline.IsZero() {
-		query.Set("timeoutSeconds", strconv.Itoa(max(int(math.Round(time.Until(c.deadline).Seconds())), 1)))
+		query.Set("timeoutSeconds", strconv.Itoa(max(int(math.Round(c.deadline.Sub(now).Seconds())), 1)))
 	}
 	return query
 }

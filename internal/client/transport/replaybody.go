@@ -21,6 +21,9 @@ type replayBody struct {
 func (b *replayBody) next() (io.ReadCloser, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.read {
+		return nil, errNotRepeatable
+	}
 	b.lent++
 	b.returned = false
 	switch {
@@ -33,11 +36,7 @@ func (b *replayBody) next() (io.ReadCloser, error) {
 	}
 }
 
-// replayable is true for a nil body, which is a read's.
 func (b *replayBody) replayable() bool {
-	if b == nil {
-		return true
-	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return !b.read

@@ -5,30 +5,13 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
-// Action tells a server's users what to do. Each includes those before it.
-type Action uint8
-
-const (
-	// Keep means that no server is better, even if this one looks bad: a wrong
-	// verdict must never cause an outage.
-	Keep Action = iota
-	// Leave means that the server works, but streams should go soon.
-	Leave
-	// MoveReads means that reads and streams should go now. Writes may yet finish.
-	MoveReads
-	// FailWrites means that the server has lost its storage. Stop waiting for answers.
-	FailWrites
-	// CloseConns means that the server is confirmed silent, and its connections are dead.
-	CloseConns
-)
-
 // standing is all that is held of a server at one moment. It is immutable.
 type standing struct {
 	listing
 	withdrawn bool
 	verdict   detector.Verdict
 	health    balancer.Health
-	action    Action
+	action    detector.Action
 }
 
 // rank merges the control plane's word with the client's verdict.
@@ -46,21 +29,21 @@ func rank(pushed balancer.Health, v detector.Verdict) balancer.Health {
 }
 
 // choose returns the action, given the rank of the best server.
-func (s *standing) choose(best balancer.Health) Action {
+func (s *standing) choose(best balancer.Health) detector.Action {
 	switch pushed := s.member.Health; {
 	case s.health <= best && (!s.withdrawn || best >= balancer.Unhealthy):
-		return Keep
+		return detector.Keep
 	case s.verdict.Is(detector.Down, detector.Silent):
-		return CloseConns
+		return detector.CloseConns
 	case s.verdict.Is(detector.Down, detector.NoStorage):
-		return FailWrites
+		return detector.FailWrites
 	case s.health >= balancer.Unhealthy, s.verdict.Fault == detector.Slow, pushed == balancer.Degraded:
-		return MoveReads
+		return detector.MoveReads
 	case s.verdict.Fault > detector.Slow && pushed <= best && !s.withdrawn:
 		// It is recovering, and what has not left may stay.
-		return Keep
+		return detector.Keep
 	default:
-		return Leave
+		return detector.Leave
 	}
 }
 

@@ -1,0 +1,100 @@
+package session
+
+import (
+	"time"
+
+	"github.com/apilb/apilb/internal/client/apirequest"
+	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/pkg/balancer"
+)
+
+const (
+	// This many 429s in a row, or a 401 that another server overrules, keep a caller away for avoidFor.
+	shedStrikes, avoidFor = 3, 30 * time.Second
+	// tooOldFor is how long a server that is too old is passed over. It may be upgraded at any time.
+	tooOldFor = 10 * time.Second
+	// TooOld is the rank of such a server, below all that may be used.
+	TooOld = balancer.Dead + 1
+)
+
+// Avoidance is what one caller holds against a server that may be good for others.
+type Avoidance struct {
+	Server Server
+	// Cause is one of a few fixed words, and Detail is for people.
+	Cause, Detail string
+	rank          balancer.Health
+	until         time.Time
+}
+
+// Avoided returns what the caller holds against the server now, if anything.
+func (s *Session) Avoided(now time.Time, server Server) (_ Avoidance, avoided bool) {
+	if p := s.peers[server]; p != nil && now.Before(p.hold.until) {
+		return p.hold, true
+	}
+	return Avoidance{}, false
+}
+
+// Rank returns the worse of the pool's rank and the caller's own.
+func (s *Session) Rank(now time.Time, server Server) balancer.Health {
+	hold, _ := s.Avoided(now, server)
+	return max(server.Health(), hold.rank)
+}
+
+// Pick returns the best server that skip does not report, or nil. One that is preferred wins over affinity, but not over rank.
+func (s *Session) Pick(now time.Time, servers Servers, preferred Server, skip func(Server) bool) Server {
+	best := servers.Pick(skip)
+	for best != nil && s.Rank(now, best) > best.Health() {
+		rank := s.Rank(now, best)
+		better := servers.Pick(func(other Server) bool { return skip(other) || s.Rank(now, other) >= rank })
+		if better == nil {
+			break
+		}
+		best = better
+	}
+	if p := preferred; p != nil && best != nil && s.Rank(now, p) <= s.Rank(now, best) && p.Action() == detector.Keep && !p.Forgotten() && !skip(p) {
+		return p
+	}
+	return best
+}
+
+// LearnSource takes where an answer came from. Priority and fairness sheds one user at a time, so a 429 moves nobody else.
+func (s *Session) LearnSource(now time.Time, server Server, source apirequest.Source) {
+	p := s.peer(server)
+	if source != apirequest.OwnLoad {
+		p.sheds = 0
+		return
+	}
+	p.sheds++
+	if p.sheds >= shedStrikes {
+		p.sheds = 0
+		s.avoid(now, server, "shedding", "it keeps answering 429")
+	}
+}
+
+// LearnRejection takes a 401 that another server has overruled. If the same process
+// took these credentials before, they have run out, and it is only the first to know.
+func (s *Session) LearnRejection(now time.Time, server Server, subject Subject) {
+	if s.peer(server).process.user != subject[apirequest.Authentication] {
+		s.avoid(now, server, "rejecting", "it rejects credentials that another server accepts")
+	}
+}
+
+// LearnTooOld takes a server that is older than the caller may use.
+func (s *Session) LearnTooOld(now time.Time, server Server) {
+	s.peer(server).hold = Avoidance{server, "too_old", "it is older than this client may use", TooOld, now.Add(tooOldFor)}
+}
+
+func (s *Session) avoid(now time.Time, server Server, cause, detail string) {
+	hold := Avoidance{server, cause, detail, balancer.Degraded, now.Add(avoidFor)}
+	if _, already := s.Avoided(now, server); !already {
+		s.avoidances = append(s.avoidances, hold)
+	}
+	s.peer(server).hold = hold
+}
+
+// TakeAvoidances returns the servers that the caller has begun to avoid since the last call, for shedding or rejecting it.
+func (s *Session) TakeAvoidances() []Avoidance {
+	taken := s.avoidances
+	s.avoidances = nil
+	return taken
+}
