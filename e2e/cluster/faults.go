@@ -98,16 +98,21 @@ func RequireNFTables(t T) string {
 
 var tables atomic.Int32
 
+// nft runs a script in the test's own network namespace, and returns its output.
+func nft(t T, script string) string {
+	t.Helper()
+	out, err := exec.CommandContext(context.Background(), RequireNFTables(t), script).CombinedOutput()
+	if err != nil {
+		t.Fatalf("nft: %v: %s", err, out)
+	}
+	return string(out)
+}
+
 func drop(t T, matches ...string) (heal func()) {
 	t.Helper()
-	path, table := RequireNFTables(t), fmt.Sprintf("ip fault%d", tables.Add(1))
-	nft := func(script string) {
-		if out, err := exec.CommandContext(context.Background(), path, script).CombinedOutput(); err != nil {
-			t.Fatalf("nft: %v: %s", err, out)
-		}
-	}
-	nft(fmt.Sprintf("table %s { chain input { type filter hook input priority 0; %s drop; }; }", table, strings.Join(matches, " drop; ")))
-	heal = sync.OnceFunc(func() { nft("delete table " + table) })
+	table := fmt.Sprintf("ip fault%d", tables.Add(1))
+	nft(t, fmt.Sprintf("table %s { chain input { type filter hook input priority 0; %s drop; }; }", table, strings.Join(matches, " drop; ")))
+	heal = sync.OnceFunc(func() { nft(t, "delete table "+table) })
 	t.Cleanup(heal)
 	return heal
 }

@@ -153,16 +153,21 @@ var openWatches = regexp.MustCompile(`(?m)^apiserver_longrunning_requests\{[^}]*
 func busiestWatches(b *bench, c *cluster.Cluster) float64 {
 	var most, total int
 	for _, s := range c.Servers {
-		text, err := s.Admin.Discovery().RESTClient().Get().AbsPath("/metrics").DoRaw(b.Context())
-		cluster.Must(b, err)
-		var open int
-		for _, match := range openWatches.FindAllSubmatch(text, -1) {
-			n, _ := strconv.Atoi(string(match[1]))
-			open += n
-		}
+		open := configMapWatches(b, s)
 		most, total = max(most, open), total+open
 	}
 	return float64(most*len(c.Servers)) / float64(total)
+}
+
+// configMapWatches returns how many a server has open, by its own metrics.
+func configMapWatches(t cluster.T, s *cluster.APIServer) (open int) {
+	text, err := s.Admin.Discovery().RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context())
+	cluster.Must(t, err)
+	for _, match := range openWatches.FindAllSubmatch(text, -1) {
+		n, _ := strconv.Atoi(string(match[1]))
+		open += n
+	}
+	return open
 }
 
 func heavyClient(b *bench) {

@@ -35,6 +35,8 @@ type bench struct {
 type shared struct {
 	t       cluster.T
 	cluster *cluster.Cluster
+	// watchContenders take part in the group watches.
+	watchContenders []string
 }
 
 // cluster returns three healthy apiservers.
@@ -47,7 +49,7 @@ func (b *bench) cluster() *cluster.Cluster {
 }
 
 func scenarios() []scenario {
-	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), runScenarios(), affinityScenarios(), []scenario{
+	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), runScenarios(), affinityScenarios(), watchScenarios(), []scenario{
 		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"soak", "soak", soak},
 	})
 }
@@ -58,12 +60,15 @@ func main() {
 	save := flag.String("save", "", "file to add the figures to")
 	report := flag.String("report", "", "run nothing: print the worst figures in this file")
 	plots := flag.String("plots", "", "with -report, a folder to draw the plots in")
-	role := flag.String("role", "", "used by the scale scenario, to start its server")
+	through := flag.String("through", "", `in the group watches, run only "clientlb" or "reading"`)
+	role := flag.String("role", "", "used by scenarios, to start a process of their own")
 	flag.Parse()
 	klog.SetLogger(logr.Discard())
 	ctrllog.SetLogger(logr.Discard())
 	cluster.Main(func(t cluster.T) {
 		switch {
+		case *role == watchClientRole:
+			watchClient(t, flag.Arg(0))
 		case *role != "":
 			scaleServer(t, *role, flag.Arg(0))
 		case *report != "":
@@ -77,7 +82,7 @@ func main() {
 				fmt.Printf("%-10s %s\n", s.group, s.name)
 			}
 		default:
-			measure(t, choose(t, *only), *runs, *save)
+			measure(t, &shared{t: t, watchContenders: watchContenders(t, *through)}, choose(t, *only), *runs, *save)
 		}
 	})
 }
@@ -97,12 +102,11 @@ func choose(t cluster.T, only string) []scenario {
 	return chosen
 }
 
-func measure(t cluster.T, chosen []scenario, runs int, save string) {
+func measure(t cluster.T, common *shared, chosen []scenario, runs int, save string) {
 	cluster.Must(t, programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.HAProxy, programs.Nginx, programs.XDSServer, programs.APILB))
 	if err := sandbox.Enter(); err != nil {
 		t.Logf("%v: scenarios that drop packets will fail", err)
 	}
-	common := &shared{t: t}
 	var all []figure
 	for run := range runs {
 		for _, s := range chosen {
