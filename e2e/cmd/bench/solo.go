@@ -2,12 +2,17 @@ package main
 
 import (
 	"cmp"
+	"context"
+	"io"
 	"net/http"
-	"net/http/httptest"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/clientlb"
@@ -32,6 +37,7 @@ func soloScenarios() []scenario {
 		add("two-die", twoDie)
 		add("all-down", allDown)
 		add("all-429", all429)
+		add("all-break-off", allBreakOff)
 		add("flap", flap)
 		add("replaced", replaced)
 	}
@@ -190,25 +196,63 @@ func all429(b *bench, via way) {
 func standIns(b *bench, via way, answer func(http.ResponseWriter)) {
 	c := b.cluster()
 	var asked counter
-	var received atomic.Int64
-	var urls []string
-	for range 3 {
-		server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			received.Add(1)
-			if r.URL.Path != "/readyz" {
-				answer(w)
-			}
-		}))
-		server.EnableHTTP2, server.TLS = true, c.CA.Config(c.CA.Issue("stand-in", cluster.SharedName))
-		server.StartTLS()
-		b.Cleanup(server.Close)
-		urls = append(urls, server.URL)
-	}
-	config := via(b, c, spec{servers: urls, first: urls[0][len("https://"):], id: busy})
+	servers := startStandIns(b, c, answer)
+	config := servers.balanced(b, c, via)
 	config.Wrap(asked.wrap)
 	traffic.Start(b, c).Add(balanced, config, traffic.Steady)
 	cluster.Sleep(b, 10*time.Second)
-	b.solo("requests ÷ plain client-go's", float64(received.Load())/float64(asked.Load()), 1.1)
+	b.solo("requests ÷ plain client-go's", float64(servers.received.Load())/float64(asked.Load()), 1.1)
+}
+
+// allBreakOff has stand-ins reset each response after its start. client-go may repeat
+// such a call by itself, so a plain client makes the same calls to stand-ins of its own.
+func allBreakOff(b *bench, via way) {
+	c := b.cluster()
+	for _, kind := range []struct {
+		name, start string
+		call        func(context.Context, coreclient.ConfigMapInterface) error
+	}{
+		{"short reads", `{"kind":"ConfigMap","apiVersion":"v1","metadata":{"name":"a","resourceVersion":"7"},`, func(ctx context.Context, client coreclient.ConfigMapInterface) error {
+			_, err := client.Get(ctx, "a", metav1.GetOptions{})
+			return err
+		}},
+		// A balancer holds back the first 256 KiB of a response, and streams the rest.
+		{"long lists", `{"kind":"ConfigMapList","apiVersion":"v1","metadata":{"resourceVersion":"7"},"items":[{"data":{"x":"` + strings.Repeat("x", 300<<10), func(ctx context.Context, client coreclient.ConfigMapInterface) error {
+			_, err := client.List(ctx, metav1.ListOptions{})
+			return err
+		}},
+	} {
+		breakOff := func(w http.ResponseWriter) {
+			w.Header().Set("Content-Type", "application/json")
+			_, _ = io.WriteString(w, kind.start)
+			w.(http.Flusher).Flush()
+			panic(http.ErrAbortHandler)
+		}
+		ours, theirs := startStandIns(b, c, breakOff), startStandIns(b, c, breakOff)
+		clients := []coreclient.ConfigMapInterface{
+			coreclient.NewForConfigOrDie(ours.balanced(b, c, via)).ConfigMaps("default"),
+			coreclient.NewForConfigOrDie(c.Config(theirs.first())).ConfigMaps("default"),
+		}
+		// They are enough that a balancer's first burst of repeats weighs little.
+		const calls = 500
+		var calling sync.WaitGroup
+		for range calls {
+			for _, client := range clients {
+				calling.Go(func() {
+					ctx, cancel := context.WithTimeout(b.Context(), traffic.Timeout)
+					defer cancel()
+					if kind.call(ctx, client) == nil {
+						b.Errorf("one of the %s succeeded, though its response broke off", kind.name)
+					}
+				})
+			}
+			cluster.Sleep(b, 20*time.Millisecond)
+		}
+		calling.Wait()
+		got, plainGot := ours.received.Load(), theirs.received.Load()
+		cluster.Must(b, cluster.Expect(min(got, plainGot) >= calls, "of %d %s, the stand-ins got %d and %d", calls, kind.name, got, plainGot))
+		b.solo(kind.name+": requests ÷ plain client-go's", float64(got)/float64(plainGot), 1.1)
+	}
 }
 
 // counter counts what client-go hands to the balancer, with its own retries. Alone, it would send just those.
