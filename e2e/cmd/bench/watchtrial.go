@@ -182,6 +182,11 @@ func (w *watchTrial) run() (r watchResult) {
 	r.counts, r.failovers = report.watchCounts, own.Failovers
 	r.markedByClient = own.wronglyMarked(victim.Address, moving.Start)
 	r.markedByXDS = xdsVerdicts(w, w.c, w.x, began).wronglyMarked(victim.Address, moving.Start)
+	if r.markedByClient > 0 {
+		for address, at := range own.Marked {
+			w.Logf("    The client marked %s at %+.2f s from the hang of %s.", address, at.Sub(moving.Start).Seconds(), victim.Address)
+		}
+	}
 	if own.Marked[victim.Address].IsZero() || r.move.connections == 0 {
 		w.Errorf("the balancer was not seen to mark %s and to connect elsewhere, so the figures prove nothing: %+v", victim.Name, own)
 	}
