@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"strings"
 	"testing"
 
 	"github.com/go-logr/logr"
@@ -98,19 +97,6 @@ func clientFor(config *rest.Config) *kubernetes.Clientset {
 }
 
 // must is for a call that returns a value: must(f())(t).
-func must[V any](value V, err error) func(*testing.T) V {
-	return func(t *testing.T) V {
-		t.Helper()
-		cluster.Must(t, err)
-		return value
-	}
-}
+func must[V any](value V, err error) func(cluster.T) V { return cluster.Value(value, err) }
 
-func contains(t *testing.T, text string, wants ...string) {
-	t.Helper()
-	for _, want := range wants {
-		if !strings.Contains(text, want) {
-			t.Errorf("want %q in:\n%s", want, text)
-		}
-	}
-}
+var contains = cluster.Contains

@@ -42,18 +42,18 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 		}
 	})
 	t.Run("installs and uninstalls", func(t *testing.T) {
-		before := must(m.try("files"))(t)
+		before := cluster.Value(m.try("files"))(t)
 		m.run(t, guide(t, "1. Install on every node"))
 		m.awaitMoved(t)
 		m.run(t, guide(t, "Removing it"))
-		sameFiles(t, before, must(m.try("files"))(t))
+		sameFiles(t, before, cluster.Value(m.try("files"))(t))
 		p.awaitRenewal(t)
 	})
 	t.Run("goes back by itself", func(t *testing.T) {
 		// This kubelet does not start with the proxy's kubeconfig.
 		const folder = "/run/systemd/system/kubelet.service.d"
 		m.run(t, "mkdir -p "+folder+"; printf '[Service]\\nExecStartPre=test ! -e /var/lib/kubelet/apilb.env\\n' >"+folder+"/test.conf")
-		contains(t, m.run(t, "! apilb node install --timeout 40s"), "the kubelet went back to /etc/kubernetes/kubelet.conf")
+		cluster.Contains(t, m.run(t, "! apilb node install --timeout 40s"), "the kubelet went back to /etc/kubernetes/kubelet.conf")
 		p.awaitRenewal(t)
 		m.run(t, "rm -r "+folder+"; apilb node uninstall")
 	})
@@ -65,11 +65,11 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 		// The guest is lent each control-plane node's files in turn.
 		for _, n := range p.nodes {
 			for _, name := range []string{"pki/ca.key", "pki/apiserver.crt", "admin.conf"} {
-				m.copyIn(t, "/etc/kubernetes/"+name, must(os.ReadFile(n.path(name)))(t))
+				m.copyIn(t, "/etc/kubernetes/"+name, cluster.Value(os.ReadFile(n.path(name)))(t))
 			}
 			m.run(t, offline+guide(t, "2. Add the address to each apiserver's certificate"))
 			for _, name := range []string{"pki/apiserver.key", "pki/apiserver.crt"} {
-				cluster.Must(t, os.WriteFile(n.path(name), []byte(must(m.try("cat /etc/kubernetes/"+name))(t)), 0o600))
+				cluster.Must(t, os.WriteFile(n.path(name), []byte(cluster.Value(m.try("cat /etc/kubernetes/"+name))(t)), 0o600))
 			}
 		}
 		m.run(t, guide(t, "3. Change the cluster's endpoint"))
@@ -77,7 +77,7 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 
 		defer haproxy.Cut()()
 		m.awaitMoved(t)
-		contains(t, m.run(t, "kubectl -n kube-system get configmap kube-proxy kubeadm-config -o yaml | grep 7445"),
+		cluster.Contains(t, m.run(t, "kubectl -n kube-system get configmap kube-proxy kubeadm-config -o yaml | grep 7445"),
 			"server: https://127.0.0.1:7445", "controlPlaneEndpoint: 127.0.0.1:7445")
 		// This phase checks the signature of cluster-info, and asks the server named there for kubeadm's settings.
 		m.run(t, "kubeadm join phase preflight 127.0.0.1:7445 --token $TOKEN --discovery-token-ca-cert-hash $HASH --ignore-preflight-errors all")

@@ -4,6 +4,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/apilb/apilb/e2e/cluster"
 )
 
 // offline has kubeadm init look up no version, and start no CoreDNS, for which there is no image.
@@ -20,9 +22,9 @@ const offline = `kubeadm() {
 func (m *machine) awaitControlPlane(t *testing.T) {
 	t.Helper()
 	m.awaitMoved(t)
-	contains(t, m.run(t, "grep server: /etc/kubernetes/admin.conf"), "https://127.0.0.1:7445")
+	cluster.Contains(t, m.run(t, "grep server: /etc/kubernetes/admin.conf"), "https://127.0.0.1:7445")
 	m.await(t, "kubectl -n kube-system rollout status daemonset/kube-proxy --timeout=1m")
-	contains(t, m.run(t, "kubectl -n kube-system get configmap kube-proxy -o yaml | grep server:"), "https://127.0.0.1:7445")
+	cluster.Contains(t, m.run(t, "kubectl -n kube-system get configmap kube-proxy -o yaml | grep server:"), "https://127.0.0.1:7445")
 }
 
 // The first node of a new cluster, through a real kubeadm init and a real upgrade to the next minor version.

@@ -27,7 +27,7 @@ type auditEvent struct {
 }
 
 func (n *planeNode) audit(t *testing.T, since time.Time) (events []auditEvent) {
-	for line := range strings.Lines(string(must(os.ReadFile(n.root + "/audit.log"))(t))) {
+	for line := range strings.Lines(string(cluster.Value(os.ReadFile(n.root + "/audit.log"))(t))) {
 		var e auditEvent
 		// The last line may be half written.
 		if json.Unmarshal([]byte(line), &e) == nil && e.StageTimestamp.After(since) {
@@ -60,7 +60,7 @@ func (o outcome) wantUnharmed(t *testing.T) {
 
 func (p *plane) readySince(t *testing.T) time.Time {
 	t.Helper()
-	for _, c := range must(p.live().Admin.CoreV1().Nodes().Get(t.Context(), nodeName, metav1.GetOptions{}))(t).Status.Conditions {
+	for _, c := range cluster.Value(p.live().Admin.CoreV1().Nodes().Get(t.Context(), nodeName, metav1.GetOptions{}))(t).Status.Conditions {
 		if c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue {
 			return c.LastTransitionTime.Time
 		}
@@ -72,7 +72,7 @@ func (p *plane) readySince(t *testing.T) time.Time {
 func (p *plane) awaitRenewal(t *testing.T) {
 	t.Helper()
 	renewed := func() time.Time {
-		return must(p.live().Admin.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(t.Context(), nodeName, metav1.GetOptions{}))(t).Spec.RenewTime.Time
+		return cluster.Value(p.live().Admin.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(t.Context(), nodeName, metav1.GetOptions{}))(t).Spec.RenewTime.Time
 	}
 	before := renewed()
 	eventually(t, "the kubelet renews its lease", func() error { return cluster.Expect(!renewed().Equal(before), "it has not since %s", before) })
@@ -85,7 +85,7 @@ func (p *plane) observe(t *testing.T, m *machine, trouble func()) (o outcome) {
 	trouble()
 	p.awaitRenewal(t)
 	o.leftReady = ready.IsZero() || !p.readySince(t).Equal(ready)
-	for line := range strings.Lines(must(m.try("journalctl -u kubelet -o cat --after-cursor \"$(cat /run/cursor)\"; rm /run/cursor"))(t)) {
+	for line := range strings.Lines(cluster.Value(m.try("journalctl -u kubelet -o cat --after-cursor \"$(cat /run/cursor)\"; rm /run/cursor"))(t)) {
 		if lower := strings.ToLower(line); strings.Contains(lower, "failed to update lease") || strings.Contains(lower, "failed to ensure lease") {
 			o.failedRenewals++
 			t.Log(line)

@@ -77,7 +77,7 @@ func boot(t *testing.T) *machine {
 	})
 	// Emulated vector instructions are slower than the plain ones, so the processor is an old one.
 	processor := []string{"-accel", "tcg,thread=multi,tb-size=1024", "-cpu", "Westmere"}
-	if regexp.MustCompile(`\b(vmx|svm)\b`).Match(must(os.ReadFile("/proc/cpuinfo"))(t)) {
+	if regexp.MustCompile(`\b(vmx|svm)\b`).Match(cluster.Value(os.ReadFile("/proc/cpuinfo"))(t)) {
 		processor = []string{"-accel", "kvm", "-accel", "tcg", "-cpu", "Westmere"}
 	}
 	m.qemu = cluster.Spawn(t, "console", append([]string{
@@ -164,7 +164,7 @@ var codeBlock = regexp.MustCompile("(?ms)^```sh\n(.*?)^```")
 // guide returns the commands under a heading of docs/kubeadm.md.
 func guide(t *testing.T, heading string) (script string) {
 	t.Helper()
-	_, section, _ := strings.Cut(string(must(os.ReadFile(filepath.Join(programs.Root(), "docs/kubeadm.md")))(t)), "# "+heading+"\n")
+	_, section, _ := strings.Cut(string(cluster.Value(os.ReadFile(filepath.Join(programs.Root(), "docs/kubeadm.md")))(t)), "# "+heading+"\n")
 	section, _, _ = strings.Cut(section, "\n##")
 	for _, block := range codeBlock.FindAllStringSubmatch(section, -1) {
 		script += block[1]

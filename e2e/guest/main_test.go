@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -38,24 +37,6 @@ func prepare() error {
 		return err
 	}
 	return sandbox.Enter()
-}
-
-// must is for a call that returns a value: must(f())(t).
-func must[V any](value V, err error) func(*testing.T) V {
-	return func(t *testing.T) V {
-		t.Helper()
-		cluster.Must(t, err)
-		return value
-	}
-}
-
-func contains(t *testing.T, text string, wants ...string) {
-	t.Helper()
-	for _, want := range wants {
-		if !strings.Contains(text, want) {
-			t.Errorf("want %q in:\n%s", want, text)
-		}
-	}
 }
 
 // patience bounds each wait. An emulated guest is some twenty times slower than its host.

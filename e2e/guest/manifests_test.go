@@ -8,13 +8,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
 )
 
 // copyIn writes a file in the guest.
 func (m *machine) copyIn(t *testing.T, path string, content []byte) {
 	t.Helper()
-	must(m.try(fmt.Sprintf("mkdir -p %s; base64 -d >%s <<<%s", filepath.Dir(path), path, base64.StdEncoding.EncodeToString(content))))(t)
+	cluster.Value(m.try(fmt.Sprintf("mkdir -p %s; base64 -d >%s <<<%s", filepath.Dir(path), path, base64.StdEncoding.EncodeToString(content))))(t)
 }
 
 // runManifests has the guest's kubelet run the static pods and the Deployment of deploy/, from the image of its Dockerfile.
@@ -27,10 +28,10 @@ func runManifests(t *testing.T, m *machine, p *plane) {
 	}()
 	serving, client := filepath.Join(n.root, "etc/apilb/node/xds-server.pem"), filepath.Join(n.root, "etc/apilb/node/xds-server-client.pem")
 	// The kubeconfig's relative paths hold in the pod too.
-	config := strings.NewReplacer("../../../etc/apilb/node/", "", "../../..", "").Replace(string(must(os.ReadFile(n.root + "/etc/apilb/node/xds-server.conf"))(t)))
+	config := strings.NewReplacer("../../../etc/apilb/node/", "", "../../..", "").Replace(string(cluster.Value(os.ReadFile(n.root + "/etc/apilb/node/xds-server.conf"))(t)))
 	m.copyIn(t, "/etc/kubernetes/apilb/xds-server.conf", []byte(config))
 	for name, from := range map[string]string{"tls.crt": serving, "tls.key": serving, filepath.Base(client): client} {
-		m.copyIn(t, "/etc/kubernetes/apilb/"+name, must(os.ReadFile(from))(t))
+		m.copyIn(t, "/etc/kubernetes/apilb/"+name, cluster.Value(os.ReadFile(from))(t))
 	}
 	m.run(t, fmt.Sprintf(`cp deploy/kubeadm/xds-server.yaml /etc/kubernetes/manifests/
 sed 's/--xds-server=.*/--xds-server=%s:18000/; s/--apiserver-endpoints=.*/--apiserver-endpoints=%s/' deploy/kubeadm/apilb-proxy.yaml >/etc/kubernetes/manifests/apilb-proxy.yaml`,
@@ -47,6 +48,6 @@ sed 's/--xds-server=.*/--xds-server=%s:18000/; s/--apiserver-endpoints=.*/--apis
 	}
 	m.await(t, "curl -sS "+guestIP+":7446/metrics | grep '^apilb_client_xds_connected 1'")
 	m.run(t, "curl -sS "+guestIP+":18002/metrics | grep -c ^apilb_server_")
-	contains(t, m.run(t, "curl -sS --cacert /etc/kubernetes/pki/ca.crt --connect-to ::127.0.0.1:7445 https://kubernetes.default.svc/version"), "gitVersion")
+	cluster.Contains(t, m.run(t, "curl -sS --cacert /etc/kubernetes/pki/ca.crt --connect-to ::127.0.0.1:7445 https://kubernetes.default.svc/version"), "gitVersion")
 	p.kubectl(t, "-n", "apilb-system", "rollout", "status", "deployment/xds-server", "--timeout=5m")
 }

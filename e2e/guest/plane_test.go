@@ -93,7 +93,7 @@ func (p *plane) add(t *testing.T, k kubernetesDir) *planeNode {
 	n.Process = n.spawn(owner, k, "kube-apiserver", "--bind-address="+ip,
 		"--audit-policy-file="+cluster.File(owner, "audit.yaml", []byte(auditPolicy)), "--audit-log-path="+n.root+"/audit.log")
 	n.Name = name
-	config := must(clientcmd.BuildConfigFromFlags("https://"+n.Address, n.path("super-admin.conf")))(t)
+	config := cluster.Value(clientcmd.BuildConfigFromFlags("https://"+n.Address, n.path("super-admin.conf")))(t)
 	config.Timeout, config.NextProtos = 20*time.Second, []string{"http/1.1"}
 	n.Admin = kubernetes.NewForConfigOrDie(config)
 	n.AwaitReady(t)
@@ -205,7 +205,7 @@ func (p *plane) runPod(t *testing.T, name string) {
 	t.Helper()
 	p.kubectl(t, "run", name, "--image=registry.k8s.io/pause:3.10.1", "--", "busybox", "sh", "-c", "echo started "+name+"; exec busybox sleep 3600")
 	p.awaitReady(t, "pod/"+name)
-	contains(t, p.kubectl(t, "exec", name, "--", "busybox", "hostname"), name)
-	contains(t, p.kubectl(t, "logs", name), "started "+name)
+	cluster.Contains(t, p.kubectl(t, "exec", name, "--", "busybox", "hostname"), name)
+	cluster.Contains(t, p.kubectl(t, "logs", name), "started "+name)
 	p.kubectl(t, "delete", "pod", name, "--grace-period=1", "--wait=false")
 }

@@ -15,7 +15,7 @@ import (
 
 // startXDS runs a node's xds-server with the certificates and flags that apilb node gives it. Only the ports differ, since the nodes share a machine.
 func (p *plane) startXDS(t *testing.T, n *planeNode) {
-	flags := must(node.Node{Root: n.root, Say: func(string) {}}.PrepareXDSServer())(t)
+	flags := cluster.Value(node.Node{Root: n.root, Say: func(string) {}}.PrepareXDSServer())(t)
 	n.xds = cluster.Spawn(cluster.OwnedBy(p.owner, t), "xds-server", slices.Concat([]string{programs.Path(programs.XDSServer)}, n.inRoot(flags),
 		[]string{"--listen=" + n.IP + ":18000", "--health-probe-bind-address=", "--metrics-bind-address="})...)
 	n.xds.AwaitLog(t, "Serving")
@@ -36,7 +36,7 @@ func (m *machine) awaitMoved(t *testing.T) {
 	m.await(t, "grep -q worked /etc/apilb/node/installation.json")
 	status := m.await(t, guide(t, "Checking a node"))
 	t.Log(status)
-	contains(t, status, "[pass] kubelet: it uses the proxy", "[pass] updates")
+	cluster.Contains(t, status, "[pass] kubelet: it uses the proxy", "[pass] updates")
 }
 
 // sameFiles compares two results of the guest's function files.
@@ -90,7 +90,7 @@ for _ in $(seq 1000); do
   test ! -e /tmp/next/ended || break
 done
 wait; test -e /tmp/next/ok`)
-			contains(t, out, "systemctl restart apilb-proxy.service")
+			cluster.Contains(t, out, "systemctl restart apilb-proxy.service")
 		}).wantUnharmed(t)
 		if m.run(t, pid+"kubelet") != kubelet || m.run(t, pid+"apilb-proxy") == proxy {
 			t.Error("want the proxy restarted, and not the kubelet")
@@ -107,7 +107,7 @@ wait; test -e /tmp/next/ok`)
 		m.reboot(t)
 		p.awaitRenewal(t)
 		p.runPod(t, "second")
-		contains(t, m.run(t, "! apilb node status"), "[pass] kubelet: it uses the proxy", "[fail] updates")
+		cluster.Contains(t, m.run(t, "! apilb node status"), "[pass] kubelet: it uses the proxy", "[fail] updates")
 		for _, n := range p.nodes {
 			n.xds.Start(t)
 		}
@@ -135,10 +135,10 @@ wait; test -e /tmp/next/ok`)
 			}
 		}
 		if !asked {
-			t.Errorf("the proxy did not even try it:\n%s", must(os.ReadFile(old.root+"/audit.log"))(t))
+			t.Errorf("the proxy did not even try it:\n%s", cluster.Value(os.ReadFile(old.root+"/audit.log"))(t))
 		}
 	})
 	t.Run("is not cut off by uninstall", func(t *testing.T) {
-		contains(t, m.run(t, "! apilb node uninstall"), "nothing was changed", "kubeadm reset")
+		cluster.Contains(t, m.run(t, "! apilb node uninstall"), "nothing was changed", "kubeadm reset")
 	})
 }
