@@ -31,6 +31,8 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 const (
 	podsPath = "/api/v1/namespaces/n/pods"
 	podPath  = podsPath + "/p"
+	// streamsPerConnection is the apiserver's default.
+	streamsPerConnection = 100
 )
 
 var ca = testpki.NewCA("test")
@@ -39,7 +41,7 @@ var ca = testpki.NewCA("test")
 func newServer(handler http.HandlerFunc, names ...string) *httptest.Server {
 	return &httptest.Server{
 		Listener: listen(), EnableHTTP2: true, TLS: ca.Config(ca.Issue("fake", names...)),
-		Config: &http.Server{Handler: handler, ErrorLog: log.New(io.Discard, "", 0)},
+		Config: &http.Server{Handler: handler, ErrorLog: log.New(io.Discard, "", 0), HTTP2: &http.HTTP2Config{MaxConcurrentStreams: streamsPerConnection}},
 	}
 }
 

@@ -49,7 +49,11 @@ func TestAReadOutlastsTwoStuckServers(t *testing.T) {
 		r := newRig(t, clientlb.Options{})
 		r.a.set(hang)
 		r.b.set(hang)
+		start := time.Now()
 		r.expect(podPath, object("1"))
+		if took := time.Since(start); took > 700*time.Millisecond {
+			t.Errorf("it took %v", took)
+		}
 	})
 }
 
@@ -141,6 +145,53 @@ func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestResponsesThatBreakOffEverywhereAddLittleLoad(t *testing.T) {
+	long := `{"metadata":{"resourceVersion":"7"},"items":["` + strings.Repeat("x", 300_000)
+	for name, test := range map[string]struct {
+		answer http.HandlerFunc
+		call   func(*rig)
+	}{
+		"a read":              {then(`{"meta`, abort), func(r *rig) { r.expectBreak(podPath, `{"meta`) }},
+		"a long list":         {then(long, abort), func(r *rig) { r.expectBreak(podsPath, long) }},
+		"a conditional write": {then(`{"meta`, abort), func(r *rig) { r.put(podPath, versioned) }},
+		"a watch":             {then(`{"type`, abort), func(r *rig) { r.expect(podsPath+"?watch=1&resourceVersion=5", "") }},
+	} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			r.setAll(test.answer)
+			for range 100 {
+				test.call(r)
+			}
+			if sent := r.sent(); sent > 104+4 {
+				t.Errorf("%s: %d requests for 100 calls", name, sent)
+			}
+		})
+	}
+}
+
+// expectBreak wants what plain client-go gets. After an error in place of the response, it would try ten more times.
+func (r *rig) expectBreak(path, start string) {
+	r.t.Helper()
+	if got, err := r.do(http.MethodGet, path, nil); got != start || err == nil {
+		r.t.Errorf("GET %s: got %d bytes and %v, want %d and an error", path, len(got), err, len(start))
+	}
+}
+
+func TestALongAnswerArrivesWhole(t *testing.T) {
+	long := `{"metadata":{"resourceVersion":"7"},"data":"` + strings.Repeat("x", 7<<20) + `"}`
+	for _, status := range []int{200, 422} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			r.expect(podPath+"?resourceVersion=0", object("1"))
+			r.setAll(reply(status, long))
+			if got := r.put(podPath, versioned); got != fmt.Sprint(status, " ", long) {
+				t.Errorf("a write's %d has %d bytes of %d", status, len(got), len(long))
+			}
+			r.expect(podPath, long)
+		})
+	}
 }
 
 func TestServersThatAllLookBadGetLittleMoreLoad(t *testing.T) {

@@ -96,33 +96,41 @@ func TestAClientThatIsRightlyRefusedCostsLittle(t *testing.T) {
 func TestWhatWasRevokedIsNotSoughtElsewhere(t *testing.T) {
 	for _, affinity := range affinities {
 		for _, status := range []int{401, 403, 404} {
-			simulate(t, func(t *testing.T) {
-				r := newRig(t, clientlb.Options{Affinity: affinity})
-				for range 20 {
-					r.expect(nodePath, object("1"))
-				}
-				r.sent()
-				r.expect(podPath, object("1"))
-				// One server has not heard, and it is not the one that allowed it.
-				behind := r.c
-				if len(behind.seen()) > 0 {
-					behind = r.b
-				}
-				r.sent()
-				r.setAll(reply(status, "no"))
-				behind.set(reply(200, "still"))
-				if got, _ := r.do(http.MethodGet, podPath, nil); got == "still" && r.sent() == 1 {
-					// Affinity led straight to it.
-					return
-				} else if got != "no" {
-					t.Errorf("%s, %d: got %q", affinity, status, got)
-				}
-				for range 50 {
-					r.expect(podPath, "no")
-				}
-			})
+			tested := false
+			for try := 0; try < 50 && !tested; try++ {
+				simulate(t, func(t *testing.T) { tested = revoke(newRig(t, clientlb.Options{Affinity: affinity}), status) })
+			}
+			if !tested {
+				t.Errorf("%s, %d: affinity always led straight to the server that lags", affinity, status)
+			}
 		}
 	}
+}
+
+// revoke takes a right away on two servers. It reports false if affinity led straight to the third, which shows nothing.
+func revoke(r *rig, status int) (tested bool) {
+	for range 20 {
+		r.expect(nodePath, object("1"))
+	}
+	r.sent()
+	r.expect(podPath, object("1"))
+	// One server has not heard, and it is not the one that allowed it.
+	behind := r.c
+	if len(behind.seen()) > 0 {
+		behind = r.b
+	}
+	r.sent()
+	r.setAll(reply(status, "no"))
+	behind.set(reply(200, "still"))
+	if got, _ := r.do(http.MethodGet, podPath, nil); got == "still" && r.sent() == 1 {
+		return false
+	} else if got != "no" {
+		r.t.Errorf("%d: got %q", status, got)
+	}
+	for range 50 {
+		r.expect(podPath, "no")
+	}
+	return true
 }
 
 func TestARefusalIsCheckedWithTheServerThatTookAWrite(t *testing.T) {
@@ -155,6 +163,54 @@ func TestAGrantOutlivesItsServer(t *testing.T) {
 		time.AfterFunc(time.Second, func() { r.setAll(reply(200, "yes")) })
 		r.expect(podPath, "yes")
 	})
+}
+
+// A kubelet lists each of its Secrets by name, and may read no others.
+func TestAGrantIsKeptApartFromADenialOfAnotherObject(t *testing.T) {
+	for name, as := range map[string]func(who string, req *http.Request){
+		"a field selector": func(who string, req *http.Request) { req.URL.RawQuery = "fieldSelector=metadata.name%3D" + who },
+		"a label selector": func(who string, req *http.Request) { req.URL.RawQuery = "labelSelector=" + who },
+		"a UID":            func(who string, req *http.Request) { req.Header.Set("Impersonate-Uid", who) },
+		"an extra":         func(who string, req *http.Request) { req.Header.Set("Impersonate-Extra-Scopes", who) },
+	} {
+		simulate(t, func(t *testing.T) {
+			r := newRig(t, clientlb.Options{})
+			list := func(who string) int {
+				req, _ := http.NewRequestWithContext(t.Context(), http.MethodGet, r.host+podsPath, nil)
+				as(who, req)
+				resp, err := r.client.Do(req)
+				if err != nil {
+					t.Fatal(err)
+				}
+				resp.Body.Close()
+				return resp.StatusCode
+			}
+			r.setAll(reply(403, "no"))
+			r.a.set(reply(200, "yes"))
+			list("mine")
+			r.a.set(reply(403, "no"))
+			list("other")
+			r.a.kill()
+			time.AfterFunc(time.Second, func() { r.setAll(reply(200, "yes")) })
+			if status := list("mine"); status != 200 {
+				t.Errorf("%s: got %d", name, status)
+			}
+		})
+	}
+}
+
+func TestADeniedSessionIsNotOpenedElsewhere(t *testing.T) {
+	for _, subresource := range []string{"exec", "attach", "portforward"} {
+		for _, status := range []int{401, 404} {
+			simulate(t, func(t *testing.T) {
+				r := newRig(t, clientlb.Options{})
+				r.setAll(reply(status, "no"))
+				if got, _ := r.do(http.MethodPost, podPath+"/"+subresource, nil); got != "no" || r.sent() != 1 {
+					t.Errorf("%s, %d: got %q, or it was sent again", subresource, status, got)
+				}
+			})
+		}
+	}
 }
 
 func TestARefusedWriteGoesToTheServerThatHasItsResource(t *testing.T) {

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/pkg/balancer"
 )
@@ -83,6 +85,56 @@ func TestOneCallers429sOr401sMoveItAndNoOther(t *testing.T) {
 			unlucky.expect("POST", atFirst)
 		})
 	}
+}
+
+// pester sends requests with an expired token until the test ends. Most of the time, it is the latest caller.
+func (r *rig) pester() {
+	neighbour := r.client(nil, "Authorization", "expired")
+	go wait.Until(func() {
+		if resp, err := neighbour.open("GET", podPath); err == nil {
+			resp.Body.Close()
+		}
+	}, 20*time.Millisecond, r.t.Context().Done())
+}
+
+func TestANeighboursExpiredTokenDoesNotEndAWriteWhileEtcdStallsForAll(t *testing.T) {
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPost {
+			time.Sleep(15 * time.Second)
+		}
+		describe(server, w, r)
+	}, func(r *rig) {
+		kubelet := r.client(alice)
+		kubelet.expect("GET", "200 home")
+		r.withoutEtcd.Store("home", true)
+		r.withoutEtcd.Store("other", true)
+		r.pester()
+		kubelet.expect("POST", "200 home")
+	})
+}
+
+func TestANeighboursExpiredTokenDoesNotKeepCallersOnAServerWithoutEtcd(t *testing.T) {
+	var lost atomic.Bool
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
+		if server == "home" && lost.Load() {
+			w.WriteHeader(http.StatusInternalServerError)
+		}
+		describe(server, w, r)
+	}, func(r *rig) {
+		kubelet := r.client(alice)
+		kubelet.expect("POST", "200 home")
+		lost.Store(true)
+		r.withoutEtcd.Store("home", true)
+		r.pester()
+		for second := range 60 {
+			if second < 10 {
+				kubelet.expect("POST", "")
+			} else {
+				kubelet.expect("POST", "200 other")
+			}
+			time.Sleep(time.Second)
+		}
+	})
 }
 
 func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {

@@ -60,6 +60,8 @@ type rig struct {
 	caFile string
 	// closed has the remote address of each connection to a server that has ended.
 	closed sync.Map
+	// withoutEtcd has the names of the servers whose /readyz says so.
+	withoutEtcd sync.Map
 }
 
 // script answers a request for the server "home", which the pool prefers, or "other".
@@ -82,9 +84,15 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 		for _, name := range []string{"home", "other"} {
 			server := &http.Server{TLSConfig: ca.Config(ca.Issue(name, serverName, "127.0.0.1")), ErrorLog: gateway.Quiet}
 			server.Handler = http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-				if req.URL.Path != "/readyz" {
+				_, noEtcd := r.withoutEtcd.Load(name)
+				switch {
+				case req.Header.Get("Authorization") == "expired":
+					w.WriteHeader(http.StatusUnauthorized)
+				case req.URL.Path != "/readyz":
 					r.requests.Add(1)
 					answer(name, w, req)
+				case noEtcd && req.URL.RawQuery == "":
+					http.Error(w, "[-]etcd failed", http.StatusInternalServerError)
 				}
 			})
 			server.ConnState = func(conn net.Conn, state http.ConnState) {
