@@ -55,7 +55,7 @@ buf:
 	$(call tool,protoc-gen-go,google.golang.org/protobuf/cmd/protoc-gen-go,$(PROTOC_GO))
 	$(call tool,protoc-gen-go-grpc,google.golang.org/grpc/cmd/protoc-gen-go-grpc,$(PROTOC_GO_GRPC))
 
-generate: buf ## Regenerate the Go code in proto/ and docs/reference.md, and add what is new to api/.
+generate: buf ## Regenerate the Go code in proto/ and docs/reference.md, and bring the lists in api/ up to date.
 	$(TOOLS)/buf breaking --against api/proto.json
 	PATH="$(TOOLS):$$PATH" buf generate
 	$(PROTO_IMAGE) -o api/proto.json

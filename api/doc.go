@@ -1,3 +1,3 @@
-// Package api holds no code. Its files list what has been released, and its
-// test fails when any of that has gone or changed.
+// Package api holds no code. Its files list what users have been shown, and its test
+// fails when any of that has gone or changed with no word in CHANGELOG.md.
 package api

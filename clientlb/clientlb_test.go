@@ -21,6 +21,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 const sharedName = "kubernetes.default.svc"
@@ -133,7 +134,7 @@ func (s *script) StreamAggregatedResources(stream adsv3.AggregatedDiscoveryServi
 		case <-stream.Context().Done():
 			return nil
 		}
-		body, _ := anypb.New(update.LoadAssignment())
+		body, _ := anypb.New(build.LoadAssignment(update))
 		err := stream.Send(&adsv3.DiscoveryResponse{TypeUrl: xdsproto.EndpointType, VersionInfo: fmt.Sprint(n), Nonce: fmt.Sprint(n), Resources: []*anypb.Any{body}})
 		var req *adsv3.DiscoveryRequest
 		for err == nil && req.GetResponseNonce() != fmt.Sprint(n) {

@@ -5,16 +5,18 @@ import (
 
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
+	"github.com/apilb/apilb/pkg/snapshot/parse"
 )
 
 // Members come back from the EDS resource in order of address.
-func ExampleSnapshot_LoadAssignment() {
+func Example() {
 	s := snapshot.Snapshot{Name: snapshot.APIServers, Members: []snapshot.Member{
 		{Address: "192.0.2.2:6443", Endpoint: balancer.Endpoint{Name: "cp-2", Weight: 2, Health: balancer.Draining}},
 		{Address: "192.0.2.1:6443", Endpoint: balancer.Endpoint{Name: "cp-1", Weight: 1}},
 	}}
 
-	members, err := snapshot.ParseLoadAssignment(s.LoadAssignment())
+	members, err := parse.LoadAssignment(build.LoadAssignment(s))
 	if err != nil {
 		fmt.Println(err)
 	}

@@ -1,17 +1,8 @@
-// Package snapshot turns members and policy into xDS resources, and back. Its
-// functions are pure: the same members in any order give the same bytes.
+// Package snapshot holds what the control plane says of a cluster, as plain values.
+// Package build turns them into xDS resources, and package parse reads them back.
 package snapshot
 
-import (
-	"cmp"
-	"slices"
-
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/anypb"
-
-	"github.com/apilb/apilb/internal/xds/xdsproto"
-	"github.com/apilb/apilb/pkg/balancer"
-)
+import "github.com/apilb/apilb/pkg/balancer"
 
 // The clusters. Each name is that of a Listener, a Cluster and a ClusterLoadAssignment.
 const (
@@ -25,9 +16,6 @@ const (
 
 // MaxMembers is the most members that a client accepts.
 const MaxMembers = 256
-
-// metadataKey is where apilb.v1 messages sit in typed_filter_metadata.
-const metadataKey = "apilb"
 
 // Member is one server as the control plane publishes it.
 type Member struct {
@@ -49,21 +37,4 @@ type Snapshot struct {
 	Affinity balancer.Affinity
 	// Members may be in any order. Of two with one address, the first by name counts.
 	Members []Member
-}
-
-// pack wraps a message that this package built. Only invalid UTF-8 could make
-// that fail, and the builders replace it.
-func pack(m proto.Message) *anypb.Any {
-	r, err := xdsproto.Encode(m)
-	if err != nil {
-		panic(err)
-	}
-	return r.Body
-}
-
-func (s Snapshot) sorted() []Member {
-	members := slices.SortedFunc(slices.Values(s.Members), func(a, b Member) int {
-		return cmp.Or(cmp.Compare(a.Address, b.Address), cmp.Compare(a.Name, b.Name))
-	})
-	return slices.CompactFunc(members, func(a, b Member) bool { return a.Address == b.Address })
 }

@@ -12,6 +12,8 @@ import (
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
+	"github.com/apilb/apilb/pkg/snapshot/parse"
 )
 
 func sample() snapshot.Snapshot {
@@ -25,14 +27,14 @@ func sample() snapshot.Snapshot {
 
 func TestRoundTrip(t *testing.T) {
 	s := sample()
-	members, err := snapshot.ParseLoadAssignment(s.LoadAssignment())
+	members, err := parse.LoadAssignment(build.LoadAssignment(s))
 	if err != nil || !slices.Equal(members, s.Members) {
 		t.Errorf("got %+v, %v", members, err)
 	}
-	if affinity, err := snapshot.ParseCluster(s.Cluster()); affinity != s.Affinity || err != nil {
+	if affinity, err := parse.Cluster(build.Cluster(s)); affinity != s.Affinity || err != nil {
 		t.Errorf("got %q, %v", affinity, err)
 	}
-	for _, err := range []error{s.LoadAssignment().ValidateAll(), s.Cluster().ValidateAll(), s.Listener().ValidateAll()} {
+	for _, err := range []error{build.LoadAssignment(s).ValidateAll(), build.Cluster(s).ValidateAll(), build.Listener(s).ValidateAll()} {
 		if err != nil {
 			t.Error(err)
 		}
@@ -41,7 +43,7 @@ func TestRoundTrip(t *testing.T) {
 
 func TestVersionFollowsContentAlone(t *testing.T) {
 	version := func(s snapshot.Snapshot) string {
-		r, err := xdsproto.Encode(s.LoadAssignment())
+		r, err := xdsproto.Encode(build.LoadAssignment(s))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -58,9 +60,9 @@ func TestVersionFollowsContentAlone(t *testing.T) {
 
 func TestSidecarGetsItsOwnOrder(t *testing.T) {
 	s, firsts := sample(), map[string]bool{}
-	levels := func(view snapshot.Sidecar) (text string) {
+	levels := func(view build.Sidecar) (text string) {
 		for _, level := range view.LoadAssignment().GetEndpoints() {
-			members, _ := snapshot.ParseLoadAssignment(&endpointv3.ClusterLoadAssignment{Endpoints: []*endpointv3.LocalityLbEndpoints{level}})
+			members, _ := parse.LoadAssignment(&endpointv3.ClusterLoadAssignment{Endpoints: []*endpointv3.LocalityLbEndpoints{level}})
 			text += fmt.Sprint(" ", level.GetPriority(), ":")
 			for _, m := range members {
 				text += fmt.Sprint(m.Name, m.Weight)
@@ -69,12 +71,12 @@ func TestSidecarGetsItsOwnOrder(t *testing.T) {
 		return text
 	}
 	for n := range 20 {
-		firsts[levels(s.Sidecar(balancer.Client{ID: fmt.Sprint(n)}, balancer.AffinityClient))] = true
+		firsts[levels(build.ForSidecar(s, balancer.Client{ID: fmt.Sprint(n)}, balancer.AffinityClient))] = true
 	}
 	if len(firsts) != 2 || !firsts[" 0:a1 1:b1 2:c1 3:d1"] || !firsts[" 0:b1 1:a1 2:c1 3:d1"] {
 		t.Errorf("orders under client: %v", firsts)
 	}
-	if got := levels(s.Sidecar(balancer.Client{}, balancer.AffinityNone)); got != " 0:a1b2 1:c3 2:d4" {
+	if got := levels(build.ForSidecar(s, balancer.Client{}, balancer.AffinityNone)); got != " 0:a1b2 1:c3 2:d4" {
 		t.Errorf("under none: %s", got)
 	}
 }
@@ -83,22 +85,22 @@ func TestInvalidAssignmentsAreRefused(t *testing.T) {
 	for want, address := range map[string]string{"port from 1": "10.0.0.9:0", "one machine": "0.0.0.0:1", "not an IP address": "a/b@c:1"} {
 		s := sample()
 		s.Members[0].Address = address
-		if _, err := snapshot.ParseLoadAssignment(s.LoadAssignment()); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := parse.LoadAssignment(build.LoadAssignment(s)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", address, err, want)
 		}
 	}
 }
 
 func FuzzParseLoadAssignment(f *testing.F) {
-	seed, _ := proto.Marshal(sample().LoadAssignment())
+	seed, _ := proto.Marshal(build.LoadAssignment(sample()))
 	f.Add(seed)
 	f.Fuzz(func(t *testing.T, data []byte) {
 		assignment := &endpointv3.ClusterLoadAssignment{}
 		if proto.Unmarshal(data, assignment) != nil {
 			return
 		}
-		if members, err := snapshot.ParseLoadAssignment(assignment); err == nil {
-			if again, err := snapshot.ParseLoadAssignment(snapshot.Snapshot{Members: members}.LoadAssignment()); err != nil || len(again) != len(members) {
+		if members, err := parse.LoadAssignment(assignment); err == nil {
+			if again, err := parse.LoadAssignment(build.LoadAssignment(snapshot.Snapshot{Members: members})); err != nil || len(again) != len(members) {
 				t.Errorf("%+v came back as %+v, %v", members, again, err)
 			}
 		}
@@ -115,7 +117,7 @@ func TestASidecarIsToldToLeaveOnlyWhileThereIsSomewhereToGo(t *testing.T) {
 			s.Members = append(s.Members, snapshot.Member{Address: fmt.Sprintf("%c:1", 'a'+i), Endpoint: balancer.Endpoint{Health: health}})
 		}
 		got := ""
-		for _, level := range s.Sidecar(balancer.Client{}, balancer.AffinityNone).LoadAssignment().GetEndpoints() {
+		for _, level := range build.ForSidecar(s, balancer.Client{}, balancer.AffinityNone).LoadAssignment().GetEndpoints() {
 			for _, e := range level.GetLbEndpoints() {
 				if e.GetMetadata().GetFilterMetadata()["apilb.sidecar"].GetFields()["leave"].GetStringValue() != "" {
 					got += e.GetEndpoint().GetAddress().GetSocketAddress().GetAddress()

@@ -24,6 +24,7 @@ import (
 	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 // scale compares our xDS server with go-control-plane's snapshot cache. Each
@@ -101,8 +102,8 @@ func scaleServer(t cluster.T, role, address string) {
 		adsv3.RegisterAggregatedDiscoveryServiceServer(g, serverv3.NewServer(t.Context(), cache, nil))
 		publish = func(s snapshot.Snapshot) error {
 			next := &cachev3.Snapshot{}
-			next.Resources[types.Cluster] = cachev3.NewResources("1", []types.Resource{s.Cluster()})
-			next.Resources[types.Endpoint] = cachev3.NewResources(fmt.Sprint(s.Members[0].Weight), []types.Resource{s.LoadAssignment()})
+			next.Resources[types.Cluster] = cachev3.NewResources("1", []types.Resource{build.Cluster(s)})
+			next.Resources[types.Endpoint] = cachev3.NewResources(fmt.Sprint(s.Members[0].Weight), []types.Resource{build.LoadAssignment(s)})
 			return cache.SetSnapshot(t.Context(), "all", next)
 		}
 		serve = func() { _ = g.Serve(listener) }

@@ -17,6 +17,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/parse"
 )
 
 const (
@@ -144,7 +145,7 @@ func (s *subscription) applyClusters(resp *adsv3.DiscoveryResponse) error {
 		cluster := &clusterv3.Cluster{}
 		err := resource.UnmarshalTo(cluster)
 		if err == nil && cluster.GetName() == next.Name {
-			next.Affinity, err = snapshot.ParseCluster(cluster)
+			next.Affinity, err = parse.Cluster(cluster)
 		}
 		if err != nil {
 			return fmt.Errorf("cluster %q: %w", next.Name, err)
@@ -167,7 +168,7 @@ func (s *subscription) applyEndpoints(resp *adsv3.DiscoveryResponse) error {
 			return fmt.Errorf("endpoints: %w", err)
 		}
 		name := assignment.GetClusterName()
-		members, err := snapshot.ParseLoadAssignment(assignment)
+		members, err := parse.LoadAssignment(assignment)
 		switch {
 		case name != next.Name && name != snapshot.Replicas:
 		case err != nil:

@@ -16,6 +16,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 func servers(addresses ...string) (config bootstrap.Config) {
@@ -68,7 +69,7 @@ func (r *replies) Send(req *adsv3.DiscoveryRequest) error {
 
 func TestAResponseIsAppliedWholeOrNotAtAll(t *testing.T) {
 	assignment := func(name, hostPort string) *endpointv3.ClusterLoadAssignment {
-		return snapshot.Snapshot{Name: name, Members: []snapshot.Member{testxds.Member(hostPort)}}.LoadAssignment()
+		return build.LoadAssignment(snapshot.Snapshot{Name: name, Members: []snapshot.Member{testxds.Member(hostPort)}})
 	}
 	synctest.Test(t, func(t *testing.T) {
 		var applied []string

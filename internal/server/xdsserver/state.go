@@ -13,6 +13,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 // kind indexes the resource types, in the order in which a client needs them.
@@ -47,13 +48,13 @@ type state struct {
 type cluster struct {
 	snapshot  snapshot.Snapshot
 	resources [kinds]xdsproto.Resource
-	// sidecars holds a xdsproto.Resource for each Key of a snapshot.Sidecar.
+	// sidecars holds a xdsproto.Resource for each Key of a build.Sidecar.
 	sidecars sync.Map
 }
 
 func encodeCluster(snap snapshot.Snapshot) (*cluster, error) {
 	c := &cluster{snapshot: snap}
-	for k, message := range [kinds]proto.Message{snap.Cluster(), snap.LoadAssignment(), snap.Listener()} {
+	for k, message := range [kinds]proto.Message{build.Cluster(snap), build.LoadAssignment(snap), build.Listener(snap)} {
 		var err error
 		if c.resources[k], err = xdsproto.Encode(message); err != nil {
 			return nil, err
@@ -71,7 +72,7 @@ func (c *cluster) resource(k kind, client xdsnode.Identity) (xdsproto.Resource, 
 	if k != endpointKind || client.Kind != xdsnode.KindEnvoy {
 		return c.resources[k], nil
 	}
-	sidecar := c.snapshot.Sidecar(client.Client, client.Effective(c.snapshot.Affinity))
+	sidecar := build.ForSidecar(c.snapshot, client.Client, client.Effective(c.snapshot.Affinity))
 	if cached, found := c.sidecars.Load(sidecar.Key()); found {
 		return cached.(xdsproto.Resource), nil
 	}

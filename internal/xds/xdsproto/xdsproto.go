@@ -25,6 +25,9 @@ const (
 	EndpointType = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
 )
 
+// MetadataKey is where apilb.v1 messages sit in typed_filter_metadata.
+const MetadataKey = "apilb"
+
 // Resource is an encoded xDS resource.
 type Resource struct {
 	// Version is a hash of the body, so replicas that agree give the same one.

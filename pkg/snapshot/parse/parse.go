@@ -1,4 +1,5 @@
-package snapshot
+// Package parse reads the xDS resources that package build makes, and checks them.
+package parse
 
 import (
 	"cmp"
@@ -15,12 +16,13 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
-// ParseCluster returns the affinity in a CDS resource, or the zero value if it
+// Cluster returns the affinity in a CDS resource, or the zero value if it
 // has none. It reads nothing else: TLS settings from xDS are never trusted.
-func ParseCluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
+func Cluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
 	policy := &apilbv1.Policy{}
 	if err := unpack(cluster.GetMetadata(), policy); err != nil {
 		return "", err
@@ -28,17 +30,17 @@ func ParseCluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
 	return xdsproto.AffinityFromProto(policy.GetAffinity()), nil
 }
 
-// ParseLoadAssignment returns the members in an EDS resource. It refuses the
+// LoadAssignment returns the members in an EDS resource. It refuses the
 // whole resource if it is empty or any endpoint is invalid.
-func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member, error) {
-	var members []Member
+func LoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]snapshot.Member, error) {
+	var members []snapshot.Member
 	for i, group := range assignment.GetEndpoints() {
 		for j, endpoint := range group.GetLbEndpoints() {
-			if len(members) == MaxMembers {
-				return nil, fmt.Errorf("more than %d endpoints", MaxMembers)
+			if len(members) == snapshot.MaxMembers {
+				return nil, fmt.Errorf("more than %d endpoints", snapshot.MaxMembers)
 			}
 			m, err := parseEndpoint(endpoint)
-			if err == nil && slices.ContainsFunc(members, func(o Member) bool { return o.Address == m.Address || o.Name == m.Name }) {
+			if err == nil && slices.ContainsFunc(members, func(o snapshot.Member) bool { return o.Address == m.Address || o.Name == m.Name }) {
 				err = fmt.Errorf("%s is listed twice", m.Name)
 			}
 			if err != nil {
@@ -54,22 +56,22 @@ func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member
 	return members, nil
 }
 
-func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
+func parseEndpoint(endpoint *endpointv3.LbEndpoint) (snapshot.Member, error) {
 	hostPort, err := xdsproto.ParseAddress(endpoint.GetEndpoint().GetAddress())
 	if err != nil {
-		return Member{}, err
+		return snapshot.Member{}, err
 	}
 	if ip, err := netip.ParseAddr(address.HostOf(hostPort)); err == nil && (ip.IsUnspecified() || ip.IsMulticast()) {
-		return Member{}, fmt.Errorf("%s is not the address of one machine", ip)
+		return snapshot.Member{}, fmt.Errorf("%s is not the address of one machine", ip)
 	}
 	if weight := endpoint.GetLoadBalancingWeight(); weight != nil && weight.GetValue() == 0 {
-		return Member{}, errors.New("load_balancing_weight must be at least 1")
+		return snapshot.Member{}, errors.New("load_balancing_weight must be at least 1")
 	}
 	extra := &apilbv1.EndpointMetadata{}
 	if err := unpack(endpoint.GetMetadata(), extra); err != nil {
-		return Member{}, err
+		return snapshot.Member{}, err
 	}
-	return Member{
+	return snapshot.Member{
 		Address: hostPort,
 		Reason:  extra.GetReason(),
 		Leader:  extra.GetLeader(),
@@ -99,12 +101,12 @@ func parseHealth(status corev3.HealthStatus) balancer.Health {
 }
 
 func unpack(md *corev3.Metadata, into proto.Message) error {
-	packed := md.GetTypedFilterMetadata()[metadataKey]
+	packed := md.GetTypedFilterMetadata()[xdsproto.MetadataKey]
 	if packed == nil {
 		return nil
 	}
 	if err := packed.UnmarshalTo(into); err != nil {
-		return fmt.Errorf("metadata %q: %w", metadataKey, err)
+		return fmt.Errorf("metadata %q: %w", xdsproto.MetadataKey, err)
 	}
 	return nil
 }

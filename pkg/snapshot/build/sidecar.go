@@ -1,4 +1,4 @@
-package snapshot
+package build
 
 import (
 	"cmp"
@@ -9,6 +9,7 @@ import (
 
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
 )
 
 // Sidecar is a snapshot as one Envoy should see it. All of a sidecar's
@@ -16,15 +17,15 @@ import (
 // member gets a priority, in the order that a Go client would prefer them.
 type Sidecar struct {
 	name    string
-	members []Member
+	members []snapshot.Member
 	order   []int
 	// spread means that equally healthy members share a priority, by weight.
 	spread bool
 }
 
-// Sidecar returns the view of one client. AffinityResource needs HTTP, and acts as AffinityClient.
-func (s Snapshot) Sidecar(client balancer.Client, affinity balancer.Affinity) Sidecar {
-	members := s.sorted()
+// ForSidecar returns the view of one client. AffinityResource needs HTTP, and acts as AffinityClient.
+func ForSidecar(s snapshot.Snapshot, client balancer.Client, affinity balancer.Affinity) Sidecar {
+	members := sorted(s)
 	endpoints := make([]balancer.Endpoint, len(members))
 	for i, m := range members {
 		endpoints[i] = m.Endpoint
@@ -54,7 +55,7 @@ func (s Sidecar) Key() string {
 // LoadAssignment returns the EDS resource. While one member is healthy, it marks those
 // that are not, and a sidecar from apilb bootstrap envoy closes its connections to them.
 func (s Sidecar) LoadAssignment() *endpointv3.ClusterLoadAssignment {
-	var levels [][]Member
+	var levels [][]snapshot.Member
 	for _, i := range s.order {
 		m := s.members[i]
 		// Leaving out what Envoy has no use for spares it most updates.
@@ -65,11 +66,11 @@ func (s Sidecar) LoadAssignment() *endpointv3.ClusterLoadAssignment {
 		if last := len(levels) - 1; s.spread && last >= 0 && levels[last][0].Health == m.Health {
 			levels[last] = append(levels[last], m)
 		} else {
-			levels = append(levels, []Member{m})
+			levels = append(levels, []snapshot.Member{m})
 		}
 	}
 	assignment := &endpointv3.ClusterLoadAssignment{ClusterName: s.name}
-	somewhere := slices.ContainsFunc(s.members, func(m Member) bool { return m.Health == balancer.Healthy })
+	somewhere := slices.ContainsFunc(s.members, func(m snapshot.Member) bool { return m.Health == balancer.Healthy })
 	for priority, level := range levels {
 		group := locality(uint32(priority), level)
 		for i, m := range level {

@@ -1,6 +1,11 @@
-package snapshot
+// Package build turns a snapshot into xDS resources. Its functions are pure:
+// the same members in any order give the same bytes.
+package build
 
 import (
+	"cmp"
+	"slices"
+
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
@@ -14,11 +19,12 @@ import (
 
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 // Listener returns the LDS resource, where a gRPC client that dials xds:///NAME starts.
-func (s Snapshot) Listener() *listenerv3.Listener {
+func Listener(s snapshot.Snapshot) *listenerv3.Listener {
 	s.Name = xdsproto.Text(s.Name)
 	route := &routev3.Route{
 		Match:  &routev3.RouteMatch{PathSpecifier: &routev3.RouteMatch_Prefix{}},
@@ -35,7 +41,7 @@ func (s Snapshot) Listener() *listenerv3.Listener {
 }
 
 // Cluster returns the CDS resource, which carries the policy.
-func (s Snapshot) Cluster() *clusterv3.Cluster {
+func Cluster(s snapshot.Snapshot) *clusterv3.Cluster {
 	return &clusterv3.Cluster{
 		Name:                 s.Name,
 		ClusterDiscoveryType: &clusterv3.Cluster_Type{Type: clusterv3.Cluster_EDS},
@@ -49,18 +55,18 @@ func (s Snapshot) Cluster() *clusterv3.Cluster {
 
 // LoadAssignment returns the EDS resource for clients that choose for
 // themselves. Unhealthy members stay in it, marked, as a last resort.
-func (s Snapshot) LoadAssignment() *endpointv3.ClusterLoadAssignment {
+func LoadAssignment(s snapshot.Snapshot) *endpointv3.ClusterLoadAssignment {
 	return &endpointv3.ClusterLoadAssignment{
 		ClusterName: s.Name,
-		Endpoints:   []*endpointv3.LocalityLbEndpoints{locality(0, s.sorted())},
+		Endpoints:   []*endpointv3.LocalityLbEndpoints{locality(0, sorted(s))},
 	}
 }
 
-func locality(priority uint32, members []Member) *endpointv3.LocalityLbEndpoints {
+func locality(priority uint32, members []snapshot.Member) *endpointv3.LocalityLbEndpoints {
 	group := &endpointv3.LocalityLbEndpoints{
 		Priority: priority,
 		// gRPC ignores a group that has no locality or no weight.
-		Locality:            &corev3.Locality{Region: metadataKey},
+		Locality:            &corev3.Locality{Region: xdsproto.MetadataKey},
 		LoadBalancingWeight: wrapperspb.UInt32(1),
 	}
 	for _, m := range members {
@@ -69,7 +75,7 @@ func locality(priority uint32, members []Member) *endpointv3.LocalityLbEndpoints
 	return group
 }
 
-func lbEndpoint(m Member) *endpointv3.LbEndpoint {
+func lbEndpoint(m snapshot.Member) *endpointv3.LbEndpoint {
 	return &endpointv3.LbEndpoint{
 		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsproto.Address(m.Address)}},
 		HealthStatus:        healthStatus(m.Health),
@@ -95,5 +101,22 @@ func healthStatus(h balancer.Health) corev3.HealthStatus {
 }
 
 func metadata(m proto.Message) *corev3.Metadata {
-	return &corev3.Metadata{TypedFilterMetadata: map[string]*anypb.Any{metadataKey: pack(m)}}
+	return &corev3.Metadata{TypedFilterMetadata: map[string]*anypb.Any{xdsproto.MetadataKey: pack(m)}}
+}
+
+// pack wraps a message that this package built. Only invalid UTF-8 could make
+// that fail, and the builders replace it.
+func pack(m proto.Message) *anypb.Any {
+	r, err := xdsproto.Encode(m)
+	if err != nil {
+		panic(err)
+	}
+	return r.Body
+}
+
+func sorted(s snapshot.Snapshot) []snapshot.Member {
+	members := slices.SortedFunc(slices.Values(s.Members), func(a, b snapshot.Member) int {
+		return cmp.Or(cmp.Compare(a.Address, b.Address), cmp.Compare(a.Name, b.Name))
+	})
+	return slices.CompactFunc(members, func(a, b snapshot.Member) bool { return a.Address == b.Address })
 }
