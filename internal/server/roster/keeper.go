@@ -100,11 +100,13 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 			k.miss(now, e)
 		}
 	}
+	before := k.seen
 	k.seen, k.rejoin = seen, false
 	if !k.dirty {
 		return nil, false
 	}
-	k.roster.replace()
+	// A drain is not stored, so it counts only as the server leaves. By then a member that came ahead of it is known.
+	k.roster.replace(func(name string) bool { return before[name].Drained })
 	k.roster.trim()
 	for _, e := range k.roster.sorted() {
 		was, known := k.told[e.Name]

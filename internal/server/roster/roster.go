@@ -20,10 +20,8 @@ const (
 	formatVersion = 1
 	// maxEntries bounds a roster. The servers that were removed longest ago go first.
 	maxEntries = 256
-	// overlap is how long before a server leaves its replacement may have come.
+	// overlap is how long before a drained server leaves its replacement may have come.
 	overlap = time.Hour
-	// fullSize is the least that a highly available control plane has.
-	fullSize = 3
 )
 
 // Stage is how far a server has gone in one term.
@@ -132,58 +130,31 @@ func compare(a, b Entry) int {
 	)
 }
 
-// replace gives each lost server's place to a member that has come for it.
-func (r Roster) replace() {
-	for {
-		lost, heir, found := r.bestHeir()
-		if !found {
-			return
+// replace gives each lost server's place to a member that has come for it. A member takes
+// a place on its own node first, then one in its zone, and of several the one that was left last.
+func (r Roster) replace(drained func(name string) bool) {
+	for _, near := range []func(a, b Entry) bool{
+		func(a, b Entry) bool { return a.Node != "" && a.Node == b.Node },
+		func(a, b Entry) bool { return a.Zone == b.Zone },
+		func(_, _ Entry) bool { return true },
+	} {
+		gone := r.at(Lost)
+		slices.SortStableFunc(gone, func(a, b Entry) int { return b.Left.Compare(a.Left) })
+		for _, lost := range gone {
+			for _, m := range r.at(Member) {
+				if near(m, lost) && m.inherits(lost, drained(lost.Name)) {
+					lost.Stage, lost.Cause, m.Replaces = Removed, "replaced by "+m.Name, lost.Name
+					r[lost.Name], r[m.Name] = lost, m
+					break
+				}
+			}
 		}
-		lost.Stage, lost.Cause, heir.Replaces = Removed, "replaced by "+heir.Name, lost.Name
-		r[lost.Name], r[heir.Name] = lost, heir
 	}
 }
 
-// bestHeir prefers a member on the lost server's node, then one in its zone, and then the server that left nearest to its coming.
-func (r Roster) bestHeir() (lost, heir Entry, found bool) {
-	var best time.Duration
-	for _, l := range r.at(Lost) {
-		for _, m := range r.at(Member) {
-			if !r.inherits(m, l) {
-				continue
-			}
-			const year = 365 * 24 * time.Hour
-			distance := min(m.Came.Sub(l.Left).Abs(), year)
-			if l.Node == "" || l.Node != m.Node {
-				distance += 2 * year
-			}
-			if l.Zone != m.Zone {
-				distance += year
-			}
-			if !found || distance < best {
-				lost, heir, best, found = l, m, distance, true
-			}
-		}
-	}
-	return lost, heir, found
-}
-
-// inherits reports whether a member may take a lost server's place.
-func (r Roster) inherits(m, lost Entry) bool {
-	if m.Replaces != "" || !m.Came.After(lost.Came) || m.Came.Before(lost.Left.Add(-overlap)) {
-		return false
-	}
-	if !m.Came.Before(lost.Failed) {
-		return true
-	}
-	// It came while the other still worked. So does a replacement, but so does each server of a control plane that is being built.
-	expected := slices.Concat(r.at(Member), r.at(Lost))
-	first := slices.MinFunc(expected, func(a, b Entry) int { return a.Came.Compare(b.Came) }).Came
-	extra := 0
-	for _, e := range expected {
-		if e.Replaces == "" && e.Came.After(first) && !e.Came.Before(lost.Left.Add(-overlap)) {
-			extra++
-		}
-	}
-	return 2*extra <= len(expected) && (lost.Orderly || len(r.at(Member)) >= fullSize)
+// inherits reports whether a member may take a lost server's place. One that came while
+// the other still worked may as well have been added to it, unless the other was then drained.
+func (e Entry) inherits(lost Entry, drained bool) bool {
+	cameAhead := drained && lost.Left.Sub(e.Came) < overlap
+	return e.Replaces == "" && e.Came.After(lost.Came) && (cameAhead || !e.Came.Before(lost.Failed))
 }

@@ -46,7 +46,7 @@ func newReplica() *replica {
 	return r
 }
 
-// play takes steps: "+ab" starts servers, "-a" stops one, "!a" crashes one, and a duration passes.
+// play takes steps: "+ab" starts servers, "-a" stops one, "~a" drains and stops one, "!a" crashes one, and a duration passes.
 func (r *replica) play(script string) *replica {
 	observe := func() { r.Observe(r.now, slices.Collect(maps.Values(r.members))) }
 	for step := range strings.FieldsSeq(script) {
@@ -60,6 +60,10 @@ func (r *replica) play(script string) *replica {
 			name := string(letter) + ":1"
 			if step[0] == '!' {
 				r.members[name] = Sighting{Name: name, Failed: r.now.Add(-20 * time.Second), Cause: "refused"}
+				observe()
+			}
+			if step[0] == '~' {
+				r.members[name] = Sighting{Name: name, Drained: true}
 				observe()
 			}
 			delete(r.members, name)
@@ -86,17 +90,21 @@ func TestWhoIsLost(t *testing.T) {
 		"a return":                        {"+abc !a +a", ""},
 		"a return takes no other's place": {"+abc !a !b +a", "b"},
 		"old out, then new in":            {"+abc -a +d -b +e !c +f", ""},
-		"new in, then old out":            {"+abc +d -a +e !b +f -c +g -d", ""},
-		"a pair is replaced together":     {"+ab +cd -a -b", ""},
-		"a lone server is replaced":       {"+a +b -a", ""},
+		"new in, then old out":            {"+abc +d ~a +e ~b +f ~c +g ~d", ""},
+		"a pair is replaced together":     {"+ab +cd ~a ~b", ""},
+		"a lone server is replaced":       {"+a +b ~a", ""},
 		"one newcomer takes one place":    {"+abc !a !b +d", "a"},
-		"a loss after a replacement":      {"+abc +d -a !b", "b"},
+		"a loss after a replacement":      {"+abc +d ~a !b", "b"},
 		"a newcomer that dies":            {"+abc +d !d", "d"},
 		"a loss long after growth":        {"+abc +d +e 2h !a", "a"},
+		"a crash soon after growth":       {"+abc 2h +d +e !a", "a"},
+		"a stop soon after growth":        {"+abc 2h +d +e -a", "a"},
+		"a drain long after growth":       {"+abc +d 2h ~a", "a"},
+		"a drain with no newcomer":        {"+abc ~a", "a"},
 		"a loss while being built":        {"+a +b +c -a", "a"},
 		"a crash soon after the third":    {"+ab +c !a", "a"},
 		"a roll soon after growth":        {"+ab 2h +c -a +a -b", "b"},
-		"an address that is used again":   {"+abc +d -a 2h +a -b", ""},
+		"an address that is used again":   {"+abc +d ~a 2h +a ~b", ""},
 	} {
 		if got := newReplica().play(test.script).lost(); got != test.lost {
 			t.Errorf("%s: %q are lost, want %q", name, got, test.lost)
@@ -116,7 +124,7 @@ func TestANewcomerReplacesTheServerOfItsOwnNode(t *testing.T) {
 func TestEndlessReplacementsStayBounded(t *testing.T) {
 	r := newReplica()
 	for i := range maxEntries + 10 {
-		r.members[fmt.Sprint("s:", i+1)] = Sighting{Name: fmt.Sprint("s:", i+1)}
+		r.members[fmt.Sprint("s:", i+1)] = Sighting{Name: fmt.Sprint("s:", i+1), Drained: true}
 		r.play("1m")
 		delete(r.members, fmt.Sprint("s:", i-2))
 		r.play("1m 2h")
@@ -187,7 +195,7 @@ func TestReplicasSettleWhateverEachSaw(t *testing.T) {
 			shared = r.play("11s").Roster()
 		}
 		for range 30 {
-			r := replicas[random.IntN(3)].play(fmt.Sprintf("%c%c", "++-!"[random.IntN(4)], 'a'+random.IntN(6)))
+			r := replicas[random.IntN(3)].play(fmt.Sprintf("%c%c", "+++-~!"[random.IntN(6)], 'a'+random.IntN(6)))
 			if random.IntN(2) == 0 {
 				sync(r)
 			}
