@@ -65,7 +65,7 @@ generate: buf ## Regenerate the Go code in proto/ and docs/reference.md, and bri
 check-generated: buf ## Fail if the messages have changed in a way that breaks, or what is made from them is stale.
 	$(TOOLS)/buf breaking --against api/proto.json
 	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && PATH="$(TOOLS):$$PATH" buf generate -o "$$out" && \
-		diff -r -x '*.proto' proto "$$out/proto" && $(PROTO_IMAGE) -o "$$out/now.binpb" && \
+		diff -r -x '*.proto' -x messages.go -x '*_test.go' proto "$$out/proto" && $(PROTO_IMAGE) -o "$$out/now.binpb" && \
 		$(TOOLS)/buf breaking api/proto.json --against "$$out/now.binpb" || { echo "The generated code is stale: run make generate"; exit 1; }
 
 lint: check-generated ## Run buf lint, go vet and golangci-lint on both modules.

@@ -5,4 +5,6 @@ plugins:
     opt: paths=source_relative
   - local: protoc-gen-go-grpc
     out: proto
-    opt: paths=source_relative
+    opt:
+      - module=github.com/apilb/apilb/proto
+      - Mapilb/v1/status.proto=github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc;apilbv1grpc

@@ -26,7 +26,7 @@ import (
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/serving"
 	"github.com/apilb/apilb/internal/server/statuspage"
-	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 func main() {
@@ -88,7 +88,7 @@ func run(ctx context.Context, o *options) error {
 	ports.Page, ports.Metrics, ports.Ready = page, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), plane.XDS.Ready
 	ports.Register = func(g *grpc.Server) {
 		plane.XDS.Register(g)
-		apilbv1.RegisterStatusServiceServer(g, plane)
+		apilbv1grpc.RegisterStatusServiceServer(g, plane)
 	}
 	if o.authenticates() {
 		logError := ratelog.New(ctx, "Cannot review a token")

@@ -23,6 +23,7 @@ import (
 	"github.com/apilb/apilb/internal/testutil/testxds"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 var ca = testpki.NewCA("ca")
@@ -65,7 +66,7 @@ func (c cluster) apiserver(t *testing.T) string {
 }
 
 type replica struct {
-	apilbv1.UnimplementedStatusServiceServer
+	apilbv1grpc.UnimplementedStatusServiceServer
 	status *apilbv1.GetStatusResponse
 }
 
@@ -91,7 +92,7 @@ func (c cluster) check(t *testing.T) []Result {
 				status.Servers[1].Differences = []*apilbv1.Difference{{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS, Detail: "rejects the replica"}}
 			}
 		}
-		hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) { apilbv1.RegisterStatusServiceServer(g, replica{status: status}) })
+		hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) { apilbv1grpc.RegisterStatusServiceServer(g, replica{status: status}) })
 		checker.XDS.Servers = append(checker.XDS.Servers, bootstrap.Server{Address: hostPort})
 	}
 	return checker.Run(t.Context())

@@ -19,6 +19,7 @@ import (
 	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 const (
@@ -115,7 +116,7 @@ func askOne(ctx context.Context, server bootstrap.Server, req *apilbv1.GetStatus
 		return nil, err
 	}
 	defer conn.Close()
-	return apilbv1.NewStatusServiceClient(conn).GetStatus(ctx, req, grpc.MaxCallRecvMsgSize(maxAnswer))
+	return apilbv1grpc.NewStatusServiceClient(conn).GetStatus(ctx, req, grpc.MaxCallRecvMsgSize(maxAnswer))
 }
 
 func (v *View) merge() {

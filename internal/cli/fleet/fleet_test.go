@@ -11,10 +11,11 @@ import (
 	"github.com/apilb/apilb/internal/testutil/testxds"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 type replica struct {
-	apilbv1.UnimplementedStatusServiceServer
+	apilbv1grpc.UnimplementedStatusServiceServer
 	status *apilbv1.GetStatusResponse
 }
 
@@ -26,7 +27,7 @@ func (r replica) GetStatus(context.Context, *apilbv1.GetStatusRequest) (*apilbv1
 }
 
 func serve(t *testing.T, status *apilbv1.GetStatusResponse) string {
-	hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) { apilbv1.RegisterStatusServiceServer(g, replica{status: status}) })
+	hostPort, _, _ := testxds.Serve(t, func(g *grpc.Server) { apilbv1grpc.RegisterStatusServiceServer(g, replica{status: status}) })
 	return hostPort
 }
 

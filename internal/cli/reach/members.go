@@ -22,6 +22,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 const (
@@ -77,7 +78,7 @@ func Ask(ctx context.Context, xds bootstrap.Config) []snapshot.Member {
 			return nil
 		}
 		defer conn.Close()
-		status, _ := apilbv1.NewStatusServiceClient(conn).GetStatus(ctx, &apilbv1.GetStatusRequest{})
+		status, _ := apilbv1grpc.NewStatusServiceClient(conn).GetStatus(ctx, &apilbv1.GetStatusRequest{})
 		for _, s := range status.GetServers() {
 			m := memberAt(s.GetName())
 			m.Address = s.GetAddress()

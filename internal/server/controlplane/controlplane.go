@@ -39,7 +39,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
-	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 // Config describes a replica.
@@ -82,7 +82,7 @@ type Backend struct {
 
 // ControlPlane is a replica. It implements the status service.
 type ControlPlane struct {
-	apilbv1.UnimplementedStatusServiceServer
+	apilbv1grpc.UnimplementedStatusServiceServer
 	// XDS is the service to register.
 	XDS *xdsserver.Server
 	// Client reaches the cluster through the replica's own endpoints, so it

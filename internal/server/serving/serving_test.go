@@ -23,6 +23,7 @@ import (
 	"github.com/apilb/apilb/internal/server/authn"
 	"github.com/apilb/apilb/internal/testutil/testpki"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 var ca = testpki.NewCA("ca")
@@ -78,7 +79,7 @@ func start(ctx context.Context, t *testing.T, secure bool, ready func() bool) *p
 		Listener: p, MaxConnections: 10, Ready: ready, Page: ok, Metrics: ok, ShutdownDelay: time.Second,
 		OnRefusal: func(_ string, why error) { p.refusal.Store(new(why.Error())) },
 		Register: func(g *grpc.Server) {
-			apilbv1.RegisterStatusServiceServer(g, apilbv1.UnimplementedStatusServiceServer{})
+			apilbv1grpc.RegisterStatusServiceServer(g, apilbv1grpc.UnimplementedStatusServiceServer{})
 		},
 	}
 	if secure {
@@ -118,7 +119,7 @@ func TestOnePortAsksHTTPAndGRPCForTheSameCredentials(t *testing.T) {
 				t.Fatal(err)
 			}
 			defer conn.Close()
-			if _, err := apilbv1.NewStatusServiceClient(conn).GetStatus(t.Context(), &apilbv1.GetStatusRequest{}); status.Code(err) != test.call {
+			if _, err := apilbv1grpc.NewStatusServiceClient(conn).GetStatus(t.Context(), &apilbv1.GetStatusRequest{}); status.Code(err) != test.call {
 				t.Errorf("a call gave %v, want %v", err, test.call)
 			}
 			if resp, err := healthv1.NewHealthClient(conn).Check(t.Context(), &healthv1.HealthCheckRequest{}); resp.GetStatus() != healthv1.HealthCheckResponse_SERVING {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/apilb/apilb/internal/server/history"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 const (
@@ -29,7 +30,7 @@ var static embed.FS
 
 // Page is an http.Handler.
 type Page struct {
-	service apilbv1.StatusServiceServer
+	service apilbv1grpc.StatusServiceServer
 	mux     *http.ServeMux
 
 	mu      sync.Mutex
@@ -43,7 +44,7 @@ type sample struct {
 }
 
 // New returns the page for a service.
-func New(service apilbv1.StatusServiceServer) *Page {
+func New(service apilbv1grpc.StatusServiceServer) *Page {
 	p := &Page{service: service, mux: http.NewServeMux(), history: []sample{}}
 	files, _ := fs.Sub(static, "static") // The folder is embedded above.
 	p.mux.Handle("/", http.FileServerFS(files))

@@ -12,10 +12,11 @@ import (
 	"time"
 
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 type service struct {
-	apilbv1.UnimplementedStatusServiceServer
+	apilbv1grpc.UnimplementedStatusServiceServer
 	err error
 }
 

@@ -4,7 +4,7 @@
 // - protoc             (unknown)
 // source: apilb/v1/status.proto
 
-package apilbv1
+package apilbv1grpc
 
 import (
 	context "context"
