@@ -1,7 +1,9 @@
 package api
 
 import (
+	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -12,14 +14,54 @@ func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {
 		"clientlb": {"go.etcd.io/", "go.uber.org/zap", "k8s.io/client-go/kubernetes\n"},
 		"etcdlb":   nil,
 	} {
-		out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", module+library).Output()
-		if err != nil || !strings.Contains(string(out), module+"internal/client/pool\n") {
-			t.Fatalf("go list %s: %v", library, err)
+		out := goTool(t, "list", "-deps", module+library)
+		if !strings.Contains(out, module+"internal/client/pool\n") {
+			t.Fatalf("go list %s does not name the pool", library)
 		}
-		for _, banned := range append(heavy, module+"internal/server/", module+"internal/cli/", "spf13/cobra", "controller-runtime") {
-			if strings.Contains(string(out), banned) {
+		for _, banned := range append(heavy, module+"internal/server/", module+"internal/cli/", "spf13/cobra", "controller-runtime", "envoyproxy/") {
+			if strings.Contains(out, banned) {
 				t.Errorf("%s depends on %s", library, banned)
 			}
 		}
 	}
+}
+
+func TestWhatHoldsOnlyValuesLinksNoGRPC(t *testing.T) {
+	for _, name := range []string{"pkg/snapshot", "pkg/snapshot/parse", "proto/apilb/v1"} {
+		if strings.Contains(goTool(t, "list", "-deps", module+name), "google.golang.org/grpc") {
+			t.Errorf("%s depends on gRPC", name)
+		}
+	}
+}
+
+// The limits leave a little room, since sizes differ between platforms and releases of Go.
+func TestClientlbAddsLittleToAProgram(t *testing.T) {
+	const maxPackages, maxMegabytes = 180, 10.5
+	measure := func(program string) (packages int, megabytes float64) {
+		source, binary := "./testdata/"+program, filepath.Join(t.TempDir(), program)
+		goTool(t, "build", "-buildvcs=false", "-ldflags=-s -w", "-o", binary, source)
+		info, err := os.Stat(binary)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return strings.Count(goTool(t, "list", "-deps", source), "\n"), float64(info.Size()) / 1e6
+	}
+	plainPackages, plainMegabytes := measure("plain")
+	packages, megabytes := measure("balanced")
+	packages, megabytes = packages-plainPackages, megabytes-plainMegabytes
+	t.Logf("clientlb adds %d packages and %.1f MB to %d and %.1f", packages, megabytes, plainPackages, plainMegabytes)
+	if packages > maxPackages || megabytes > maxMegabytes {
+		t.Errorf("the limits are %d packages and %.1f MB: look for a new import with go list -deps ./clientlb", maxPackages, maxMegabytes)
+	}
+}
+
+func goTool(t *testing.T, args ...string) string {
+	t.Helper()
+	command := exec.CommandContext(t.Context(), "go", args...)
+	command.Stderr = t.Output()
+	out, err := command.Output()
+	if err != nil {
+		t.Fatalf("go %q: %v", args, err)
+	}
+	return string(out)
 }

@@ -3,10 +3,13 @@ package snapshot_test
 import (
 	"fmt"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 	"github.com/apilb/apilb/pkg/snapshot/build"
 	"github.com/apilb/apilb/pkg/snapshot/parse"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 // Members come back from the EDS resource in order of address.
@@ -16,7 +19,12 @@ func Example() {
 		{Address: "192.0.2.1:6443", Endpoint: balancer.Endpoint{Name: "cp-1", Weight: 1}},
 	}}
 
-	members, err := parse.LoadAssignment(build.LoadAssignment(s))
+	sent, _ := proto.Marshal(build.LoadAssignment(s))
+	received := &xdsv1.ClusterLoadAssignment{}
+	if err := proto.Unmarshal(sent, received); err != nil {
+		fmt.Println(err)
+	}
+	members, err := parse.LoadAssignment(received)
 	if err != nil {
 		fmt.Println(err)
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/apilb/apilb/pkg/snapshot"
 	"github.com/apilb/apilb/pkg/snapshot/build"
 	"github.com/apilb/apilb/pkg/snapshot/parse"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 func sample() snapshot.Snapshot {
@@ -25,13 +26,27 @@ func sample() snapshot.Snapshot {
 	}}
 }
 
+// received parses a resource as a client gets it.
+func received(t *testing.T, sent *endpointv3.ClusterLoadAssignment) ([]snapshot.Member, error) {
+	t.Helper()
+	assignment := &xdsv1.ClusterLoadAssignment{}
+	if err := xdsproto.Convert(sent, assignment); err != nil {
+		t.Fatal(err)
+	}
+	return parse.LoadAssignment(assignment)
+}
+
 func TestRoundTrip(t *testing.T) {
 	s := sample()
-	members, err := parse.LoadAssignment(build.LoadAssignment(s))
+	members, err := received(t, build.LoadAssignment(s))
 	if err != nil || !slices.Equal(members, s.Members) {
 		t.Errorf("got %+v, %v", members, err)
 	}
-	if affinity, err := parse.Cluster(build.Cluster(s)); affinity != s.Affinity || err != nil {
+	cluster := &xdsv1.Cluster{}
+	if err := xdsproto.Convert(build.Cluster(s), cluster); err != nil {
+		t.Fatal(err)
+	}
+	if affinity, err := parse.Cluster(cluster); affinity != s.Affinity || err != nil {
 		t.Errorf("got %q, %v", affinity, err)
 	}
 	for _, err := range []error{build.LoadAssignment(s).ValidateAll(), build.Cluster(s).ValidateAll(), build.Listener(s).ValidateAll()} {
@@ -62,7 +77,7 @@ func TestSidecarGetsItsOwnOrder(t *testing.T) {
 	s, firsts := sample(), map[string]bool{}
 	levels := func(view build.Sidecar) (text string) {
 		for _, level := range view.LoadAssignment().GetEndpoints() {
-			members, _ := parse.LoadAssignment(&endpointv3.ClusterLoadAssignment{Endpoints: []*endpointv3.LocalityLbEndpoints{level}})
+			members, _ := received(t, &endpointv3.ClusterLoadAssignment{Endpoints: []*endpointv3.LocalityLbEndpoints{level}})
 			text += fmt.Sprint(" ", level.GetPriority(), ":")
 			for _, m := range members {
 				text += fmt.Sprint(m.Name, m.Weight)
@@ -85,7 +100,7 @@ func TestInvalidAssignmentsAreRefused(t *testing.T) {
 	for want, address := range map[string]string{"port from 1": "10.0.0.9:0", "one machine": "0.0.0.0:1", "not an IP address": "a/b@c:1"} {
 		s := sample()
 		s.Members[0].Address = address
-		if _, err := parse.LoadAssignment(build.LoadAssignment(s)); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := received(t, build.LoadAssignment(s)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", address, err, want)
 		}
 	}
@@ -95,12 +110,12 @@ func FuzzParseLoadAssignment(f *testing.F) {
 	seed, _ := proto.Marshal(build.LoadAssignment(sample()))
 	f.Add(seed)
 	f.Fuzz(func(t *testing.T, data []byte) {
-		assignment := &endpointv3.ClusterLoadAssignment{}
+		assignment := &xdsv1.ClusterLoadAssignment{}
 		if proto.Unmarshal(data, assignment) != nil {
 			return
 		}
 		if members, err := parse.LoadAssignment(assignment); err == nil {
-			if again, err := parse.LoadAssignment(build.LoadAssignment(snapshot.Snapshot{Members: members})); err != nil || len(again) != len(members) {
+			if again, err := received(t, build.LoadAssignment(snapshot.Snapshot{Members: members})); err != nil || len(again) != len(members) {
 				t.Errorf("%+v came back as %+v, %v", members, again, err)
 			}
 		}

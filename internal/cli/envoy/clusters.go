@@ -18,7 +18,7 @@ import (
 
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/files/tlsfiles"
-	"github.com/apilb/apilb/internal/xds/xdsproto"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 const (
@@ -116,7 +116,7 @@ func fixed(name string, addresses []string) *clusterv3.Cluster {
 			kind = clusterv3.Cluster_STRICT_DNS
 		}
 		group.LbEndpoints = append(group.LbEndpoints, &endpointv3.LbEndpoint{
-			HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsproto.Address(hostPort)}},
+			HostIdentifier: &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: build.Address(hostPort)}},
 		})
 	}
 	cluster := &clusterv3.Cluster{

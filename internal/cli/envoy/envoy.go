@@ -24,6 +24,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 // Config describes a sidecar. Its addresses are canonical "host:port".
@@ -64,14 +65,18 @@ func Bootstrap(c Config) ([]byte, error) {
 		upstream = eitherCluster
 		clusters = append(clusters, c.seeds(), c.either())
 	}
+	node := &corev3.Node{}
+	if err := xdsproto.Convert(c.Identity.Node("", "apilb-sidecar"), node); err != nil {
+		return nil, err
+	}
 	b := &bootstrapv3.Bootstrap{
-		Node:             c.Identity.Node("", "apilb-sidecar"),
+		Node:             node,
 		StaticResources:  &bootstrapv3.Bootstrap_StaticResources{Listeners: []*listenerv3.Listener{c.listener(upstream)}, Clusters: clusters},
 		DynamicResources: &bootstrapv3.Bootstrap_DynamicResources{AdsConfig: xds},
 		ClusterManager:   &bootstrapv3.ClusterManager{LoadStatsConfig: xds},
 	}
 	if c.Admin != "" {
-		b.Admin = &bootstrapv3.Admin{Address: xdsproto.Address(c.Admin)}
+		b.Admin = &bootstrapv3.Admin{Address: build.Address(c.Admin)}
 	}
 	if err := b.ValidateAll(); err != nil {
 		return nil, fmt.Errorf("the config would not be valid: %w", err)
@@ -93,7 +98,7 @@ func (c Config) listener(upstream string) *listenerv3.Listener {
 		// Together the waits outlast a probe's interval, by when the server that refuses has been left.
 		BackoffOptions: backoff(10*time.Millisecond, 100*time.Millisecond),
 	}
-	return &listenerv3.Listener{Name: "apilb", Address: xdsproto.Address(c.Listen), FilterChains: []*listenerv3.FilterChain{{
+	return &listenerv3.Listener{Name: "apilb", Address: build.Address(c.Listen), FilterChains: []*listenerv3.FilterChain{{
 		Filters: []*listenerv3.Filter{{Name: "envoy.filters.network.tcp_proxy", ConfigType: &listenerv3.Filter_TypedConfig{TypedConfig: pack(proxy)}}},
 	}}}
 }

@@ -5,22 +5,26 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"path"
 	"sync"
 	"time"
 
-	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
-	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
-	adsv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 	"github.com/apilb/apilb/pkg/snapshot/parse"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 const (
+	adsMethod = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
+	lrsMethod = "/envoy.service.load_stats.v3.LoadReportingService/StreamLoadStats"
+
 	// firstAnswer is how long a replica has to send endpoints. gRPC waits as long.
 	firstAnswer = 15 * time.Second
 	// reconsiderEvery is how often, on average, the client checks that it is on the best replica.
@@ -34,11 +38,25 @@ var errBetterReplica = errors.New("moving to another replica")
 // subscription is one stream's state.
 type subscription struct {
 	*Client
-	stream adsv3.AggregatedDiscoveryService_StreamAggregatedResourcesClient
+	stream grpc.BidiStreamingClient[xdsv1.DiscoveryRequest, xdsv1.DiscoveryResponse]
 	// accepted and nonces are by type.
 	accepted, nonces map[string]string
 	// served is true once this stream has brought the cluster's endpoints.
 	served bool
+}
+
+// open starts a stream of one of Envoy's services, with our messages.
+func open[Request, Response any](ctx context.Context, conn *grpc.ClientConn, method string) (grpc.BidiStreamingClient[Request, Response], error) {
+	stream, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
+	return &grpc.GenericClientStream[Request, Response]{ClientStream: stream}, err
+}
+
+// unpack reads one of Envoy's resources into our message of that name.
+func unpack(resource *anypb.Any, typeURL string, into proto.Message) error {
+	if path.Base(resource.GetTypeUrl()) != path.Base(typeURL) {
+		return fmt.Errorf("a resource has the type %q, not %q", resource.GetTypeUrl(), typeURL)
+	}
+	return proto.Unmarshal(resource.GetValue(), into)
 }
 
 // follow runs one stream to its end, and returns why it ended.
@@ -53,7 +71,7 @@ func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	stream, err := adsv3.NewAggregatedDiscoveryServiceClient(conn).StreamAggregatedResources(ctx)
+	stream, err := open[xdsv1.DiscoveryRequest, xdsv1.DiscoveryResponse](ctx, conn, adsMethod)
 	if err != nil {
 		return err
 	}
@@ -65,7 +83,7 @@ func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
 	_ = stream.Send(first)
 	_ = stream.Send(s.request(xdsproto.EndpointType))
 
-	responses, ended := make(chan *adsv3.DiscoveryResponse), make(chan error, 1)
+	responses, ended := make(chan *xdsv1.DiscoveryResponse), make(chan error, 1)
 	running.Go(func() {
 		for {
 			resp, err := stream.Recv()
@@ -104,16 +122,16 @@ func (c *Client) follow(ctx context.Context, server bootstrap.Server) error {
 	}
 }
 
-func (s *subscription) request(typeURL string) *adsv3.DiscoveryRequest {
+func (s *subscription) request(typeURL string) *xdsv1.DiscoveryRequest {
 	names := []string{s.config.Cluster}
 	if typeURL == xdsproto.EndpointType {
 		names = append(names, snapshot.Replicas)
 	}
-	return &adsv3.DiscoveryRequest{TypeUrl: typeURL, ResourceNames: names, VersionInfo: s.accepted[typeURL], ResponseNonce: s.nonces[typeURL]}
+	return &xdsv1.DiscoveryRequest{TypeUrl: typeURL, ResourceNames: names, VersionInfo: s.accepted[typeURL], ResponseNonce: s.nonces[typeURL]}
 }
 
 // handle applies a response whole and ACKs it, or applies none of it and NACKs.
-func (s *subscription) handle(resp *adsv3.DiscoveryResponse) {
+func (s *subscription) handle(resp *xdsv1.DiscoveryResponse) {
 	var err error
 	switch resp.GetTypeUrl() {
 	case xdsproto.ClusterType:
@@ -129,7 +147,7 @@ func (s *subscription) handle(resp *adsv3.DiscoveryResponse) {
 	}
 	reply := s.request(resp.GetTypeUrl())
 	if err != nil {
-		reply.ErrorDetail = status.New(codes.InvalidArgument, err.Error()).Proto()
+		reply.ErrorDetail = &xdsv1.Status{Code: int32(codes.InvalidArgument), Message: err.Error()}
 		if last := s.Status().Err; last == nil || last.Error() != err.Error() {
 			s.config.Log.Error(err, "Rejected an xDS update; the last good one stays", "version", resp.GetVersionInfo())
 		}
@@ -139,11 +157,11 @@ func (s *subscription) handle(resp *adsv3.DiscoveryResponse) {
 	_ = s.stream.Send(reply) // As in follow.
 }
 
-func (s *subscription) applyClusters(resp *adsv3.DiscoveryResponse) error {
+func (s *subscription) applyClusters(resp *xdsv1.DiscoveryResponse) error {
 	next := s.current
 	for _, resource := range resp.GetResources() {
-		cluster := &clusterv3.Cluster{}
-		err := resource.UnmarshalTo(cluster)
+		cluster := &xdsv1.Cluster{}
+		err := unpack(resource, xdsproto.ClusterType, cluster)
 		if err == nil && cluster.GetName() == next.Name {
 			next.Affinity, err = parse.Cluster(cluster)
 		}
@@ -160,11 +178,11 @@ func (s *subscription) applyClusters(resp *adsv3.DiscoveryResponse) error {
 	return nil
 }
 
-func (s *subscription) applyEndpoints(resp *adsv3.DiscoveryResponse) error {
+func (s *subscription) applyEndpoints(resp *xdsv1.DiscoveryResponse) error {
 	next, learned := s.current, s.replicas.learned
 	for _, resource := range resp.GetResources() {
-		assignment := &endpointv3.ClusterLoadAssignment{}
-		if err := resource.UnmarshalTo(assignment); err != nil {
+		assignment := &xdsv1.ClusterLoadAssignment{}
+		if err := unpack(resource, xdsproto.EndpointType, assignment); err != nil {
 			return fmt.Errorf("endpoints: %w", err)
 		}
 		name := assignment.GetClusterName()

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
-	adsv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/apilb/apilb/internal/testutil/testxds"
@@ -17,6 +17,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/snapshot"
 	"github.com/apilb/apilb/pkg/snapshot/build"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 func servers(addresses ...string) (config bootstrap.Config) {
@@ -58,11 +59,11 @@ func TestTheClientFollowsUpdatesAndMovesOnWhenItsReplicaStops(t *testing.T) {
 }
 
 type replies struct {
-	adsv3.AggregatedDiscoveryService_StreamAggregatedResourcesClient
-	last *adsv3.DiscoveryRequest
+	grpc.BidiStreamingClient[xdsv1.DiscoveryRequest, xdsv1.DiscoveryResponse]
+	last *xdsv1.DiscoveryRequest
 }
 
-func (r *replies) Send(req *adsv3.DiscoveryRequest) error {
+func (r *replies) Send(req *xdsv1.DiscoveryRequest) error {
 	r.last = req
 	return nil
 }
@@ -87,7 +88,7 @@ func TestAResponseIsAppliedWholeOrNotAtAll(t *testing.T) {
 		} {
 			server, _ := anypb.New(assignment(snapshot.APIServers, step.server))
 			replica, _ := anypb.New(assignment(snapshot.Replicas, step.replica))
-			s.handle(&adsv3.DiscoveryResponse{TypeUrl: xdsproto.EndpointType, VersionInfo: step.version, Nonce: "n" + step.version, Resources: []*anypb.Any{server, replica}})
+			s.handle(&xdsv1.DiscoveryResponse{TypeUrl: xdsproto.EndpointType, VersionInfo: step.version, Nonce: "n" + step.version, Resources: []*anypb.Any{server, replica}})
 			reply, rejected := stream.last, step.accepted != step.version
 			if !slices.Equal(applied, step.want) || reply.GetVersionInfo() != step.accepted || reply.GetResponseNonce() != "n"+step.version ||
 				(reply.GetErrorDetail() != nil) != rejected || (c.Status().Err != nil) != rejected {
@@ -117,4 +118,14 @@ func TestReplicasAreTriedInOrderAndAFailedOneIsAvoidedForAWhile(t *testing.T) {
 			t.Error("want one move to the better replica, and no second one soon after")
 		}
 	})
+}
+
+func TestAResourceOfAnotherTypeIsRefused(t *testing.T) {
+	cluster, _ := anypb.New(build.Cluster(snapshot.Snapshot{Name: snapshot.Etcd}))
+	for typeURL, refused := range map[string]bool{xdsproto.ClusterType: false, xdsproto.EndpointType: true} {
+		err := unpack(cluster, typeURL, &xdsv1.Cluster{})
+		if (err != nil) != refused {
+			t.Errorf("as %s: got %v", typeURL, err)
+		}
+	}
 }

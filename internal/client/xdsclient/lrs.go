@@ -5,17 +5,15 @@ import (
 	"sync"
 	"time"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
-	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
-	"github.com/apilb/apilb/internal/xds/xdsproto"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 // Load is the client's use of one endpoint.
@@ -29,7 +27,7 @@ type Load struct {
 }
 
 // report sends load until ctx ends, or the server turns out to have no LRS.
-func (c *Client) report(ctx context.Context, conn *grpc.ClientConn, node *corev3.Node) {
+func (c *Client) report(ctx context.Context, conn *grpc.ClientConn, node *xdsv1.Node) {
 	for backoff := newBackoff(); ctx.Err() == nil; {
 		start := time.Now()
 		if status.Code(c.streamLoad(ctx, conn, node)) == codes.Unimplemented {
@@ -46,13 +44,13 @@ func (c *Client) report(ctx context.Context, conn *grpc.ClientConn, node *corev3
 }
 
 // streamLoad runs one stream to its end, and returns why it ended.
-func (c *Client) streamLoad(ctx context.Context, conn *grpc.ClientConn, node *corev3.Node) error {
-	stream, err := lrsv3.NewLoadReportingServiceClient(conn).StreamLoadStats(ctx)
+func (c *Client) streamLoad(ctx context.Context, conn *grpc.ClientConn, node *xdsv1.Node) error {
+	stream, err := open[xdsv1.LoadStatsRequest, xdsv1.LoadStatsResponse](ctx, conn, lrsMethod)
 	if err != nil {
 		return err
 	}
 	// A failed Send says only EOF. Recv has the reason.
-	_ = stream.Send(&lrsv3.LoadStatsRequest{Node: node})
+	_ = stream.Send(&xdsv1.LoadStatsRequest{Node: node})
 	resp, err := stream.Recv()
 	if err != nil {
 		return err
@@ -70,7 +68,7 @@ func (c *Client) streamLoad(ctx context.Context, conn *grpc.ClientConn, node *co
 	return err
 }
 
-func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClient, node *corev3.Node, interval time.Duration) {
+func (c *Client) sendLoad(stream grpc.BidiStreamingClient[xdsv1.LoadStatsRequest, xdsv1.LoadStatsResponse], node *xdsv1.Node, interval time.Duration) {
 	ctx, ticker := stream.Context(), time.NewTicker(max(interval, time.Second))
 	defer ticker.Stop()
 	issued, told := map[string]uint64{}, ""
@@ -79,7 +77,7 @@ func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClien
 	}
 	// The first report goes at once, so that open streams are never missing from a drain's count.
 	for last := time.Now(); ctx.Err() == nil; {
-		group := &endpointv3.UpstreamLocalityStats{}
+		group := &xdsv1.UpstreamLocalityStats{}
 		next := map[string]uint64{}
 		for _, load := range c.config.Load() {
 			next[load.Address] = load.Issued
@@ -90,13 +88,13 @@ func (c *Client) sendLoad(stream lrsv3.LoadReportingService_StreamLoadStatsClien
 				group.TotalRequestsInProgress += load.InFlight + load.Streams
 			}
 		}
-		stats := &endpointv3.ClusterStats{
+		stats := &xdsv1.ClusterStats{
 			ClusterName:           c.config.Cluster,
-			UpstreamLocalityStats: []*endpointv3.UpstreamLocalityStats{group},
+			UpstreamLocalityStats: []*xdsv1.UpstreamLocalityStats{group},
 			LoadReportInterval:    durationpb.New(time.Since(last)),
 		}
 		issued, last = next, time.Now()
-		req := &lrsv3.LoadStatsRequest{ClusterStats: []*endpointv3.ClusterStats{stats}}
+		req := &xdsv1.LoadStatsRequest{ClusterStats: []*xdsv1.ClusterStats{stats}}
 		if news := c.news(); news.GetHome() != told || len(news.GetFailovers()) > 0 {
 			req.Node, told = xdsnode.WithNews(node, news), news.GetHome()
 		}
@@ -119,12 +117,13 @@ func (c *Client) news() *apilbv1.ClientNews {
 	return &apilbv1.ClientNews{Home: home, Failovers: c.outbox.send()}
 }
 
-func endpointStats(load Load) *endpointv3.UpstreamEndpointStats {
-	return &endpointv3.UpstreamEndpointStats{
-		Address:                 xdsproto.Address(load.Address),
+func endpointStats(load Load) *xdsv1.UpstreamEndpointStats {
+	host, port := address.Split(load.Address)
+	return &xdsv1.UpstreamEndpointStats{
+		Address:                 &xdsv1.Address{SocketAddress: &xdsv1.SocketAddress{Address: host, PortValue: port}},
 		TotalIssuedRequests:     load.Issued,
 		TotalRequestsInProgress: load.InFlight + load.Streams,
-		LoadMetricStats: []*endpointv3.EndpointLoadMetricStats{{
+		LoadMetricStats: []*xdsv1.EndpointLoadMetricStats{{
 			MetricName: xdsnode.StreamsMetric, TotalMetricValue: float64(load.Streams),
 		}},
 	}

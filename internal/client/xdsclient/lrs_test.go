@@ -9,7 +9,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -17,6 +16,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/test/bufconn"
 	"google.golang.org/protobuf/types/known/durationpb"
+
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 const reportEvery = 30 * time.Second
@@ -45,7 +46,7 @@ func reportWith(t *testing.T, span time.Duration, config Config, service loadSer
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), span)
 	defer cancel()
-	New(config).report(ctx, conn, &corev3.Node{})
+	New(config).report(ctx, conn, &xdsv1.Node{})
 }
 
 // accept asks for reports, and passes each one on until take returns false.

@@ -34,7 +34,7 @@ func TestAFailoverIsRepeatedOnNewStreamsUntilItIsAcknowledged(t *testing.T) {
 			for i := 0; i < 4 && err == nil; i++ {
 				var req *lrsv3.LoadStatsRequest
 				req, err = stream.Recv()
-				if news := xdsnode.ParseNews(req.GetNode()); news != nil {
+				if news := xdsnode.ParseNews(req.GetNode().GetMetadata()); news != nil {
 					got = append(got, fmt.Sprint(streams, " ", news.GetHome(), " ", len(news.GetFailovers())))
 					if streams == 2 {
 						err = stream.Send(response)

@@ -161,7 +161,7 @@ func parseReport(req *lrsv3.LoadStatsRequest, sidecar bool, s *state) []Load {
 
 func parseLoad(stats *endpointv3.UpstreamEndpointStats, sidecar bool, seconds float64) Load {
 	var load Load
-	load.Address, _ = xdsproto.ParseAddress(stats.GetAddress())
+	load.Address, _ = xdsproto.ParseAddress(stats.GetAddress().GetSocketAddress())
 	open := min(stats.GetTotalRequestsInProgress(), maxOpen)
 	load.Rate = min(float64(stats.GetTotalIssuedRequests())/seconds, maxRate)
 	for _, m := range stats.GetLoadMetricStats() {

@@ -19,7 +19,7 @@ type Failover struct {
 
 // takeNews passes on a report's failovers, and returns its news, or nil.
 func (s *Server) takeNews(req *lrsv3.LoadStatsRequest, client string) *apilbv1.ClientNews {
-	news := xdsnode.ParseNews(req.GetNode())
+	news := xdsnode.ParseNews(req.GetNode().GetMetadata())
 	if news == nil || len(req.GetClusterStats()) == 0 {
 		return nil
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
+	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -204,7 +205,7 @@ func TestAbsurdLoadIsCutDown(t *testing.T) {
 	}
 	entry := func(hostPort string) *endpointv3.UpstreamEndpointStats {
 		return &endpointv3.UpstreamEndpointStats{
-			Address: xdsproto.Address(hostPort), TotalIssuedRequests: math.MaxUint64, TotalRequestsInProgress: 3,
+			Address: build.Address(hostPort), TotalIssuedRequests: math.MaxUint64, TotalRequestsInProgress: 3,
 			LoadMetricStats: []*endpointv3.EndpointLoadMetricStats{{MetricName: xdsnode.StreamsMetric, TotalMetricValue: math.NaN()}},
 		}
 	}

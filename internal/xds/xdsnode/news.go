@@ -3,12 +3,12 @@ package xdsnode
 import (
 	"time"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 const (
@@ -23,16 +23,16 @@ const (
 )
 
 // WithNews returns a copy of a node, for one load report.
-func WithNews(node *corev3.Node, news *apilbv1.ClientNews) *corev3.Node {
+func WithNews(node *xdsv1.Node, news *apilbv1.ClientNews) *xdsv1.Node {
 	text, _ := protojson.Marshal(news) // Addresses and fixed words cannot fail.
-	with := &corev3.Node{Metadata: &structpb.Struct{Fields: map[string]*structpb.Value{newsKey: structpb.NewStringValue(string(text))}}}
+	with := &xdsv1.Node{Metadata: &structpb.Struct{Fields: map[string]*structpb.Value{newsKey: structpb.NewStringValue(string(text))}}}
 	proto.Merge(with, node)
 	return with
 }
 
-// ParseNews returns nil if there is none that can be read.
-func ParseNews(node *corev3.Node) *apilbv1.ClientNews {
-	text := node.GetMetadata().GetFields()[newsKey].GetStringValue()
+// ParseNews takes a node's metadata, and returns nil if there is none that can be read.
+func ParseNews(metadata *structpb.Struct) *apilbv1.ClientNews {
+	text := metadata.GetFields()[newsKey].GetStringValue()
 	if text == "" || len(text) > maxNews {
 		return nil
 	}

@@ -9,11 +9,11 @@ import (
 	"path/filepath"
 	"strings"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 // The keys in a node's metadata.
@@ -47,27 +47,35 @@ type Identity struct {
 
 // Node returns the xDS node for the identity. A fleet may share one bootstrap
 // file and so one nodeID, which is why the affinity key travels apart from it.
-func (id Identity) Node(nodeID, cluster string) *corev3.Node {
+func (id Identity) Node(nodeID, cluster string) *xdsv1.Node {
 	fields := map[string]*structpb.Value{}
 	for key, value := range map[string]string{IDKey: id.ID, NodeKey: id.Client.Node, AffinityKey: string(id.Affinity)} {
 		if value != "" {
 			fields[key] = structpb.NewStringValue(xdsproto.Text(value))
 		}
 	}
-	node := &corev3.Node{
+	node := &xdsv1.Node{
 		Id:            xdsproto.Text(cmp.Or(nodeID, id.ID)),
 		Cluster:       cluster,
 		UserAgentName: id.Kind,
 		Metadata:      &structpb.Struct{Fields: fields},
 	}
 	if id.Zone != "" {
-		node.Locality = &corev3.Locality{Zone: xdsproto.Text(id.Zone)}
+		node.Locality = &xdsv1.Locality{Zone: xdsproto.Text(id.Zone)}
 	}
 	return node
 }
 
+// Node is an xDS node, of Envoy's package or of ours.
+type Node[Locality interface{ GetZone() string }] interface {
+	GetId() string
+	GetUserAgentName() string
+	GetMetadata() *structpb.Struct
+	GetLocality() Locality
+}
+
 // Parse returns the identity of any xDS client. An unknown affinity counts as none given.
-func Parse(node *corev3.Node) Identity {
+func Parse[Locality interface{ GetZone() string }](node Node[Locality]) Identity {
 	field := func(key string) string { return node.GetMetadata().GetFields()[key].GetStringValue() }
 	affinity, _ := balancer.ParseAffinity(field(AffinityKey))
 	return Identity{

@@ -4,9 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-
 	"github.com/apilb/apilb/pkg/balancer"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 func TestParse(t *testing.T) {
@@ -14,14 +13,14 @@ func TestParse(t *testing.T) {
 	named := func(id string) Identity { return Identity{Client: balancer.Client{ID: id}} }
 	long := strings.Repeat("x", maxText-1)
 	for name, test := range map[string]struct {
-		node *corev3.Node
+		node *xdsv1.Node
 		want Identity
 	}{
 		"a shared node ID":       {full.Node("fleet", "apilb"), full},
-		"a stock client":         {&corev3.Node{Id: "stock"}, named("stock")},
+		"a stock client":         {&xdsv1.Node{Id: "stock"}, named("stock")},
 		"no node":                {nil, Identity{}},
 		"an unknown affinity":    {Identity{Affinity: "sticky"}.Node("", ""), Identity{}},
-		"cut inside a character": {&corev3.Node{Id: long + "éé"}, named(long + "?")},
+		"cut inside a character": {&xdsv1.Node{Id: long + "éé"}, named(long + "?")},
 	} {
 		if got := Parse(test.node); got != test.want {
 			t.Errorf("%s: got %+v", name, got)

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
@@ -60,17 +59,22 @@ func AffinityFromProto(a apilbv1.Affinity) balancer.Affinity {
 	return affinity
 }
 
-// Address returns the xDS form of a canonical "host:port".
-func Address(hostPort string) *corev3.Address {
-	host, port := address.Split(hostPort)
-	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address:       host,
-		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
-	}}}
+// Socket is a SocketAddress, of Envoy's package or of ours.
+type Socket interface {
+	GetAddress() string
+	GetPortValue() uint32
 }
 
-// ParseAddress is the inverse of Address, for an address from a peer.
-func ParseAddress(a *corev3.Address) (string, error) {
-	socket := a.GetSocketAddress()
+// ParseAddress returns the canonical "host:port" of an address from a peer.
+func ParseAddress(socket Socket) (string, error) {
 	return address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
+}
+
+// Convert fills one of Envoy's messages from our message of that name, or the reverse.
+func Convert(from, into proto.Message) error {
+	data, err := proto.Marshal(from)
+	if err != nil {
+		return err
+	}
+	return proto.Unmarshal(data, into)
 }

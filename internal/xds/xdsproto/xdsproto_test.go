@@ -38,9 +38,12 @@ func TestEveryAffinityHasAWireForm(t *testing.T) {
 }
 
 func TestParseAddress(t *testing.T) {
-	for address, want := range map[*corev3.Address]string{
-		Address("[fd00::1]:6443"): "[fd00::1]:6443", Address("CP1.example:1"): "cp1.example:1",
-		Address("10.0.0.1:0"): "", Address("a/b:1"): "", nil: "",
+	socket := func(host string, port uint32) *corev3.SocketAddress {
+		return &corev3.SocketAddress{Address: host, PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port}}
+	}
+	for address, want := range map[*corev3.SocketAddress]string{
+		socket("fd00::1", 6443): "[fd00::1]:6443", socket("CP1.example", 1): "cp1.example:1",
+		socket("10.0.0.1", 0): "", socket("a/b", 1): "", nil: "",
 	} {
 		if got, err := ParseAddress(address); got != want || (err != nil) != (want == "") {
 			t.Errorf("%v: got %q, %v", address, got, err)

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
@@ -77,7 +78,7 @@ func locality(priority uint32, members []snapshot.Member) *endpointv3.LocalityLb
 
 func lbEndpoint(m snapshot.Member) *endpointv3.LbEndpoint {
 	return &endpointv3.LbEndpoint{
-		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: xdsproto.Address(m.Address)}},
+		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: Address(m.Address)}},
 		HealthStatus:        healthStatus(m.Health),
 		LoadBalancingWeight: wrapperspb.UInt32(max(m.Weight, 1)),
 		Metadata: metadata(&apilbv1.EndpointMetadata{
@@ -85,6 +86,15 @@ func lbEndpoint(m snapshot.Member) *endpointv3.LbEndpoint {
 			Reason: xdsproto.Text(m.Reason), Leader: m.Leader, HashWeight: m.HashWeight,
 		}),
 	}
+}
+
+// Address returns the xDS form of a canonical "host:port".
+func Address(hostPort string) *corev3.Address {
+	host, port := address.Split(hostPort)
+	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
+		Address:       host,
+		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
+	}}}
 }
 
 func healthStatus(h balancer.Health) corev3.HealthStatus {

@@ -1,4 +1,5 @@
 // Package parse reads the xDS resources that package build makes, and checks them.
+// It takes the messages of apilb.xds.v1, which are the same as Envoy's on the wire.
 package parse
 
 import (
@@ -8,9 +9,6 @@ import (
 	"net/netip"
 	"slices"
 
-	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
@@ -18,11 +16,12 @@ import (
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
 // Cluster returns the affinity in a CDS resource, or the zero value if it
 // has none. It reads nothing else: TLS settings from xDS are never trusted.
-func Cluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
+func Cluster(cluster *xdsv1.Cluster) (balancer.Affinity, error) {
 	policy := &apilbv1.Policy{}
 	if err := unpack(cluster.GetMetadata(), policy); err != nil {
 		return "", err
@@ -32,7 +31,7 @@ func Cluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
 
 // LoadAssignment returns the members in an EDS resource. It refuses the
 // whole resource if it is empty or any endpoint is invalid.
-func LoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]snapshot.Member, error) {
+func LoadAssignment(assignment *xdsv1.ClusterLoadAssignment) ([]snapshot.Member, error) {
 	var members []snapshot.Member
 	for i, group := range assignment.GetEndpoints() {
 		for j, endpoint := range group.GetLbEndpoints() {
@@ -56,8 +55,8 @@ func LoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]snapshot.Me
 	return members, nil
 }
 
-func parseEndpoint(endpoint *endpointv3.LbEndpoint) (snapshot.Member, error) {
-	hostPort, err := xdsproto.ParseAddress(endpoint.GetEndpoint().GetAddress())
+func parseEndpoint(endpoint *xdsv1.LbEndpoint) (snapshot.Member, error) {
+	hostPort, err := xdsproto.ParseAddress(endpoint.GetEndpoint().GetAddress().GetSocketAddress())
 	if err != nil {
 		return snapshot.Member{}, err
 	}
@@ -87,20 +86,20 @@ func parseEndpoint(endpoint *endpointv3.LbEndpoint) (snapshot.Member, error) {
 	}, nil
 }
 
-func parseHealth(status corev3.HealthStatus) balancer.Health {
+func parseHealth(status xdsv1.HealthStatus) balancer.Health {
 	switch status {
-	case corev3.HealthStatus_HEALTHY, corev3.HealthStatus_UNKNOWN:
+	case xdsv1.HealthStatus_HEALTH_STATUS_HEALTHY, xdsv1.HealthStatus_HEALTH_STATUS_UNSPECIFIED:
 		return balancer.Healthy
-	case corev3.HealthStatus_DRAINING:
+	case xdsv1.HealthStatus_HEALTH_STATUS_DRAINING:
 		return balancer.Draining
-	case corev3.HealthStatus_DEGRADED:
+	case xdsv1.HealthStatus_HEALTH_STATUS_DEGRADED:
 		return balancer.Degraded
 	default:
 		return balancer.Unhealthy
 	}
 }
 
-func unpack(md *corev3.Metadata, into proto.Message) error {
+func unpack(md *xdsv1.Metadata, into proto.Message) error {
 	packed := md.GetTypedFilterMetadata()[xdsproto.MetadataKey]
 	if packed == nil {
 		return nil
