@@ -1,8 +1,7 @@
 package textfile
 
 import (
-	"bytes"
-	"encoding/json"
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/go-viper/mapstructure/v2"
 	"go.yaml.in/yaml/v3"
 )
 
@@ -21,127 +21,82 @@ import (
 // and "050" for a name. Its errors name the line or the field. If strict, it refuses unknown fields.
 func Decode[T any](text []byte, into *T, strict bool) error {
 	tree, err := parse(text)
-	if err == nil {
-		tree, err = fit(tree, reflect.TypeFor[T](), "")
-	}
-	if err == nil {
-		text, err = json.Marshal(tree)
-	}
 	if err != nil {
 		return err
 	}
-	decoder := json.NewDecoder(bytes.NewReader(text))
-	if strict {
-		decoder.DisallowUnknownFields()
+	var seen mapstructure.Metadata
+	decoder, err := mapstructure.NewDecoder(&mapstructure.DecoderConfig{
+		Result: into, TagName: "json", ZeroFields: true, MatchName: sameKey, DecodeHook: fit, Metadata: &seen,
+	})
+	if err == nil {
+		err = decoder.Decode(tree)
 	}
-	err = decoder.Decode(into)
-	if mismatch, is := errors.AsType[*json.UnmarshalTypeError](err); is {
-		if mismatch.Field == "" {
-			return fmt.Errorf("the text must be %s, not a %s", describe(mismatch.Type), mismatch.Value)
-		}
-		return fmt.Errorf("%s: must be %s, not this %s", mismatch.Field, describe(mismatch.Type), mismatch.Value)
+	if bad, is := errors.AsType[*mapstructure.DecodeError](err); is {
+		return fmt.Errorf("%s: %w", cmp.Or(bad.Name(), "the text"), bad.Unwrap())
+	}
+	if strict && len(seen.Unused) > 0 {
+		return fmt.Errorf("unknown field %q", slices.Min(seen.Unused))
 	}
 	return err
 }
 
-// fit gives a tree's text the types of t. What does not fit is left for encoding/json to report.
-func fit(tree any, t reflect.Type, path string) (fitted any, err error) {
-	if t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
-	switch value := tree.(type) {
-	case conflict:
-		return nil, givenTwice(path)
-	case string:
-		return fitText(value, t), nil
-	case []any:
-		for i := 0; t.Kind() == reflect.Slice && i < len(value) && err == nil; i++ {
-			value[i], err = fit(value[i], t.Elem(), fmt.Sprintf("%s[%d]", path, i))
-		}
-	case map[string]any:
-		return fitFields(value, t, path)
-	}
-	return tree, err
-}
+func sameKey(a, b string) bool { return strings.EqualFold(strings.TrimSpace(a), strings.TrimSpace(b)) }
 
-func fitFields(fields map[string]any, t reflect.Type, path string) (map[string]any, error) {
-	fitted := map[string]any{}
-	for _, key := range slices.Sorted(maps.Keys(fields)) {
-		name, elem := member(t, key)
-		if elem == nil {
-			fitted[key] = nil
-			continue
+// fit gives one value of a tree the type of its field. The library's own conversions would read 050 as forty, and 1.5 as one.
+func fit(from, to reflect.Type, value any) (any, error) {
+	if both, twice := value.(conflict); twice && to.Kind() != reflect.Pointer {
+		first, firstErr := fit(from, to, both[0])
+		second, secondErr := fit(from, to, both[1])
+		if firstErr != nil || secondErr != nil || !reflect.DeepEqual(first, second) {
+			return nil, errors.New("given twice, with different values: keep one")
 		}
-		where := strings.TrimPrefix(path+"."+name, ".")
-		value, err := fit(fields[key], elem, where)
-		if err != nil {
-			return nil, err
-		}
-		if other, twice := fitted[name]; twice && !reflect.DeepEqual(other, value) {
-			return nil, givenTwice(where)
-		}
-		fitted[name] = value
+		return first, nil
 	}
-	return fitted, nil
-}
-
-func givenTwice(path string) error {
-	return fmt.Errorf("%q is given twice, with different values: keep one", path)
-}
-
-// member returns the name and the type of what a key sets in t. The type is nil if it sets nothing.
-func member(t reflect.Type, key string) (string, reflect.Type) {
-	if t.Kind() == reflect.Map {
-		return key, t.Elem()
-	}
-	if t.Kind() == reflect.Struct {
-		for _, field := range reflect.VisibleFields(t) {
-			name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-			if name == "" {
-				name = field.Name
-			}
-			if strings.EqualFold(name, strings.TrimSpace(key)) {
-				return name, field.Type
-			}
-		}
-	}
-	return key, nil
-}
-
-func fitText(text string, t reflect.Type) any {
-	word := strings.ToLower(strings.TrimSpace(text))
-	switch t.Kind() {
+	fields, isMap := value.(map[string]any)
+	switch to.Kind() {
+	case reflect.Struct:
+		return expect(oneSpelling(fields), isMap, "a set of fields")
+	case reflect.Map:
+		return expect(fields, isMap, "a set of fields")
+	case reflect.Slice:
+		items, isList := value.([]any)
+		return expect(items, isList, "a list")
+	case reflect.String:
+		text, isText := value.(string)
+		return expect(text, isText, "text")
 	case reflect.Bool:
 		var truth *bool
-		if yaml.Unmarshal([]byte(word), &truth) == nil && truth != nil {
-			return *truth
-		}
+		err := yaml.Unmarshal([]byte(word(value)), &truth)
+		return expect(truth != nil && *truth, err == nil && truth != nil, "true or false")
 	case reflect.Int:
 		// ParseFloat comes first, because to ParseInt a leading zero means octal.
-		if number, err := strconv.ParseFloat(strings.ReplaceAll(word, "_", ""), 64); err == nil && math.Abs(number) < 1<<53 {
-			return number
+		if number, err := strconv.ParseFloat(strings.ReplaceAll(word(value), "_", ""), 64); err == nil && math.Abs(number) < 1<<53 {
+			return expect(int(number), number == math.Trunc(number), "a whole number")
 		}
-		if number, err := strconv.ParseInt(word, 0, 64); err == nil {
-			return number
-		}
+		number, err := strconv.ParseInt(word(value), 0, 0)
+		return expect(number, err == nil, "a whole number")
 	default:
+		return value, nil
 	}
-	return text
 }
 
-func describe(t reflect.Type) string {
-	switch t.Kind() {
-	case reflect.Slice:
-		return "a list"
-	case reflect.Struct, reflect.Map:
-		return "a set of fields"
-	case reflect.Bool:
-		return "true or false"
-	case reflect.String:
-		return "text"
-	default:
-		return "a whole number"
+func expect[T any](value T, fits bool, kind string) (T, error) {
+	if !fits {
+		return value, errors.New("must be " + kind)
 	}
+	return value, nil
+}
+
+func word(value any) string { return strings.ToLower(strings.TrimSpace(fmt.Sprint(value))) }
+
+// oneSpelling joins the keys that name one field, of which the library would take any.
+func oneSpelling(fields map[string]any) map[string]any {
+	joined, first := map[string]any{}, map[string]string{}
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		first[word(key)] = cmp.Or(first[word(key)], key)
+		set(joined, first[word(key)], fields[key])
+	}
+	return joined
 }
 
 // Beside resolves a path that a file gave, relative to that file.

@@ -14,7 +14,14 @@ import (
 )
 
 // conflict stands in a tree for a key that was given two values.
-type conflict struct{}
+type conflict [2]any
+
+func set(fields map[string]any, key string, value any) {
+	if other, twice := fields[key]; twice && !reflect.DeepEqual(other, value) {
+		value = conflict{other, value}
+	}
+	fields[key] = value
+}
 
 // parse returns JSON or YAML as a tree of maps, slices and scalars. YAML's scalars are the text that was written, or nil.
 func parse(text []byte) (any, error) {
@@ -62,11 +69,7 @@ func parseJSON(decoder *json.Decoder) any {
 		fields := map[string]any{}
 		for decoder.More() {
 			key, _ := parseJSON(decoder).(string)
-			value := parseJSON(decoder)
-			if other, twice := fields[key]; twice && !reflect.DeepEqual(other, value) {
-				value = conflict{}
-			}
-			fields[key] = value
+			set(fields, key, parseJSON(decoder))
 		}
 		_, _ = decoder.Token()
 		return fields

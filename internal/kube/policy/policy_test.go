@@ -31,19 +31,19 @@ func TestFormat(t *testing.T) {
 
 func TestInvalidPolicies(t *testing.T) {
 	for want, text := range map[string]string{
-		`add the line "version: 1"`: "affinity: none",
-		"reads version 1":           "version: 2",
-		`unknown field "drian"`:     "version: 1\nservers: {a: {drian: true}}",
-		"drain it":                  "version: 1\nservers: {a: {weight: 0}}",
-		"must be a whole number":    "version: 1\nservers: {a: {weight: 1.5}}",
-		"listed twice":              "version: 1\nservers: {a: {}, A: {}}",
-		"line 2: a second document": "version: 1\n---\nservers: {a: {drain: true}}",
+		`add the line "version: 1"`:        "affinity: none",
+		"reads version 1":                  "version: 2",
+		`unknown field "servers[a].drian"`: "version: 1\nservers: {a: {drian: true}}",
+		"drain it":                         "version: 1\nservers: {a: {weight: 0}}",
+		"must be a whole number":           "version: 1\nservers: {a: {weight: 1.5}}",
+		"listed twice":                     "version: 1\nservers: {a: {}, A: {}}",
+		"line 2: a second document":        "version: 1\n---\nservers: {a: {drain: true}}",
 		`line 3: YAML takes an address in brackets for a list: put it in quotes, as "[fd00::12]:6443"`: "version: 1\nservers:\n  [fd00::12]:6443: {drain: true}",
-		`as "[fd00::12]"`:                  "version: 1\nservers: {[fd00::12]: {drain: true}}",
-		`"servers.a.drain" is given twice`: "version: 1\nservers: {a: {drain: true, Drain: false}}",
-		`"servers.a" is given twice`:       `{"version": 1, "servers": {"a": {"drain": true}, "a": {"weight": 5}}}`,
-		"must be true or false":            "version: 1\nservers: {a: {drain}}",
-		"larger than the limit":            strings.Repeat("#", maxText+1),
+		`as "[fd00::12]"`:               "version: 1\nservers: {[fd00::12]: {drain: true}}",
+		"servers[a].drain: given twice": "version: 1\nservers: {a: {drain: true, Drain: false}}",
+		"servers[a]: given twice":       `{"version": 1, "servers": {"a": {"drain": true}, "a": {"weight": 5}}}`,
+		"must be true or false":         "version: 1\nservers: {a: {drain}}",
+		"larger than the limit":         strings.Repeat("#", maxText+1),
 	} {
 		if _, err := Parse(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
