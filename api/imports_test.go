@@ -26,6 +26,13 @@ func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {
 	}
 }
 
+// Every node runs apilb as its proxy.
+func TestTheCommandLinksNothingOfEnvoy(t *testing.T) {
+	if strings.Contains(goTool(t, "list", "-deps", module+"cmd/apilb"), "envoyproxy/") {
+		t.Error("apilb depends on Envoy's generated code")
+	}
+}
+
 func TestWhatHoldsOnlyValuesLinksNoGRPC(t *testing.T) {
 	for _, name := range []string{"pkg/snapshot", "pkg/snapshot/parse", "proto/apilb/v1"} {
 		if strings.Contains(goTool(t, "list", "-deps", module+name), "google.golang.org/grpc") {

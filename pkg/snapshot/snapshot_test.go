@@ -26,13 +26,22 @@ func sample() snapshot.Snapshot {
 	}}
 }
 
+func send(t *testing.T, from, into proto.Message) {
+	t.Helper()
+	data, err := proto.Marshal(from)
+	if err == nil {
+		err = proto.Unmarshal(data, into)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
 // received parses a resource as a client gets it.
 func received(t *testing.T, sent *endpointv3.ClusterLoadAssignment) ([]snapshot.Member, error) {
 	t.Helper()
 	assignment := &xdsv1.ClusterLoadAssignment{}
-	if err := xdsproto.Convert(sent, assignment); err != nil {
-		t.Fatal(err)
-	}
+	send(t, sent, assignment)
 	return parse.LoadAssignment(assignment)
 }
 
@@ -43,9 +52,7 @@ func TestRoundTrip(t *testing.T) {
 		t.Errorf("got %+v, %v", members, err)
 	}
 	cluster := &xdsv1.Cluster{}
-	if err := xdsproto.Convert(build.Cluster(s), cluster); err != nil {
-		t.Fatal(err)
-	}
+	send(t, build.Cluster(s), cluster)
 	if affinity, err := parse.Cluster(cluster); affinity != s.Affinity || err != nil {
 		t.Errorf("got %q, %v", affinity, err)
 	}

@@ -1,31 +1,58 @@
 // Package envoy generates the bootstrap of an Envoy sidecar that takes its
 // endpoints from xds-server and passes TLS through. docs/sidecars.md gives the
-// reasons for its settings. All text from the user goes through protobuf and
-// YAML encoders, and so stays text.
+// reasons for its settings. The template quotes all text from the user, which so
+// stays text. Only the tests link Envoy's types, to validate the result.
 package envoy
 
 import (
+	"bytes"
+	_ "embed"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
+	"text/template"
 	"time"
+	"unicode/utf8"
 
-	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
-	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
-	tcpproxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/wrapperspb"
+	"sigs.k8s.io/yaml"
 
+	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/textfile"
+	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
-	"github.com/apilb/apilb/pkg/snapshot/build"
+	"github.com/apilb/apilb/pkg/snapshot"
 )
+
+const (
+	xdsCluster  = "apilb-xds"
+	seedCluster = "apilb-seeds"
+	// failedInterval is the least time between the probes of a server that fails them, each of which costs it a TLS handshake.
+	failedInterval = 2 * time.Second
+)
+
+//go:embed bootstrap.yaml.tmpl
+var source string
+
+var layout = template.Must(template.New("bootstrap").Funcs(template.FuncMap{
+	"quote":    quote,
+	"json":     asJSON,
+	"duration": func(d time.Duration) (string, error) { return asJSON(durationpb.New(d)) },
+	"isIP":     address.IsIP,
+	"host":     address.HostOf,
+	"port": func(hostPort string) uint32 {
+		_, port := address.Split(hostPort)
+		return port
+	},
+}).Parse(source))
 
 // Config describes a sidecar. Its addresses are canonical "host:port".
 type Config struct {
@@ -44,6 +71,46 @@ type Config struct {
 	ProbeInterval, ProbeTimeout time.Duration
 }
 
+// values are what the template reads.
+type values struct {
+	Config
+	Node                      proto.Message
+	ControlPlane, SeedCluster fixed
+	// ControlPlaneTLS is nil for plaintext.
+	ControlPlaneTLS, ProbeTLS *tlsSocket
+	ToAPIServers              bool
+	ProbePath, LeaveMark      string
+	FailedInterval            time.Duration
+}
+
+// fixed is a cluster whose addresses are in the bootstrap.
+type fixed struct {
+	Name      string
+	Addresses []string
+}
+
+// HasNames reports whether the cluster needs DNS.
+func (f fixed) HasNames() bool {
+	return slices.ContainsFunc(f.Addresses, func(hostPort string) bool { return !address.IsIP(address.HostOf(hostPort)) })
+}
+
+// tlsSocket verifies that the server has one of the names.
+type tlsSocket struct {
+	tlsfiles.Files
+	Protocol string
+	Names    []string
+}
+
+// SNI returns the last name that is not an IP address, or "".
+func (s tlsSocket) SNI() string {
+	for _, name := range slices.Backward(s.Names) {
+		if !address.IsIP(name) {
+			return name
+		}
+	}
+	return ""
+}
+
 // Bootstrap returns the YAML.
 func Bootstrap(c Config) ([]byte, error) {
 	if c.XDS[0].TokenFile != "" {
@@ -52,63 +119,50 @@ func Bootstrap(c Config) ([]byte, error) {
 	if c.XDS[0].TLS && c.XDS[0].Files.CA == "" {
 		return nil, errors.New("an Envoy sidecar verifies no certificate unless it is given a CA: name xds-server's")
 	}
-	xds := &corev3.ApiConfigSource{
-		ApiType: corev3.ApiConfigSource_GRPC, TransportApiVersion: corev3.ApiVersion_V3, SetNodeOnFirstMessageOnly: true,
-		GrpcServices: []*corev3.GrpcService{{TargetSpecifier: &corev3.GrpcService_EnvoyGrpc_{EnvoyGrpc: &corev3.GrpcService_EnvoyGrpc{
-			ClusterName: xdsCluster,
-			RetryPolicy: &corev3.RetryPolicy{RetryBackOff: backoff(250*time.Millisecond, 10*time.Second)},
-		}}}},
+	if min(c.ProbeInterval, c.ProbeTimeout) <= 0 {
+		return nil, errors.New("the config would not be valid: a probe needs an interval and a timeout")
 	}
-	clusters := []*clusterv3.Cluster{c.controlPlane(), c.advertised()}
-	upstream := c.Cluster
-	if len(c.Seeds) > 0 {
-		upstream = eitherCluster
-		clusters = append(clusters, c.seeds(), c.either())
+	v := values{
+		Config:       c,
+		Node:         c.Identity.Node("", "apilb-sidecar"),
+		ControlPlane: fixed{Name: xdsCluster},
+		SeedCluster:  fixed{seedCluster, c.Seeds},
+		ToAPIServers: c.Cluster == snapshot.APIServers,
+		ProbeTLS:     &tlsSocket{tlsfiles.Files{CA: c.CAFile}, "http/1.1", []string{trust.SharedName}},
+		// Envoy judges each server alone, so it must not ask about etcd, which may have stalled for all.
+		// And a server that is shutting down should finish what it has.
+		ProbePath:      readyz.Path(detector.Live, "shutdown"),
+		LeaveMark:      xdsproto.SidecarMetadata + ":" + xdsproto.LeaveKey,
+		FailedInterval: max(c.ProbeInterval, failedInterval),
 	}
-	node := &corev3.Node{}
-	if err := xdsproto.Convert(c.Identity.Node("", "apilb-sidecar"), node); err != nil {
+	var names []string
+	for _, s := range c.XDS {
+		v.ControlPlane.Addresses, names = append(v.ControlPlane.Addresses, s.Address), append(names, s.Name())
+	}
+	if c.XDS[0].TLS {
+		v.ControlPlaneTLS = &tlsSocket{c.XDS[0].Files, "h2", slices.Compact(names)}
+	}
+	var filled bytes.Buffer
+	if err := layout.Execute(&filled, v); err != nil {
 		return nil, err
 	}
-	b := &bootstrapv3.Bootstrap{
-		Node:             node,
-		StaticResources:  &bootstrapv3.Bootstrap_StaticResources{Listeners: []*listenerv3.Listener{c.listener(upstream)}, Clusters: clusters},
-		DynamicResources: &bootstrapv3.Bootstrap_DynamicResources{AdsConfig: xds},
-		ClusterManager:   &bootstrapv3.ClusterManager{LoadStatsConfig: xds},
-	}
-	if c.Admin != "" {
-		b.Admin = &bootstrapv3.Admin{Address: build.Address(c.Admin)}
-	}
-	if err := b.ValidateAll(); err != nil {
-		return nil, fmt.Errorf("the config would not be valid: %w", err)
-	}
-	text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(b)
+	// The way through JSON drops the comments and blank lines, and sorts the keys.
+	text, err := yaml.YAMLToJSONStrict(filled.Bytes())
 	if err != nil {
 		return nil, err
 	}
 	return textfile.JSONToYAML(text)
 }
 
-func (c Config) listener(upstream string) *listenerv3.Listener {
-	proxy := &tcpproxyv3.TcpProxy{
-		StatPrefix:       "apilb",
-		ClusterSpecifier: &tcpproxyv3.TcpProxy_Cluster{Cluster: upstream},
-		// The default of an hour would cut idle watches and exec sessions.
-		IdleTimeout:        durationpb.New(0),
-		MaxConnectAttempts: wrapperspb.UInt32(30),
-		// Together the waits outlast a probe's interval, by when the server that refuses has been left.
-		BackoffOptions: backoff(10*time.Millisecond, 100*time.Millisecond),
+func quote(text string) (string, error) {
+	if !utf8.ValidString(text) {
+		return "", fmt.Errorf("%q is not UTF-8, which Envoy needs: rename it", text)
 	}
-	return &listenerv3.Listener{Name: "apilb", Address: build.Address(c.Listen), FilterChains: []*listenerv3.FilterChain{{
-		Filters: []*listenerv3.Filter{{Name: "envoy.filters.network.tcp_proxy", ConfigType: &listenerv3.Filter_TypedConfig{TypedConfig: pack(proxy)}}},
-	}}}
+	quoted, err := json.Marshal(text)
+	return string(textfile.EscapeJSON(quoted)), err
 }
 
-func backoff(base, limit time.Duration) *corev3.BackoffStrategy {
-	return &corev3.BackoffStrategy{BaseInterval: durationpb.New(base), MaxInterval: durationpb.New(limit)}
-}
-
-// pack can fail only for invalid UTF-8 in a path. The empty result then fails validation.
-func pack(m proto.Message) *anypb.Any {
-	packed, _ := anypb.New(m)
-	return packed
+func asJSON(m proto.Message) (string, error) {
+	text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(m)
+	return string(textfile.EscapeJSON(text)), err
 }

@@ -5,10 +5,34 @@ import (
 	"testing"
 	"time"
 
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/aggregate/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
+	"google.golang.org/protobuf/encoding/protojson"
+	"sigs.k8s.io/yaml"
+
 	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
+
+// validate fails on a field that Envoy does not have, or a value that its rules forbid.
+func validate(t *testing.T, text []byte) {
+	t.Helper()
+	var parsed bootstrapv3.Bootstrap
+	converted, err := yaml.YAMLToJSON(text)
+	if err == nil {
+		err = protojson.Unmarshal(converted, &parsed)
+	}
+	if err == nil {
+		err = parsed.ValidateAll()
+	}
+	if err != nil {
+		t.Errorf("%v, in\n%s", err, text)
+	}
+}
 
 func TestBootstrap(t *testing.T) {
 	secure := bootstrap.Server{Address: "xds.example:18000", TLS: true, Files: tlsfiles.Files{CA: "/xds.crt", Cert: "/own.crt", Key: "/own.key"}}
@@ -31,7 +55,7 @@ func TestBootstrap(t *testing.T) {
 		},
 		"seeds come second": {
 			change: func(c *Config) { c.Seeds = []string{"cp1.example:6443"} },
-			has:    []string{"cluster: " + eitherCluster, "clusters: - kube-apiserver - " + seedCluster, "type: STRICT_DNS"},
+			has:    []string{"cluster: apilb-advertised-or-seeds", "clusters: - kube-apiserver - " + seedCluster, "type: STRICT_DNS"},
 		},
 		"TLS to a name": {
 			change: func(c *Config) { c.XDS[0] = secure },
@@ -43,13 +67,21 @@ func TestBootstrap(t *testing.T) {
 		},
 		"TLS without a CA": {change: func(c *Config) { c.XDS[0].TLS = true }, problem: "given a CA"},
 		"a token":          {change: func(c *Config) { c.XDS[0].TokenFile = "/token" }, problem: "client certificate"},
-		"no interval":      {change: func(c *Config) { c.ProbeInterval = 0 }, problem: "would not be valid"},
+		"text stays text": {
+			change: func(c *Config) { c.CAFile = "/a}\nadmin: {" },
+			has:    []string{"filename: |- /a} admin: {"},
+		},
+		"a path that is not UTF-8": {change: func(c *Config) { c.CAFile = "/\xff" }, problem: "not UTF-8"},
+		"no interval":              {change: func(c *Config) { c.ProbeInterval = 0 }, problem: "would not be valid"},
 	} {
 		config := Config{XDS: []bootstrap.Server{{Address: "127.0.0.1:18000"}}, Cluster: snapshot.APIServers, Listen: "127.0.0.1:7445", ProbeInterval: time.Second, ProbeTimeout: time.Second}
 		test.change(&config)
 		out, err := Bootstrap(config)
 		if (err != nil) != (test.problem != "") || err != nil && !strings.Contains(err.Error(), test.problem) {
 			t.Errorf("%s: got %v, want %q", name, err, test.problem)
+		}
+		if err == nil {
+			validate(t, out)
 		}
 		text := strings.Join(strings.Fields(string(out)), " ")
 		for want, phrases := range map[bool][]string{true: test.has, false: test.lacks} {

@@ -19,12 +19,12 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/testutil/testxds"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
-	"github.com/apilb/apilb/pkg/snapshot/build"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -205,7 +205,7 @@ func TestAbsurdLoadIsCutDown(t *testing.T) {
 	}
 	entry := func(hostPort string) *endpointv3.UpstreamEndpointStats {
 		return &endpointv3.UpstreamEndpointStats{
-			Address: build.Address(hostPort), TotalIssuedRequests: math.MaxUint64, TotalRequestsInProgress: 3,
+			Address: socketAddress(hostPort), TotalIssuedRequests: math.MaxUint64, TotalRequestsInProgress: 3,
 			LoadMetricStats: []*endpointv3.EndpointLoadMetricStats{{MetricName: xdsnode.StreamsMetric, TotalMetricValue: math.NaN()}},
 		}
 	}
@@ -217,4 +217,10 @@ func TestAbsurdLoadIsCutDown(t *testing.T) {
 	if loads := s.Loads(snapshot.APIServers); len(loads) != 1 || loads[0].Rate != 100_000 || loads[0].InFlight != 3 {
 		t.Errorf("got %+v", loads)
 	}
+}
+
+func socketAddress(hostPort string) *corev3.Address {
+	host, port := address.Split(hostPort)
+	socket := &corev3.SocketAddress{Address: host, PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port}}
+	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: socket}}
 }

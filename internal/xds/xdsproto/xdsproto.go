@@ -69,12 +69,3 @@ type Socket interface {
 func ParseAddress(socket Socket) (string, error) {
 	return address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
 }
-
-// Convert fills one of Envoy's messages from our message of that name, or the reverse.
-func Convert(from, into proto.Message) error {
-	data, err := proto.Marshal(from)
-	if err != nil {
-		return err
-	}
-	return proto.Unmarshal(data, into)
-}

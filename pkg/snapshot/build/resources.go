@@ -78,7 +78,7 @@ func locality(priority uint32, members []snapshot.Member) *endpointv3.LocalityLb
 
 func lbEndpoint(m snapshot.Member) *endpointv3.LbEndpoint {
 	return &endpointv3.LbEndpoint{
-		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: Address(m.Address)}},
+		HostIdentifier:      &endpointv3.LbEndpoint_Endpoint{Endpoint: &endpointv3.Endpoint{Address: socketAddress(m.Address)}},
 		HealthStatus:        healthStatus(m.Health),
 		LoadBalancingWeight: wrapperspb.UInt32(max(m.Weight, 1)),
 		Metadata: metadata(&apilbv1.EndpointMetadata{
@@ -88,8 +88,8 @@ func lbEndpoint(m snapshot.Member) *endpointv3.LbEndpoint {
 	}
 }
 
-// Address returns the xDS form of a canonical "host:port".
-func Address(hostPort string) *corev3.Address {
+// socketAddress returns the xDS form of a canonical "host:port".
+func socketAddress(hostPort string) *corev3.Address {
 	host, port := address.Split(hostPort)
 	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
 		Address:       host,
