@@ -1,6 +1,9 @@
 package guest
 
 import (
+	"context"
+	"errors"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,10 +16,25 @@ import (
 	"github.com/apilb/apilb/internal/cli/node"
 )
 
+// xdsFlags installs into a node's folder, with no systemd and no network, and returns the flags that xds-server's unit would take.
+func xdsFlags(t *testing.T, root string) []string {
+	offline := errors.New("this install has no network")
+	cluster.Must(t, os.MkdirAll(root+"/run/systemd/system", 0o755))
+	_, err := node.Node{
+		Root: root, Say: func(string) {},
+		Systemctl: func(context.Context, ...string) (string, error) { return "", nil },
+		Dial:      func(context.Context, string, string) (net.Conn, error) { return nil, offline },
+	}.Install(t.Context(), node.Options{APILB: os.DevNull, XDSServer: os.DevNull})
+	if !errors.Is(err, offline) {
+		t.Fatalf("the install should get as far as granting the roles: %v", err)
+	}
+	_, flags, _ := strings.Cut(string(must(os.ReadFile(root+"/etc/default/apilb-xds-server"))(t)), "\nAPILB_ARGS=")
+	return strings.Fields(flags)
+}
+
 // startXDS runs a node's xds-server with the certificates and flags that apilb node gives it. Only the ports differ, since the nodes share a machine.
 func (p *plane) startXDS(t *testing.T, n *planeNode) {
-	flags := must(node.Node{Root: n.root, Say: func(string) {}}.PrepareXDSServer())(t)
-	n.xds = cluster.Spawn(cluster.OwnedBy(p.owner, t), "xds-server", slices.Concat([]string{programs.Path(programs.XDSServer)}, n.inRoot(flags),
+	n.xds = cluster.Spawn(cluster.OwnedBy(p.owner, t), "xds-server", slices.Concat([]string{programs.Path(programs.XDSServer)}, n.inRoot(xdsFlags(t, n.root)),
 		[]string{"--listen=" + n.IP + ":18000", "--health-probe-bind-address=", "--metrics-bind-address="})...)
 	n.xds.AwaitLog(t, "Serving")
 }

@@ -59,7 +59,7 @@ func (c *Checker) alike(own survey.Survey, addresses []string, reported []*apilb
 func (c *Checker) probe(replicas []*apilbv1.GetStatusResponse) {
 	told, queued := 0, 0
 	for _, r := range replicas {
-		// An older xds-server does not say.
+		// A replica does not say until an apiserver has shown it.
 		if r.ProbeExempt != nil {
 			told++
 			if !r.GetProbeExempt() {

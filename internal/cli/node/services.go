@@ -140,18 +140,7 @@ func (p *pass) runXDSServer(ctx context.Context) error {
 	return errors.Join(err, startErr, p.grantRoles(ctx))
 }
 
-// PrepareXDSServer writes xds-server's credentials on a control-plane node, and returns its flags. It starts nothing.
-func (n Node) PrepareXDSServer() ([]string, error) {
-	p, err := n.look()
-	if err == nil {
-		err = p.findLocal()
-	}
-	if err != nil {
-		return nil, err
-	}
-	return p.prepareXDSServer()
-}
-
+// prepareXDSServer writes xds-server's credentials, and returns its flags.
 func (p *pass) prepareXDSServer() ([]string, error) {
 	// The paths are relative to the kubeconfig. The files are read again as they change.
 	const up = "../../.."
