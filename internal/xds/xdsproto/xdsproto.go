@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
@@ -24,6 +23,9 @@ const (
 	ClusterType  = "type.googleapis.com/envoy.config.cluster.v3.Cluster"
 	EndpointType = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
 )
+
+// MetadataKey is where apilb.v1 messages sit in typed_filter_metadata.
+const MetadataKey = "apilb"
 
 // Resource is an encoded xDS resource.
 type Resource struct {
@@ -57,17 +59,13 @@ func AffinityFromProto(a apilbv1.Affinity) balancer.Affinity {
 	return affinity
 }
 
-// Address returns the xDS form of a canonical "host:port".
-func Address(hostPort string) *corev3.Address {
-	host, port := address.Split(hostPort)
-	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address:       host,
-		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
-	}}}
+// Socket is a SocketAddress, of Envoy's package or of ours.
+type Socket interface {
+	GetAddress() string
+	GetPortValue() uint32
 }
 
-// ParseAddress is the inverse of Address, for an address from a peer.
-func ParseAddress(a *corev3.Address) (string, error) {
-	socket := a.GetSocketAddress()
+// ParseAddress returns the canonical "host:port" of an address from a peer.
+func ParseAddress(socket Socket) (string, error) {
 	return address.HostPort(net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10)))
 }

@@ -1,4 +1,6 @@
-package snapshot
+// Package parse reads the xDS resources that package build makes, and checks them.
+// It takes the messages of apilb.xds.v1, which are the same as Envoy's on the wire.
+package parse
 
 import (
 	"cmp"
@@ -7,20 +9,19 @@ import (
 	"net/netip"
 	"slices"
 
-	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/xds/xdsproto"
 	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
+	xdsv1 "github.com/apilb/apilb/proto/apilb/xds/v1"
 )
 
-// ParseCluster returns the affinity in a CDS resource, or the zero value if it
+// Cluster returns the affinity in a CDS resource, or the zero value if it
 // has none. It reads nothing else: TLS settings from xDS are never trusted.
-func ParseCluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
+func Cluster(cluster *xdsv1.Cluster) (balancer.Affinity, error) {
 	policy := &apilbv1.Policy{}
 	if err := unpack(cluster.GetMetadata(), policy); err != nil {
 		return "", err
@@ -28,17 +29,17 @@ func ParseCluster(cluster *clusterv3.Cluster) (balancer.Affinity, error) {
 	return xdsproto.AffinityFromProto(policy.GetAffinity()), nil
 }
 
-// ParseLoadAssignment returns the members in an EDS resource. It refuses the
+// LoadAssignment returns the members in an EDS resource. It refuses the
 // whole resource if it is empty or any endpoint is invalid.
-func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member, error) {
-	var members []Member
+func LoadAssignment(assignment *xdsv1.ClusterLoadAssignment) ([]snapshot.Member, error) {
+	var members []snapshot.Member
 	for i, group := range assignment.GetEndpoints() {
 		for j, endpoint := range group.GetLbEndpoints() {
-			if len(members) == MaxMembers {
-				return nil, fmt.Errorf("more than %d endpoints", MaxMembers)
+			if len(members) == snapshot.MaxMembers {
+				return nil, fmt.Errorf("more than %d endpoints", snapshot.MaxMembers)
 			}
 			m, err := parseEndpoint(endpoint)
-			if err == nil && slices.ContainsFunc(members, func(o Member) bool { return o.Address == m.Address || o.Name == m.Name }) {
+			if err == nil && slices.ContainsFunc(members, func(o snapshot.Member) bool { return o.Address == m.Address || o.Name == m.Name }) {
 				err = fmt.Errorf("%s is listed twice", m.Name)
 			}
 			if err != nil {
@@ -54,22 +55,22 @@ func ParseLoadAssignment(assignment *endpointv3.ClusterLoadAssignment) ([]Member
 	return members, nil
 }
 
-func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
-	hostPort, err := xdsproto.ParseAddress(endpoint.GetEndpoint().GetAddress())
+func parseEndpoint(endpoint *xdsv1.LbEndpoint) (snapshot.Member, error) {
+	hostPort, err := xdsproto.ParseAddress(endpoint.GetEndpoint().GetAddress().GetSocketAddress())
 	if err != nil {
-		return Member{}, err
+		return snapshot.Member{}, err
 	}
 	if ip, err := netip.ParseAddr(address.HostOf(hostPort)); err == nil && (ip.IsUnspecified() || ip.IsMulticast()) {
-		return Member{}, fmt.Errorf("%s is not the address of one machine", ip)
+		return snapshot.Member{}, fmt.Errorf("%s is not the address of one machine", ip)
 	}
 	if weight := endpoint.GetLoadBalancingWeight(); weight != nil && weight.GetValue() == 0 {
-		return Member{}, errors.New("load_balancing_weight must be at least 1")
+		return snapshot.Member{}, errors.New("load_balancing_weight must be at least 1")
 	}
 	extra := &apilbv1.EndpointMetadata{}
 	if err := unpack(endpoint.GetMetadata(), extra); err != nil {
-		return Member{}, err
+		return snapshot.Member{}, err
 	}
-	return Member{
+	return snapshot.Member{
 		Address: hostPort,
 		Reason:  extra.GetReason(),
 		Leader:  extra.GetLeader(),
@@ -85,26 +86,26 @@ func parseEndpoint(endpoint *endpointv3.LbEndpoint) (Member, error) {
 	}, nil
 }
 
-func parseHealth(status corev3.HealthStatus) balancer.Health {
+func parseHealth(status xdsv1.HealthStatus) balancer.Health {
 	switch status {
-	case corev3.HealthStatus_HEALTHY, corev3.HealthStatus_UNKNOWN:
+	case xdsv1.HealthStatus_HEALTH_STATUS_HEALTHY, xdsv1.HealthStatus_HEALTH_STATUS_UNSPECIFIED:
 		return balancer.Healthy
-	case corev3.HealthStatus_DRAINING:
+	case xdsv1.HealthStatus_HEALTH_STATUS_DRAINING:
 		return balancer.Draining
-	case corev3.HealthStatus_DEGRADED:
+	case xdsv1.HealthStatus_HEALTH_STATUS_DEGRADED:
 		return balancer.Degraded
 	default:
 		return balancer.Unhealthy
 	}
 }
 
-func unpack(md *corev3.Metadata, into proto.Message) error {
-	packed := md.GetTypedFilterMetadata()[metadataKey]
+func unpack(md *xdsv1.Metadata, into proto.Message) error {
+	packed := md.GetTypedFilterMetadata()[xdsproto.MetadataKey]
 	if packed == nil {
 		return nil
 	}
 	if err := packed.UnmarshalTo(into); err != nil {
-		return fmt.Errorf("metadata %q: %w", metadataKey, err)
+		return fmt.Errorf("metadata %q: %w", xdsproto.MetadataKey, err)
 	}
 	return nil
 }
