@@ -3,7 +3,7 @@ run:
   timeout: 20m
 linters:
   default: standard
-  enable: [bodyclose, depguard, durationcheck, errorlint, exhaustive, gocritic, gosec, importas, misspell, modernize, nilerr, noctx,
+  enable: [bodyclose, depguard, durationcheck, errorlint, exhaustive, forbidigo, gocritic, gosec, importas, misspell, modernize, nilerr, noctx,
     nolintlint, nosprintfhostport, promlinter, protogetter, revive, unconvert, unparam, usetesting]
   settings:
     depguard:
@@ -27,6 +27,25 @@ linters:
           deny:
           - {pkg: sigs.k8s.io/controller-runtime, desc: too heavy for embedders}
           - {pkg: go.uber.org/zap, desc: libraries take a logr.Logger}
+        # The rules have no lock, goroutine or I/O. net/http is for its names, and forbidigo keeps the clock out.
+        pure:
+          files: ["**/internal/{detector,client/apirequest,client/budget,client/retry,client/session,client/watch}/*.go", "!$test"]
+          list-mode: strict
+          allow: [cmp, fmt, hash/maphash, maps, math, net/http$, net/url, slices, strconv, strings, time, k8s.io/api/, k8s.io/apimachinery/pkg/api/equality,
+            k8s.io/apimachinery/pkg/apis/meta/v1, github.com/apilb/apilb/pkg/balancer, github.com/apilb/apilb/internal/detector,
+            github.com/apilb/apilb/internal/client/apirequest, github.com/apilb/apilb/internal/client/budget, github.com/apilb/apilb/internal/client/retry,
+            github.com/apilb/apilb/internal/client/session, github.com/apilb/apilb/internal/client/wire]
+        # Among themselves, they import one way: watch, retry, session, apirequest. The compiler refuses a cycle, and the pool knows none of them.
+        pool:
+          files: ["**/internal/client/pool/*.go", "**/internal/detector/*.go", "!$test"]
+          deny:
+          - {pkg: github.com/apilb/apilb/internal/client/, desc: the pool holds only what is true for every caller}
+    forbidigo:
+      analyze-types: true
+      forbid:
+      - {pattern: '^time\.(Now|Since|Until|Sleep|After|AfterFunc|Tick|NewTimer|NewTicker)$', msg: the rules are given the time}
+      - {pattern: '^(http\.(Get|Post|Head|Client|Transport|Default.*)|fmt\.(Print|Fprint|Scan).*)$', msg: the rules do no I/O}
+    gocritic: {enabled-checks: [initClause]}
     errcheck:
       # Nothing can be done about a failure to write to a terminal.
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
@@ -45,6 +64,8 @@ linters:
     rules:
     # Tests and the harness run programs, read files and draw seeded numbers of their own choosing.
     - {path: '(_test\.go$|^e2e/)', linters: [gosec, noctx]}
+    - {path-except: '^internal/(detector|client/(apirequest|budget|retry|session|watch))/', linters: [forbidigo]}
+    - {path: '_test\.go$', linters: [forbidigo]}
     # Some responses are passed on in a struct, which the linter does not follow.
     - {path: ^internal/client/transport/, linters: [bodyclose]}
 issues:
