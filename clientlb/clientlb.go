@@ -3,10 +3,10 @@
 // one comes out.
 //
 // While one apiserver that the client can reach is healthy, reads do not fail
-// or stall, writes are applied at most once, conditional writes are finished
-// elsewhere, watches move without a relist, cached reads never go back in time,
-// and no move takes back an answer. The control plane is never on the request
-// path. Importing the package registers no flags or metrics.
+// or stall, writes are applied at most once and in order, those that meet a silent
+// server are finished elsewhere, watches move without a relist, cached reads never
+// go back in time, and no move takes back an answer. The control plane is never on
+// the request path. Importing the package registers no flags or metrics.
 package clientlb
 
 import (

@@ -50,14 +50,25 @@ type fake struct {
 	*httptest.Server
 	mu             sync.Mutex
 	handler, ready http.HandlerFunc
-	requests       []string
-	pings          int
+	// before, if set, sees each request before its body is asked for, and reports whether to go on with it.
+	before   func(http.ResponseWriter, *http.Request) bool
+	requests []string
+	pings    int
 }
 
 func newFake(t *testing.T, names ...string) *fake {
 	f := &fake{handler: reply(http.StatusOK, object("1")), ready: reply(http.StatusOK, "ok")}
 	f.Server = newServer(func(w http.ResponseWriter, r *http.Request) {
-		body, _ := io.ReadAll(r.Body)
+		f.mu.Lock()
+		before := f.before
+		f.mu.Unlock()
+		if before != nil && !before(w, r) {
+			return
+		}
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			return
+		}
 		f.mu.Lock()
 		handler := f.handler
 		if r.URL.Path == "/readyz" {
@@ -86,6 +97,12 @@ func (f *fake) set(handler http.HandlerFunc) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.handler = handler
+}
+
+func (f *fake) setBefore(before func(http.ResponseWriter, *http.Request) bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.before = before
 }
 
 func (f *fake) setReady(handler http.HandlerFunc) {

@@ -17,7 +17,7 @@ type Class uint8
 const (
 	// Write may have an effect, and is applied at most once.
 	Write Class = iota
-	// Get reads one object, or a small document such as discovery.
+	// Get reads one object, or a small document such as discovery or the answer to a review.
 	Get
 	// List reads a collection, which may be huge.
 	List
@@ -34,7 +34,8 @@ type Request struct {
 	// Resource is "group/resource", or empty if the path names none.
 	Resource string
 	// Version is the API version.
-	Version string
+	Version   string
+	Namespace string
 	// Object is "namespace/name" if the request is for one object.
 	Object      string
 	Subresource string
@@ -58,18 +59,18 @@ func Classify(req *http.Request, path string) Request {
 	case all[0] == "apis" && len(all) > 3:
 		group, r.Version, parts = all[1], all[2], all[3:]
 	}
-	var verb, namespace string
+	var verb string
 	if len(parts) > 1 && (parts[0] == "watch" || parts[0] == "proxy") {
 		verb, parts = parts[0], parts[1:]
 	}
 	if len(parts) > 2 && parts[0] == "namespaces" && parts[2] != "status" && parts[2] != "finalize" {
-		namespace, parts = parts[1], parts[2:]
+		r.Namespace, parts = parts[1], parts[2:]
 	}
 	if len(parts) > 0 {
 		r.Resource = group + "/" + parts[0]
 	}
 	if len(parts) > 1 {
-		r.Object = namespace + "/" + parts[1]
+		r.Object = r.Namespace + "/" + parts[1]
 	}
 	if len(parts) > 2 {
 		r.Subresource = parts[2]
@@ -81,6 +82,8 @@ func Classify(req *http.Request, path string) Request {
 	safe := (r.Method == http.MethodGet || r.Method == http.MethodHead) &&
 		(req.Body == nil || req.Body == http.NoBody) && req.Header.Get("Upgrade") == ""
 	switch {
+	case r.Method == http.MethodPost && req.GetBody != nil && r.review():
+		r.Class = Get
 	case !safe || r.Proxied():
 		r.Class = Write
 	case r.Resource == "":
@@ -110,6 +113,12 @@ func classifyNonResource(first string) Class {
 		// Such as /readyz, /metrics and /debug/pprof, whose answers are about one server.
 		return Stream
 	}
+}
+
+// review reports whether the resource is a question about a token or a right, which stores nothing.
+func (r *Request) review() bool {
+	group, name, _ := strings.Cut(r.Resource, "/")
+	return (group == "authentication.k8s.io" || group == "authorization.k8s.io") && strings.HasSuffix(name, "reviews")
 }
 
 // AnswersWithObject reports whether the answer to a write is an object, and never a stream.

@@ -2,6 +2,7 @@ package apirequest
 
 import (
 	"net/http"
+	"slices"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -19,6 +20,12 @@ type Body struct {
 // Decode reports whether the body could be read into the object.
 func (b Body) Decode(into wire.Object) bool {
 	return b.Format != nil && b.Format.Decode(b.Data, into) == nil
+}
+
+// NeedsBody reports whether a Registry does nothing with the request until it has read its body, if it has one.
+func (r *Request) NeedsBody() bool {
+	return slices.Contains([]string{http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete}, r.Method) &&
+		(r.AnswersWithObject() || slices.Contains([]string{"binding", "eviction", "finalize", "token"}, r.Subresource))
 }
 
 // MayBeConditional is the part of Conditional that needs no body.

@@ -20,21 +20,26 @@ import (
 var Quiet = log.New(io.Discard, "", 0)
 
 // forwarder has one proxy for each size of buffer.
-type forwarder struct{ watches, others httputil.ReverseProxy }
+type forwarder struct {
+	watches, others httputil.ReverseProxy
+	unsent          func(error)
+}
 
 // NewForwarder returns a handler that sends each request to the target, with its own
 // credentials and no others. Upgrades need a transport that speaks HTTP/1.1.
-func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper) http.Handler {
-	f := &forwarder{others: httputil.ReverseProxy{
+// unsent is told why a write reached no server, since its caller is not.
+func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper, unsent func(error)) http.Handler {
+	f := &forwarder{unsent: unsent}
+	f.others = httputil.ReverseProxy{
 		Transport: transports{plain, upgrades, target.Path}, BufferPool: largeBuffers, ErrorLog: Quiet,
-		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) { fail(w, classify(r, target.Path), err) },
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) { f.fail(w, classify(r, target.Path), err) },
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(target)
 			// The apiserver reads no trailers.
 			r.Out.URL.RawQuery, r.Out.Trailer = r.In.URL.RawQuery, nil
 			chooseEncoding(r.Out.Header, classify(r.In, "").Proxied())
 		},
-	}}
+	}
 	f.watches = f.others
 	f.watches.BufferPool = smallBuffers
 	return f
@@ -82,6 +87,6 @@ func (t transports) RoundTrip(req *http.Request) (*http.Response, error) {
 	case req.Method == http.MethodGet || req.Method == http.MethodHead || classify(req, t.prefix).Proxied():
 		return t.plain.RoundTrip(req)
 	default:
-		return write(t.plain, req)
+		return write(t.plain, req, classify(req, t.prefix))
 	}
 }

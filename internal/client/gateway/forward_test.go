@@ -29,7 +29,7 @@ func (f roundTripFunc) RoundTrip(req *http.Request) (*http.Response, error) { re
 
 func forward(req *http.Request, next roundTripFunc) *httptest.ResponseRecorder {
 	w := httptest.NewRecorder()
-	NewForwarder(&url.URL{Scheme: "https", Host: "cluster"}, next, nil).ServeHTTP(w, req)
+	NewForwarder(&url.URL{Scheme: "https", Host: "cluster"}, next, nil, func(error) {}).ServeHTTP(w, req)
 	return w
 }
 
@@ -45,9 +45,10 @@ func TestAFailureMakesClientGoDoWhatTheErrorWould(t *testing.T) {
 		code         int
 		retryAfter   string
 	}{
-		{"POST", pods, unknown, 502, ""},
-		{"GET", podProxy, &transport.OutcomeUnknownError{Err: syscall.ECONNRESET}, 502, ""},
-		{"POST", pods, syscall.ECONNRESET, 502, ""},
+		{"POST", pods, unknown, 424, ""},
+		{"GET", podProxy, &transport.OutcomeUnknownError{Err: syscall.ECONNRESET}, 424, ""},
+		{"POST", pods, transport.ErrTooOld, 502, ""},
+		{"POST", pods + "/p/exec", syscall.ECONNREFUSED, 502, ""},
 		{"GET", pods, syscall.ECONNRESET, 502, "1"},
 		{"GET", pods + "?watch=false", syscall.ECONNREFUSED, 502, ""},
 		{"GET", pods + "?watch=true", syscall.ECONNREFUSED, 429, ""},
@@ -60,19 +61,44 @@ func TestAFailureMakesClientGoDoWhatTheErrorWould(t *testing.T) {
 	w := forward(httptest.NewRequest("POST", pods, nil), func(*http.Request) (*http.Response, error) {
 		return answer(io.MultiReader(strings.NewReader("{"), iotest.ErrReader(unknown)))
 	})
-	if w.Code != http.StatusBadGateway || !strings.Contains(w.Body.String(), `"OutcomeUnknown"`) {
+	if w.Code != http.StatusFailedDependency || !strings.Contains(w.Body.String(), `"OutcomeUnknown"`) {
 		t.Errorf("an answer that broke off: got %d %s", w.Code, w.Body)
+	}
+}
+
+func TestAWriteThatWasNeverSentBreaksItsConnection(t *testing.T) {
+	for _, cause := range []error{syscall.ECONNREFUSED, transport.ErrHeld} {
+		var logged error
+		failing := roundTripFunc(func(*http.Request) (*http.Response, error) { return nil, cause })
+		server := httptest.NewServer(NewForwarder(&url.URL{Scheme: "https", Host: "cluster"}, failing, nil, func(err error) { logged = err }))
+		resp, err := server.Client().Post(server.URL+"/api/v1/namespaces/n/events", "application/json", strings.NewReader("{}"))
+		server.Close()
+		if err == nil {
+			resp.Body.Close()
+			t.Errorf("%v: got %s", cause, resp.Status)
+		}
+		if !errors.Is(logged, cause) {
+			t.Errorf("%v was logged as %v", cause, logged)
+		}
 	}
 }
 
 func TestAWriteCanBeOfferedAgainUpToTheLimit(t *testing.T) {
 	for _, test := range []struct {
-		path  string
-		size  int
-		again bool
-	}{{pods, 1, true}, {pods, maxHeld, true}, {pods, maxHeld + 1, false}, {podProxy, 1, false}, {"/api/v1/namespaces/n/services/proxy", 1, true}} {
+		path           string
+		size           int
+		chunked, again bool
+	}{
+		{pods, 1, false, true}, {pods, maxHeld, false, true}, {pods, maxHeld + 1, false, false},
+		{pods, 1, true, true}, {pods, maxHeld, true, true}, {pods, maxHeld + 1, true, false},
+		{podProxy, 1, false, false}, {"/api/v1/namespaces/n/services/proxy", 1, false, true},
+	} {
 		sent := strings.Repeat("x", test.size)
-		w := forward(httptest.NewRequest("PUT", test.path, strings.NewReader(sent)), func(req *http.Request) (*http.Response, error) {
+		var body io.Reader = strings.NewReader(sent)
+		if test.chunked {
+			body = io.MultiReader(body)
+		}
+		w := forward(httptest.NewRequest("PUT", test.path, body), func(req *http.Request) (*http.Response, error) {
 			if (req.GetBody != nil) != test.again {
 				t.Errorf("%+v: it is not so", test)
 			} else if test.again {
@@ -88,18 +114,25 @@ func TestAWriteCanBeOfferedAgainUpToTheLimit(t *testing.T) {
 }
 
 func TestWhatCannotBeSentWholeIsNotSent(t *testing.T) {
-	cut := httptest.NewRequest("POST", pods, strings.NewReader("{"))
-	cut.ContentLength = 2
+	unreached := func(req *http.Request) (*http.Response, error) {
+		t.Errorf("%s was sent", req.Method)
+		return nil, errors.ErrUnsupported
+	}
 	odd := httptest.NewRequest("GET", pods, nil)
 	odd.Method = "GET IT"
-	for _, req := range []*http.Request{cut, odd, httptest.NewRequest("CONNECT", "cluster:443", nil)} {
-		if w := forward(req, func(*http.Request) (*http.Response, error) {
-			t.Errorf("%s was sent", req.Method)
-			return nil, errors.ErrUnsupported
-		}); w.Code < http.StatusBadRequest {
+	for _, req := range []*http.Request{odd, httptest.NewRequest("CONNECT", "cluster:443", nil)} {
+		if w := forward(req, unreached); w.Code < http.StatusBadRequest {
 			t.Errorf("%s: got %d", req.Method, w.Code)
 		}
 	}
+	defer func() {
+		if p := recover(); p != http.ErrAbortHandler { //nolint:errorlint // net/http compares it so.
+			t.Errorf("a body that broke off ended with %v", p)
+		}
+	}()
+	cut := httptest.NewRequest("POST", pods, strings.NewReader("{"))
+	cut.ContentLength = 2
+	forward(cut, unreached)
 }
 
 func TestCompressionIsAskedForOnlyIfTheCallerDid(t *testing.T) {

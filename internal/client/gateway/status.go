@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"encoding/json"
+	"errors"
 	"net/http"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/transport"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // Refuse answers as an apiserver would, so that the caller shows the message.
@@ -25,16 +27,23 @@ func Refuse(w http.ResponseWriter, code int32, err error) {
 	_ = json.NewEncoder(w).Encode(status) // The caller has gone.
 }
 
-// fail answers a request that no apiserver did, so that client-go does as it would
-// have with the error itself. It repeats a request only if the answer has a Retry-After.
-func fail(w http.ResponseWriter, r *apirequest.Request, err error) {
+// fail answers a request that no apiserver did, so that the caller does as it would have with the error itself.
+func (f *forwarder) fail(w http.ResponseWriter, r *apirequest.Request, err error) {
 	code := int32(http.StatusBadGateway)
 	switch {
 	case transport.IsOutcomeUnknown(err):
+		// fabric8 and kopf repeat any request after a 5xx or a broken connection. No client repeats this.
+		code = http.StatusFailedDependency
 	case r.Class == apirequest.Watch:
 		// After any other status a reflector would list again.
 		code = http.StatusTooManyRequests
+	case r.NeedsBody() && !trust.BadCertificate(err) && !errors.Is(err, transport.ErrTooOld):
+		// It was never sent. client-go's recorder drops an Event after any Status, and keeps it after a broken connection.
+		// Those two causes need an operator, who needs their message.
+		f.unsent(err)
+		panic(http.ErrAbortHandler)
 	case r.Method == http.MethodGet && (utilnet.IsConnectionReset(err) || utilnet.IsProbableEOF(err) || utilnet.IsHTTP2ConnectionLost(err)):
+		// client-go repeats a request only if the answer has this.
 		w.Header().Set("Retry-After", "1")
 	}
 	Refuse(w, code, err)

@@ -45,7 +45,7 @@ func withForwarder(t *testing.T, test func(*testing.T, putFunc)) {
 				protocols.SetUnencryptedHTTP2(http2)
 				machine := simnet.New(1).Host("127.0.0.1", nil)
 				listener := machine.Listen()
-				server := &http.Server{Protocols: &protocols, Handler: NewForwarder(&url.URL{Scheme: "https", Host: "cluster"}, apiserver, nil)}
+				server := &http.Server{Protocols: &protocols, Handler: NewForwarder(&url.URL{Scheme: "https", Host: "cluster"}, apiserver, nil, func(error) {})}
 				go func() { _ = server.Serve(listener) }()
 				t.Cleanup(func() { server.Close() })
 				caller := &http.Transport{Protocols: &protocols, DialContext: machine.Dial}
@@ -71,7 +71,7 @@ func TestStalledUploadsNeverKeepASmallWriteFromBeingHeldAndALargeOneNotForLong(t
 		for range maxHeldInAll / size {
 			stalled, _ := io.Pipe()
 			defer stalled.Close()
-			go put(pods, io.MultiReader(strings.NewReader(strings.Repeat("x", 8<<10)), stalled), size)
+			go put(pods, io.MultiReader(strings.NewReader(strings.Repeat("x", 2*maxSmall)), stalled), size)
 		}
 		expect := func(size int, want string) {
 			t.Helper()

@@ -39,6 +39,9 @@ func (p *Pool) waiting(first order) []order {
 	}
 }
 
+// Context ends with Close.
+func (p *Pool) Context() context.Context { return p.ctx }
+
 // Go runs f in the background. Close ends its context, and waits for it.
 func (p *Pool) Go(f func(context.Context)) { p.do(func() { p.running.Go(func() { f(p.ctx) }) }) }
 

@@ -64,7 +64,7 @@ const (
 	First Purpose = iota
 	// Repeat follows an attempt that failed.
 	Repeat
-	// Hedge runs beside a read that is late.
+	// Hedge runs beside a read that is late, or a write that is not yet committed.
 	Hedge
 	// Copy is a write of which another attempt may have been applied. The driver must first make sure that it is conditional.
 	Copy
@@ -82,19 +82,33 @@ type Attempt struct {
 	Overrules *Attempt
 	// Usual is how long it may take before it is overdue.
 	Usual time.Duration
-	// Sent is kept current by the driver. It is true once the server may have the request.
-	Sent bool
+	// Withhold means that a write's body is to wait until the server asks for it.
+	Withhold bool
+	// Committed is true once a write may take effect. The driver clears it if the server is known to have ignored the request.
+	Committed bool
 	Ending
 
 	start, ended time.Time
-	// due is when it may be hedged. timed is whether there was a usual time to go by.
-	due   time.Time
-	timed bool
+	// patience is how long until it may be hedged, unless it is committed. timed is whether there was a usual time to go by.
+	patience time.Duration
+	timed    bool
+	probeAt  time.Time
 	// action is what the server's users were told when it began.
 	action detector.Action
-	// past attempts stand for a Break. excused ones do not count against the budget.
-	past, excused, cut, pinged bool
+	// past attempts stand for a Break. excused ones do not count against the budget. One that yielded was cut for another's sake.
+	past, excused, cut, yielded, pinged, late bool
 }
+
+// due is when it may be hedged.
+func (a *Attempt) due() time.Time {
+	if a.Committed {
+		return a.start.Add(max(a.Usual, copyAfter))
+	}
+	return a.start.Add(a.patience)
+}
+
+// inDoubt reports whether a write may have been applied, though it did not succeed.
+func (a *Attempt) inDoubt() bool { return a.Committed && (a.Outcome.broken() || a.Outcome == Failed) }
 
 // condemned reports whether the server has come to that action, or a graver one, since the attempt began.
 func (a *Attempt) condemned(action detector.Action) bool {

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/retry"
 )
 
@@ -27,33 +28,31 @@ func (w *world) playOut(random *rand.Rand, ways, states []string) {
 			w.note("(%v is %s)", s, state)
 			w.happenTo(s, []string{"is", state})
 		case draw < 7:
-			oneOf(random, running).Sent = true
+			w.commit(oneOf(random, running))
 		default:
 			a, way := oneOf(random, running), oneOf(random, ways)
 			w.note("(%v %s)", a.Server, way)
 			w.machine.End(w.now, a, endings[way])
 			w.step()
 		}
-		w.checkNoSecondEffect()
 	}
 	if w.session.Budget.Pending() {
 		w.t.Fatalf("the budget is not settled: %q", w.actions)
 	}
 }
 
-// checkNoSecondEffect fails if a write follows one that may have been applied, unless it is a conditional one's copy.
-func (w *world) checkNoSecondEffect() {
-	if w.machine.Request.Method == "GET" {
+// commit fails if a write is let go after one that may have been applied, unless it is a conditional one's copy.
+func (w *world) commit(a *retry.Attempt) {
+	if w.machine.Request.Class != apirequest.Write || a.Committed {
 		return
 	}
 	harmless := []retry.Outcome{retry.Unsent, retry.Refused, retry.Declined, retry.Shed, retry.Denied}
-	var mayBeApplied bool
-	for _, a := range w.attempts {
-		if mayBeApplied && (!w.machine.Conditional || a.Purpose != retry.Copy) {
-			w.t.Fatalf("a write is sent again: %q", w.actions)
-		}
-		mayBeApplied = mayBeApplied || !slices.Contains(harmless, a.Outcome)
+	mayBeApplied := slices.ContainsFunc(w.attempts, func(other *retry.Attempt) bool { return other.Committed && !slices.Contains(harmless, other.Outcome) })
+	w.note("(%v is ready)", a.Server)
+	if w.machine.Commit(w.now, a) && mayBeApplied && (!w.machine.Conditional || a.Purpose != retry.Copy) {
+		w.t.Fatalf("a write is sent again: %q", w.actions)
 	}
+	w.step()
 }
 
 // The world itself checks each step's WakeAt.
@@ -67,6 +66,9 @@ func TestRandomCalls(t *testing.T) {
 			name := oneOf(random, names)
 			w.began, w.actions = w.now, nil
 			w.note("(seed %d, %s)", seed, name)
+			if random.IntN(10) == 0 {
+				w.happenTo(oneOf(random, w.servers), []string{"has", oneOf(random, []string{"unanswered", "lost"})})
+			}
 			w.start(name)
 			w.playOut(random, ways, states)
 		}
@@ -81,7 +83,7 @@ func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 			w.began, w.actions = w.now, nil
 			w.start(oneOf(random, []string{"get", "cached", "list", "log", "watch", "create", "update"}))
 			// A write that has its connection is never moved for free.
-			w.attempts[0].Sent = true
+			w.commit(w.attempts[0])
 			w.playOut(random, []string{"lost", "reset", "429", "500"}, nil)
 			attempts += len(w.attempts)
 		}

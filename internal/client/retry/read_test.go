@@ -117,10 +117,10 @@ func TestDenials(t *testing.T) {
 		"a hedge that can know no better is cut":   {"get, wait 200ms -> send a, hedge b at 200ms", "a 403 -> cut b", "b lost -> return a 403"},
 		"a late recheck is pinged, and not hedged": {"get, a 401 -> send a, recheck b", "wait 1m -> ping b at 200ms"},
 		"the others get time to learn what a lost server knew": {
-			granted, "b is dead, get, a 403 -> send a", "wait 250ms -> repeat a at 250ms", "a 200 -> return a 200",
+			granted, "b is dead, get, a 403 -> send a", "wait 250ms -> recheck a at 250ms", "a 200 -> return a 200",
 		},
 		"that time has an end": {
-			granted, "only a b, b is dead, get, a 403 -> send a", "wait 2100ms -> repeat a at 250ms", "a 403 -> return a 403",
+			granted, "only a b, b is dead, get, a 403 -> send a", "wait 2100ms -> recheck a at 250ms, ping a at 350ms", "a 403 -> return a 403",
 		},
 		"a resource that only a lost server had is unavailable": {
 			granted, "wait 1m", "b is dead, get, a 404, c 404 -> send a, recheck c, return b unavailable",

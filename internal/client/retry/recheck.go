@@ -19,6 +19,8 @@ type recheck struct {
 	session.Recheck
 	// of is the denial that is being checked.
 	of *Attempt
+	// spent counts the rechecks that were paid for, and are yet to be settled.
+	spent int
 	// giveUp is when the wait for the caches to catch up is over, and nextRound when the servers are asked afresh.
 	giveUp, nextRound time.Time
 	// unavailable is the server that served the resource, if it does not answer now.
@@ -41,10 +43,14 @@ func (m *Machine) checkDenial(denial *Attempt) (answer *Attempt, waiting bool) {
 		switch a := m.latestOn(s); {
 		case s.Forgotten(), a == denial:
 		case a == nil && m.rank(s) < balancer.Unhealthy:
-			if !r.Paid || m.session.RecheckBudget.Spend() {
-				m.send(s, Recheck).Overrules = denial
-				return nil, false
+			if r.Paid && !m.session.RecheckBudget.Spend() {
+				continue
 			}
+			if r.Paid {
+				r.spent++
+			}
+			m.send(s, Recheck).Overrules = denial
+			return nil, false
 		case a == nil || a.Outcome < Declined:
 			absent = append(absent, s)
 		case s == r.Granter && (a.Outcome == Shed || a.Outcome == Failed):
@@ -55,7 +61,7 @@ func (m *Machine) checkDenial(denial *Attempt) (answer *Attempt, waiting bool) {
 			return denial, false
 		}
 	}
-	if m.awaitCatchUp(absent) {
+	if m.awaitCatchUp(denial, absent) {
 		return nil, true
 	}
 	if denial.Stage == apirequest.Routing && slices.Contains(absent, r.Granter) && m.now.Sub(r.GrantedAt) < session.InUseFor {
@@ -65,7 +71,7 @@ func (m *Machine) checkDenial(denial *Attempt) (answer *Attempt, waiting bool) {
 }
 
 // awaitCatchUp gives the others time to learn what a server knew that has just been lost, and asks them again meanwhile.
-func (m *Machine) awaitCatchUp(absent []session.Server) (waiting bool) {
+func (m *Machine) awaitCatchUp(denial *Attempt, absent []session.Server) (waiting bool) {
 	r := &m.recheck
 	if r.giveUp.IsZero() {
 		r.giveUp = m.now.Add(catchUpTime)
@@ -83,8 +89,8 @@ func (m *Machine) awaitCatchUp(absent []session.Server) (waiting bool) {
 	s := m.pick(anyRank, func(session.Server) bool { return false })
 	if s != nil {
 		m.Close(false)
-		m.attempts, r.nextRound = nil, time.Time{}
-		m.send(s, Repeat)
+		m.attempts, r.nextRound = []*Attempt{denial}, time.Time{}
+		m.send(s, Recheck).Overrules = denial
 	}
 	return s != nil
 }

@@ -14,6 +14,8 @@ type Result struct {
 	Attempt *Attempt
 	// InDoubt means that a write may have been applied, though it did not succeed.
 	InDoubt bool
+	// Behind, if set, has an earlier write to the same object, because of which this one was not sent.
+	Behind session.Server
 	// Unavailable, if set, served the resource and does not answer now. The others' 404 must not reach the caller, who would clean up after it.
 	Unavailable session.Server
 	// Outrun lists the servers that another answered far sooner than, and Took is how long that one took.
@@ -21,10 +23,6 @@ type Result struct {
 	Took   time.Duration
 	// helped means that the caller's own request would not have done.
 	helped bool
-}
-
-func (m *Machine) inDoubt(a *Attempt) bool {
-	return m.writes() && (a.Outcome.broken() || a.Outcome == Failed)
 }
 
 // best returns the attempt that has ended and would serve the caller best, or nil. Of equals, it is the earliest.
@@ -40,7 +38,7 @@ func (m *Machine) best() (best *Attempt) {
 // worth is the order of the outcomes, with some in between.
 func (m *Machine) worth(a *Attempt) int {
 	switch worth := 2 * int(a.Outcome); {
-	case m.inDoubt(a):
+	case a.inDoubt():
 		// It may be why another copy met a Conflict, so only a success says more.
 		return 2*int(Succeeded) - 1
 	case a.cut && a.Outcome <= Reset, a.past:
@@ -58,9 +56,9 @@ func (m *Machine) worth(a *Attempt) int {
 
 // finish gives the result, and teaches the session what the attempts have shown.
 func (m *Machine) finish(best *Attempt) Step {
-	m.result = &Result{Unavailable: m.recheck.unavailable}
+	m.result = &Result{Behind: m.behind, Unavailable: m.recheck.unavailable}
 	if best != nil && !best.past {
-		m.result.Attempt, m.result.InDoubt = best, m.inDoubt(best)
+		m.result.Attempt, m.result.InDoubt = best, best.inDoubt()
 		if best.Outcome >= Answered {
 			m.learnLatency(best)
 		}
@@ -100,8 +98,9 @@ func (m *Machine) learnDecision(winner *Attempt) {
 			m.session.LearnRejection(m.now, a.Server, m.Subject)
 		}
 	}
-	if winner.Purpose == Recheck && m.recheck.Paid {
+	if d.Overruled != apirequest.Stages && m.recheck.spent > 0 {
 		m.session.RecheckBudget.Settle(1, true)
+		m.recheck.spent--
 	}
 	m.session.LearnDecision(m.now, m.Request, m.Subject, d)
 }

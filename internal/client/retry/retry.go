@@ -41,6 +41,10 @@ type Policy struct {
 	Breaks []Break
 	// Conditional means that a write may have a second copy.
 	Conditional bool
+	// Withholds means that its body can be kept back until the server asks for it. Serial means that it can have only one attempt at a time.
+	Withholds, Serial bool
+	// Ahead are the writes in doubt that it must not overtake.
+	Ahead []*session.Doubt
 	// Rewritten means that a cached read has been changed into one that needs etcd.
 	Rewritten bool
 }
@@ -59,6 +63,8 @@ type Step struct {
 	Cut []*Attempt
 	// Ping lists servers whose silence holds the call up, and that only a verdict can rule out.
 	Ping []session.Server
+	// Probe lists writes whose server has not asked for the body. If it answers a ping, they are to be committed all the same.
+	Probe []*Attempt
 	// CheckEtcd asks whether any server has etcd, and for Abandon if none has.
 	CheckEtcd bool
 	// WakeAt is when to step again, or zero.
@@ -80,6 +86,8 @@ type Machine struct {
 	// last means that no more attempts may be made, and abandoned that none is waited for.
 	last, abandoned bool
 	recheck         recheck
+	// behind is the server of the earlier write that has held this one back for too long.
+	behind session.Server
 	// etcdCheck is when CheckEtcd is next due, and etcdGap the time since the one before.
 	etcdCheck time.Time
 	etcdGap   time.Duration
@@ -112,8 +120,19 @@ func (m *Machine) End(now time.Time, a *Attempt, e Ending) {
 		// The caller has had its answer, so this is only a server that cannot go on with it.
 		e.Outcome = Declined
 	}
+	if a.yielded && e.Outcome <= Reset {
+		e.Outcome = Dropped
+	}
+	// A transport without hooks is committed before it dials.
+	a.Committed = a.Committed && e.Outcome != Unsent && e.Outcome != Refused
 	a.Ending, a.ended = e, now
-	m.last = m.last || e.Last
+	m.settleAhead(a)
+	if a.Purpose == Copy && e.Last {
+		// It was not sent, since the write has proved to be unconditional.
+		m.Conditional, m.attempts = false, slices.DeleteFunc(m.attempts, func(other *Attempt) bool { return other == a })
+	} else if e.Last {
+		m.last = true
+	}
 }
 
 // Abandon ends the call as soon as the attempts that run have been cut.
@@ -134,6 +153,8 @@ func (m *Machine) Step(now time.Time) Step {
 	var waiting bool
 	switch {
 	case m.last || m.abandoned || m.any(Answered):
+	case len(m.ahead()) > 0:
+		waiting = !running && m.follow(best)
 	case running:
 		m.hedge(best)
 	case best != nil && best.Outcome == Denied:
@@ -150,7 +171,8 @@ func (m *Machine) Step(now time.Time) Step {
 // Close settles the budget, once the response is over. A response that breaks off has not helped.
 func (m *Machine) Close(whole bool) {
 	m.session.Budget.Settle(m.paid, whole && m.result != nil && m.result.helped)
-	m.paid = 0
+	m.session.RecheckBudget.Settle(m.recheck.spent, false)
+	m.paid, m.recheck.spent = 0, 0
 }
 
 func (m *Machine) writes() bool { return m.Request.Class == apirequest.Write }

@@ -26,10 +26,10 @@ const (
 // hedge starts another attempt if all that run are in trouble.
 func (m *Machine) hedge(best *Attempt) {
 	purpose := Hedge
-	if m.writes() {
+	if m.mayHaveApplied() {
 		purpose = Copy
 	}
-	if m.writes() && !m.Conditional || !m.writes() && m.any(Denied) {
+	if purpose == Copy && !m.Conditional || m.Serial || !m.writes() && m.any(Denied) {
 		return
 	}
 	worst := m.worstWorthAsking(best)
@@ -39,10 +39,10 @@ func (m *Machine) hedge(best *Attempt) {
 		}
 		rank := m.rank(a.Server)
 		switch {
-		case a.Purpose == Recheck, m.writes() && !a.Sent:
+		case a.Purpose == Recheck:
 			return
 		case a.condemned(detector.MoveReads):
-		case !m.reached(a.due):
+		case !m.reached(a.due()):
 			return
 		case rank >= balancer.Unhealthy:
 		case m.Goal == Resume, m.Request.Class == apirequest.Stream, m.Request.Class == apirequest.List && !a.timed:
@@ -63,7 +63,7 @@ func (m *Machine) repeat(best *Attempt) (waiting bool) {
 	switch {
 	case best == nil:
 		purpose = First
-	case !m.writes(), best.Outcome == Unsent, best.Outcome == Refused:
+	case !m.writes(), !best.Committed && best.Outcome != Shed:
 	case best.Outcome.broken() && m.Conditional:
 		purpose = Copy
 	default:
@@ -101,9 +101,16 @@ func (m *Machine) worstWorthAsking(best *Attempt) balancer.Health {
 
 // untried returns the best server that has not had its chance, or nil.
 func (m *Machine) untried(worst balancer.Health) session.Server {
-	return m.pick(worst, func(s session.Server) bool {
-		return m.exhausted(s) || slices.ContainsFunc(m.attempts, func(a *Attempt) bool { return a.Server == s && (m.writes() || a.Outcome != Dropped) })
-	})
+	s := m.pick(worst, m.tried)
+	if s != nil && m.writes() {
+		return m.forWrite(s)
+	}
+	return s
+}
+
+// tried reports whether the server has had its chance. It has not if this client dropped the attempt before it could take effect.
+func (m *Machine) tried(s session.Server) bool {
+	return m.exhausted(s) || slices.ContainsFunc(m.attempts, func(a *Attempt) bool { return a.Server == s && a.Outcome != Dropped })
 }
 
 // exhausted reports whether asking the server once more would be in vain. It would not if a read
@@ -115,7 +122,7 @@ func (m *Machine) exhausted(s session.Server) bool {
 			continue
 		}
 		tries++
-		again := a.Outcome != Running && (a.cut && a.Outcome == Unsent || !m.writes() && a.Outcome.broken())
+		again := a.cut && a.Outcome == Unsent || !a.Committed && a.Outcome.broken()
 		if !again || tries == maxTries {
 			return true
 		}
@@ -138,19 +145,23 @@ func (m *Machine) rank(s session.Server) balancer.Health { return m.session.Rank
 func (m *Machine) send(s session.Server, purpose Purpose) *Attempt {
 	a := &Attempt{ID: m.made, Server: s, Purpose: purpose, start: m.now, action: s.Action()}
 	a.Usual, a.timed = m.session.Overdue(m.now, m.Kind, s.RTT())
+	a.patience = a.Usual
+	if m.writes() {
+		// Asking for a body takes a server no work, but one lost packet should not move a write.
+		a.patience = 2*s.RTT() + detector.Quiet
+	}
 	if purpose == Hedge {
 		m.session.LearnHedge(m.now)
-		a.Usual = max(a.Usual, thirdServer-m.now.Sub(m.start))
-	}
-	a.due = m.now.Add(a.Usual)
-	if m.writes() {
-		a.due = m.now.Add(max(a.Usual, copyAfter))
+		a.patience = max(a.patience, thirdServer-m.now.Sub(m.start))
 	}
 	if m.Rewritten && m.made == 0 {
-		m.etcdCheck, m.etcdGap = a.due.Add(etcdCheckAfter), etcdCheckAfter
+		m.etcdCheck, m.etcdGap = a.due().Add(etcdCheckAfter), etcdCheckAfter
 	}
-	m.reached(a.due)
+	m.reached(a.due())
 	m.attempts, m.step.Send = append(m.attempts, a), a
 	m.made++
+	if m.writes() {
+		m.planWrite(a)
+	}
 	return a
 }

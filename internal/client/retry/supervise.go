@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// connectTimeout is how long a write waits for a connection while there is another server to try.
+	// connectTimeout is how long a write that cannot be hedged waits for a connection, while there is something to fall back on.
 	// It may be only a SYN that was lost, so nothing is held against the server.
 	connectTimeout = time.Second
 	// reopenTimeout bounds the move of a watch, during which the caller gets no events.
@@ -36,9 +36,13 @@ func (m *Machine) supervise(best *Attempt) (running bool) {
 		running = true
 		switch {
 		case a.cut:
+		case m.writes() && !a.Committed && m.superseded(a):
+			a.cut, a.yielded, m.step.Cut = true, true, append(m.step.Cut, a)
 		case m.abandoned || m.hopeless(a, best) || denied && !m.writes() && !m.mayOverrule(a, best):
 			a.cut, m.step.Cut = true, append(m.step.Cut, a)
-		case !a.pinged && !m.writes() && (denied || m.Goal == Rebalance) && m.reached(a.due):
+		case m.writes():
+			m.superviseWrite(a)
+		case !a.pinged && (denied || m.Goal == Rebalance) && m.reached(a.due()):
 			a.pinged, m.step.Ping = true, append(m.step.Ping, a.Server)
 		}
 	}
@@ -50,18 +54,19 @@ func (m *Machine) hopeless(a, best *Attempt) bool {
 	switch {
 	case a.condemned(detector.FailWrites), m.Goal == Rebalance && a.condemned(detector.MoveReads):
 		return true
+	case m.writes() && !a.Committed && len(m.ahead()) > 0:
+		return m.shunned(a.Server) && m.reached(a.due())
 	case a.Server.Action() >= detector.FailWrites:
 		// It was the last resort, and gets a moment to show that the verdict is wrong.
 		return m.reached(a.start.Add(detector.Stalled))
-	case m.writes() && !a.Sent:
-		// Nothing is lost by leaving, as long as there is another server or an answer to fall back on.
-		late := a.condemned(detector.MoveReads) || m.reached(a.start.Add(connectTimeout))
-		return late && (a.Purpose == Copy || best != nil && best.Outcome == Denied || m.untried(anyRank) != nil)
+	case m.writes() && !a.Committed && (a.Purpose == Copy || best != nil && best.Outcome == Denied || m.Serial && m.hasAlternative(a)):
+		// Nothing is lost by leaving, since there is an answer or another server to fall back on.
+		return a.condemned(detector.MoveReads) || m.reached(a.start.Add(connectTimeout))
 	}
 	return false
 }
 
 // mayOverrule reports whether a read is worth waiting for, with a denial in hand. A denial never wins a hedge.
 func (m *Machine) mayOverrule(a, denial *Attempt) bool {
-	return m.rank(a.Server) < balancer.Unhealthy && (a.ID < denial.ID || slices.Contains(m.planRecheck(denial).Candidates, a.Server))
+	return m.rank(a.Server) < balancer.Unhealthy && (a.ID < denial.ID || a.Purpose == Recheck || slices.Contains(m.planRecheck(denial).Candidates, a.Server))
 }

@@ -33,6 +33,9 @@ var calls = map[string]struct {
 	"rebalance": {"GET", "/api/v1/pods?watch", retry.Policy{Goal: retry.Rebalance}},
 	"create":    {"POST", "/api/v1/namespaces/n/pods", retry.Policy{}},
 	"update":    {"PUT", pod, retry.Policy{Conditional: true}},
+	"patch":     {"PATCH", pod, retry.Policy{Withholds: true}},
+	"renew":     {"PUT", pod + "2", retry.Policy{Withholds: true, Conditional: true}},
+	"exec":      {"POST", pod + "/exec", retry.Policy{Serial: true}},
 }
 
 // endings are the ways in which a script can end an attempt.
@@ -65,6 +68,8 @@ type world struct {
 	now, began time.Time
 	// next is added to the next call's policy.
 	next retry.Policy
+	// doubt is the latest earlier write.
+	doubt *session.Doubt
 
 	machine  *retry.Machine
 	attempts []*retry.Attempt
@@ -133,10 +138,21 @@ func (w *world) happenTo(s *testservers.Server, words []string) {
 	case ends:
 		ending.Last = slices.Contains(words, "last")
 		w.machine.End(w.now, w.runningOn(s), ending)
-	case words[0] == "connects":
-		// The driver takes no step for this.
-		w.runningOn(s).Sent = true
-		return
+	case words[0] == "connects", words[0] == "asks":
+		if a := w.runningOn(s); a.Withhold != (words[0] == "asks") {
+			w.t.Fatalf("%v %s, but Withhold is %t", s, words[0], a.Withhold)
+		} else if !w.machine.Commit(w.now, a) {
+			w.note("deny %v", s)
+		}
+	case words[0] == "never", words[0] == "always":
+		w.session.LearnAsks(s, map[string]session.Asks{"never": session.NeverAsks, "always": session.AlwaysAsks}[words[0]])
+	case words[0] == "has":
+		w.doubt = w.session.LearnDoubt(w.now, s, changeOf("patch"))
+		w.doubt.Awaited = words[1] == "unanswered"
+	case words[0] == "answers":
+		w.doubt.Settle()
+	case words[0] == "stores":
+		w.session.LearnEtcdUp(s)
 	case words[0] == "is":
 		s.Become(words[1])
 	case words[0] == "leaves":
@@ -173,12 +189,18 @@ func (w *world) budget(word string) {
 	}
 }
 
+func changeOf(name string) apirequest.Change {
+	req := httptest.NewRequest(calls[name].method, calls[name].target, http.NoBody)
+	return new(apirequest.Classify(req, req.URL.Path)).Change(apirequest.Body{})
+}
+
 func (w *world) start(name string) {
 	call := calls[name]
 	req := httptest.NewRequest(call.method, call.target, http.NoBody)
 	p := call.policy
 	p.Request, p.Servers, p.Skip, p.Breaks = new(apirequest.Classify(req, req.URL.Path)), w.servers, w.next.Skip, w.next.Breaks
 	p.Subject, p.Kind = session.SubjectOf(p.Request, req.Header, 1), session.KindOf(p.Request, p.Request.Query)
+	p.Ahead = w.session.Ahead(changeOf(name))
 	w.machine, w.attempts, w.last, w.next = retry.New(w.now, &w.session, p), nil, retry.Step{}, retry.Policy{}
 	w.step()
 }
@@ -220,6 +242,9 @@ func (w *world) step() {
 	for _, s := range step.Ping {
 		w.note("ping %v", s)
 	}
+	for _, a := range step.Probe {
+		w.note("probe %v", a.Server)
+	}
 	if step.CheckEtcd {
 		w.note("check etcd")
 	}
@@ -247,6 +272,9 @@ func (w *world) note(format string, args ...any) {
 }
 
 func describe(r *retry.Result) (text string) {
+	if r.Behind != nil {
+		return fmt.Sprint("held behind ", r.Behind)
+	}
 	if r.Unavailable != nil {
 		return fmt.Sprint(r.Unavailable, " unavailable")
 	}

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
@@ -51,10 +52,11 @@ func (s *Session) Pick(now time.Time, servers Servers, preferred Server, skip fu
 		}
 		best = better
 	}
-	if p := preferred; p != nil && best != nil && s.Rank(now, p) <= s.Rank(now, best) && p.Action() == detector.Keep && !p.Forgotten() && !skip(p) {
-		return p
+	if preferred == nil || best == nil || s.Rank(now, preferred) > s.Rank(now, best) || preferred.Action() != detector.Keep {
+		return best
 	}
-	return best
+	// This call may not be able to reach it.
+	return cmp.Or(servers.Pick(func(other Server) bool { return other != preferred || skip(other) }), best)
 }
 
 // LearnSource takes where an answer came from. Priority and fairness sheds one user at a time, so a 429 moves nobody else.

@@ -104,6 +104,9 @@ type Recheck struct {
 // PlanRecheck returns who may know better than the server that denied the subject at that stage.
 func (s *Session) PlanRecheck(now time.Time, subject Subject, stage apirequest.Stage, denier Server, all []Server) (r Recheck) {
 	last := s.last(subject, stage)
+	if !last.denied && slices.Contains(all, last.server) {
+		r.Granter, r.GrantedAt = last.server, last.at
+	}
 	switch {
 	case last.denied && now.Sub(last.checked) < standsFor, s.Revoked(subject, stage, denier):
 		// This denial was expected. Only a server that has since taken a write or answered discovery can know of a change.
@@ -119,8 +122,7 @@ func (s *Session) PlanRecheck(now time.Time, subject Subject, stage apirequest.S
 		// Keys and versions may differ for good.
 		r.Candidates = all
 	}
-	if last.server != nil && !last.denied {
-		r.Granter, r.GrantedAt = last.server, last.at
+	if r.Granter != nil {
 		r.Candidates = append([]Server{last.server}, r.Candidates...)
 	}
 	return r

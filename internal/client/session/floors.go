@@ -159,5 +159,7 @@ func (s *Session) EtcdDown(now time.Time) bool { return now.Before(s.etcdDownUnt
 // LearnEtcdDown takes the finding that some server is alive, and none is ready.
 func (s *Session) LearnEtcdDown(now time.Time) { s.etcdDownUntil = now.Add(detector.Routine) }
 
-// LearnEtcdUp takes an answer from storage.
-func (s *Session) LearnEtcdUp() { s.etcdDownUntil = time.Time{} }
+// LearnEtcdUp takes an answer from the server's storage.
+func (s *Session) LearnEtcdUp(server Server) {
+	s.etcdDownUntil, s.peer(server).lateUntil = time.Time{}, time.Time{}
+}

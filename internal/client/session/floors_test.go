@@ -10,6 +10,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/session"
+	"github.com/apilb/apilb/internal/testutil/testservers"
 )
 
 // floorVerbs follow one read at a time. Those that send it return its query.
@@ -43,7 +44,7 @@ func floorVerbs(w *world) verbs {
 		"event":      func(args []string) string { w.LearnEvent(get("nodes?watch"), optional(args, 0)); return "" },
 		"hasFloor":   func(args []string) string { return fmt.Sprint(w.HasFloor(get(args[0]))) },
 		"etcdDown":   func([]string) string { w.LearnEtcdDown(w.now); return "" },
-		"etcdUp":     func([]string) string { w.LearnEtcdUp(); return "" },
+		"etcdUp":     func([]string) string { w.LearnEtcdUp(testservers.New(1)[0]); return "" },
 		"allowStale": func([]string) string { w.AllowStaleReads = true; return "" },
 	}
 }

@@ -1,5 +1,5 @@
 // Package session holds what is true for one caller: the newest versions that it has
-// seen, who allowed it what, who sheds or rejects it, and what it may still spend. It has
+// seen, who allowed it what, who sheds or rejects it, its writes in doubt, and what it may still spend. It has
 // no clock, lock, goroutine or I/O, and is not safe for concurrent use.
 // docs/request-path.md has its rules.
 package session
@@ -50,6 +50,7 @@ type Session struct {
 	// etcdDownUntil is when the last finding that no server has etcd runs out.
 	etcdDownUntil time.Time
 	denials
+	doubts
 	latencies
 }
 
@@ -60,6 +61,8 @@ type peer struct {
 	sheds int
 	// answered is when it last let a request through, and promised when one that makes the caller expect more: a write, or discovery.
 	answered, promised time.Time
+	// lateUntil is when a late write on it stops counting.
+	lateUntil time.Time
 
 	epoch   uint64
 	process *process
@@ -69,6 +72,7 @@ type peer struct {
 type process struct {
 	// user is the last whom it authenticated.
 	user uint64
+	asks Asks
 	// revisions are by resource, and caches by resource and API version.
 	revisions recent[string, *revision]
 	caches    recent[string, cacheStart]

@@ -35,13 +35,30 @@ type attempt struct {
 	// exchange is nil once the caller has the response, and for a request that the balancer makes for its own sake.
 	exchange atomic.Pointer[exchange]
 	conn     atomic.Pointer[connection]
-	// sent is true once a server may have received the request.
+	// sent is true once a server may have received the request, or for a write, once it is committed.
 	sent, ended atomic.Bool
+
+	// body is the one that net/http has, if the request has any. withheld is true while it waits for the server to ask.
+	body               atomic.Pointer[withheldBody]
+	withheld, wasAsked atomic.Bool
+	// pinned is a committed write's connection, until it is answered.
+	pinned atomic.Pointer[connection]
+	// detach lets a write outlive its call, and outcome then tells how it ended.
+	detach  func() bool
+	outcome chan retry.Outcome
 }
 
 func (c *call) newAttempt(ctx context.Context, p *path, plan *retry.Attempt) *attempt {
 	a := &attempt{Attempt: plan, call: c, server: p.server, path: p, start: time.Now()}
-	a.ctx, a.cancel = context.WithCancelCause(ctx)
+	if c.Class != apirequest.Write {
+		a.ctx, a.cancel = context.WithCancelCause(ctx)
+		return a
+	}
+	a.ctx, a.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
+	a.detach, a.outcome = context.AfterFunc(ctx, func() { a.cancel(context.Cause(ctx)) }), make(chan retry.Outcome, 1)
+	if ctx.Err() != nil {
+		a.cancel(context.Cause(ctx))
+	}
 	return a
 }
 
@@ -63,6 +80,10 @@ func (a *attempt) end() {
 	if !a.ended.Swap(true) && a.call.LongLived() {
 		a.path.streams.Add(-1)
 	}
+	if a.detach != nil {
+		a.detach()
+	}
+	a.pinned.Swap(nil).unpin(false)
 	a.server.End(a)
 	a.cancel(nil)
 }
@@ -71,7 +92,7 @@ func (a *attempt) end() {
 func (a *attempt) Reconsider(action detector.Action) {
 	if x := a.exchange.Load(); x != nil {
 		x.wake()
-	} else if action == detector.CloseConns {
+	} else if action == detector.CloseConns && a.pinned.Load() == nil {
 		a.cancel(errServerDown)
 	}
 	a.call.signal()
@@ -80,39 +101,45 @@ func (a *attempt) Reconsider(action detector.Action) {
 	}
 }
 
-// leave ends the attempt if it is on that connection, and can be made again unseen.
-func (a *attempt) leave(dead *connection) {
-	if a.conn.Load() == dead && (a.call.Class == apirequest.Watch || a.call.Class != apirequest.Write && a.exchange.Load() != nil) {
+// leave takes the attempt off a connection that is dead, if it is on that one. A write that is committed stays until the last call.
+func (a *attempt) leave(dead *connection, lastCall bool) {
+	switch x := a.exchange.Load(); {
+	case a.conn.Load() == nil || a.conn.Load().Conn != dead.Conn:
+	case x == nil && a.call.Class != apirequest.Watch:
+	case a.pinned.Load() == nil:
 		a.cancel(errConnDead)
+	case lastCall:
+		x.step(func(now time.Time) { x.giveUpLocked(now, a, errConnDead) })
 	}
 }
 
 // unsent reports whether the request provably has not reached a server.
 func (a *attempt) unsent(err error) bool {
-	// A custom transport may not call the hooks, and then only the error is proof.
-	return !a.sent.Load() && (a.call.route.Traced() || a.call.upgrader || trust.IsDialError(err) || trust.BadCertificate(err) || errors.Is(err, errSkew))
+	if a.call.route.Traced() || a.call.upgrader {
+		return !a.sent.Load()
+	}
+	// A custom transport may not call the hooks, and then only the error is proof, or that it was never let go.
+	return a.conn.Load() == nil && (trust.IsDialError(err) || trust.BadCertificate(err) || errors.Is(err, ErrTooOld)) ||
+		a.call.Class == apirequest.Write && !a.sent.Load()
 }
 
-// roundTrip sends the request with the given query. body is nil for a read.
-func (a *attempt) roundTrip(query url.Values, body *replayBody) (*http.Response, error) {
-	c := a.call
-	if !c.route.Traced() && !a.admit(nil) {
-		return nil, context.Cause(a.ctx)
-	}
-	var trace httptrace.ClientTrace
+// roundTrip sends the request with the given query.
+func (a *attempt) roundTrip(query url.Values) (*http.Response, error) {
+	c, expects := a.call, a.withheld.Load()
+	trace := httptrace.ClientTrace{Got100Continue: a.asked, GetConn: func(string) { a.uncommit() }}
 	if c.upgrader {
 		// The upgraders write the request before they return, and may write a
 		// CONNECT to a proxy under the same hooks. This header tells them apart.
-		trace.WroteHeaderField = func(key string, _ []string) { a.sent.CompareAndSwap(false, key == "Upgrade") }
-	} else if c.Class == apirequest.Write && !replayedByNetHTTP(c.req) {
-		// net/http asks for another connection only when it knows that the
-		// server did not process the request, as after a GOAWAY.
-		trace.GetConn = func(string) { a.sent.Store(false) }
+		trace = httptrace.ClientTrace{WroteHeaderField: func(key string, _ []string) {
+			if key == "Upgrade" {
+				a.commit()
+				a.sent.Store(true)
+			}
+		}}
 	}
 	gotConn := func(conn *connection, _ bool) {
-		if !c.upgrader && a.admit(conn) {
-			a.conn.Store(conn)
-			a.sent.Store(true)
+		if !c.upgrader {
+			a.gotConn(conn)
 		}
 	}
 	return a.path.roundTrip(a.ctx, &trace, gotConn, func(ctx context.Context, target trust.Target) (req *http.Request, err error) {
@@ -129,37 +156,60 @@ func (a *attempt) roundTrip(query url.Values, body *replayBody) (*http.Response,
 		if !maps.EqualFunc(query, c.Query, slices.Equal) {
 			u.RawQuery = query.Encode()
 		}
-		if c.upgrader {
-			// The WebSocket upgrader edits the headers.
+		if c.upgrader || expects {
+			// The WebSocket upgrader edits the headers too.
 			req.Header = req.Header.Clone()
 		}
-		if body != nil {
-			req.Body, err = body.next()
+		if expects {
+			req.Header.Set("Expect", "100-continue")
+		}
+		if expects && req.ContentLength <= 0 {
+			// net/http would else try to read the body first, to see whether there is one.
+			req.TransferEncoding = []string{"chunked"}
+		}
+		if !c.body.empty() {
+			req.GetBody = a.newBody
+			req.Body, err = a.newBody()
+		}
+		if err == nil && !c.route.Traced() {
+			err = a.proceedUntraced()
 		}
 		return req, err
 	})
 }
 
-// replayedByNetHTTP reports whether it would send the request again by itself even though it may have been processed.
-func replayedByNetHTTP(req *http.Request) bool {
-	switch req.Method {
-	case http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete:
-		return req.Header["Idempotency-Key"] != nil || req.Header["X-Idempotency-Key"] != nil
+// gotConn is the last moment before the headers leave. net/http's hook cannot return an error, so an attempt that must
+// not go on is cancelled. HTTP/2 sends nothing after that. HTTP/1.1 might, so its connection is closed.
+func (a *attempt) gotConn(conn *connection) {
+	a.conn.Store(conn)
+	switch {
+	case !a.call.route.Traced():
+	case a.admit(conn) && (a.withheld.Load() || a.commit()):
+		a.sent.CompareAndSwap(false, a.call.Class != apirequest.Write)
+	case !conn.shared:
+		conn.abort()
 	}
-	return true
+}
+
+// proceedUntraced is gotConn for a transport that may not call the hooks, and so must be decided for beforehand.
+func (a *attempt) proceedUntraced() error {
+	if !a.admit(nil) || a.call.upgrader && !a.releaseBody() || !a.call.upgrader && !a.commit() {
+		return context.Cause(a.ctx)
+	}
+	return nil
 }
 
 // fail ends an attempt that had no whole answer, and tells the pool unless it was ended on purpose.
 func (a *attempt) fail(err error) reply {
 	defer a.end()
-	if cause := context.Cause(a.ctx); errors.Is(cause, errServerDown) || errors.Is(cause, errConnDead) || errors.Is(cause, errSkew) {
+	if cause := context.Cause(a.ctx); errors.Is(cause, errServerDown) || errors.Is(cause, errConnDead) || errors.Is(cause, ErrTooOld) {
 		err = cause
 	}
 	r := reply{err: err}
 	switch unsent := a.unsent(err); {
 	case unsent && errors.Is(err, syscall.ECONNREFUSED):
 		r.Outcome = retry.Refused
-	case unsent:
+	case unsent && !errors.Is(err, errConnDead):
 		r.Outcome = retry.Unsent
 	default:
 		r.Outcome = howBroken(err)
@@ -168,11 +218,11 @@ func (a *attempt) fail(err error) reply {
 	case a.ctx.Err() != nil || a.call.givenUp():
 	case a.call.upgrader && !a.unsent(err):
 		// An upgrader also reports a server's answer as an error.
-	case r.Outcome == retry.Reset:
+	case howBroken(err) == retry.Reset:
 		a.server.Heard()
 		a.server.Failed(detector.None, "")
 	default:
-		a.server.Failed(a.path.fault(a.ctx, err, a.unsent(err)), err.Error())
+		a.server.Failed(a.path.fault(a.ctx, err, a.unsent(err) && a.conn.Load() == nil), err.Error())
 	}
 	return r
 }

@@ -19,7 +19,8 @@ import (
 type call struct {
 	*roundTripper
 	apirequest.Request
-	req *http.Request
+	req  *http.Request
+	body requestBody
 	// stream identifies a watch, or this caller's discovery, to the picker.
 	stream uint64
 	// wake tells a watch that there is something new to look at. It is nil for other calls.
@@ -27,7 +28,7 @@ type call struct {
 }
 
 func (rt *roundTripper) newCall(req *http.Request, path string) *call {
-	c := &call{roundTripper: rt, req: req, Request: apirequest.Classify(req, path)}
+	c := &call{roundTripper: rt, req: req, body: requestBody{req: req}, Request: apirequest.Classify(req, path)}
 	switch {
 	case rt.upgrader:
 		c.Class = apirequest.Write
@@ -61,7 +62,7 @@ func (r reply) code() int {
 	return r.resp.StatusCode
 }
 
-func (r reply) body() apirequest.Body {
+func (r reply) content() apirequest.Body {
 	if !r.whole {
 		return apirequest.Body{}
 	}
@@ -76,6 +77,7 @@ func (r reply) discard() {
 }
 
 func (c *call) answer() reply {
+	defer c.body.finish()
 	if c.Class == apirequest.Write {
 		return c.write()
 	}

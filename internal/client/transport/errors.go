@@ -11,6 +11,12 @@ import (
 // ReasonOutcomeUnknown is the reason of the Status with which apilb proxy and apilb run report an OutcomeUnknownError.
 const ReasonOutcomeUnknown metav1.StatusReason = "OutcomeUnknown"
 
+// ErrTooOld starts the error of a request that was not sent, because of Options.MinVersion.
+var ErrTooOld = errors.New("apilb: not sending")
+
+// ErrHeld starts the error of a write that would have overtaken one whose outcome is unknown.
+var ErrHeld = errors.New("apilb: not sent, since an earlier write to the same object may still be applied")
+
 // OutcomeUnknownError ends a write whose server failed after the write may have
 // been sent. It may or may not have been applied, and no other server could settle that.
 type OutcomeUnknownError struct {

@@ -24,7 +24,7 @@ var (
 	errNoServer   = errors.New("apilb: no apiserver to send to")
 )
 
-// exchange drives one retry machine. The first attempt runs on the caller's goroutine, and each other on its own.
+// exchange drives one retry machine. A read's first attempt runs on the caller's goroutine, and each other on its own.
 type exchange struct {
 	call *call
 	ctx  context.Context
@@ -51,7 +51,10 @@ func (c *call) run(ctx context.Context, policy retry.Policy, try func(*attempt) 
 		x.machine = retry.New(now, &b.session, policy)
 		first = x.stepLocked(now)
 	})
-	if first != nil {
+	if first != nil && c.Class == apirequest.Write {
+		// It may outlive the call.
+		go x.make(first)
+	} else if first != nil {
 		x.make(first)
 	}
 	select {
@@ -77,6 +80,9 @@ func (x *exchange) make(a *attempt) {
 	var late bool
 	x.step(func(now time.Time) {
 		late = x.result != nil
+		if a.outcome != nil {
+			a.outcome <- r.Outcome
+		}
 		if !late {
 			x.replies[a.ID] = r
 			x.machine.End(now, a.Attempt, r.Ending)
@@ -105,18 +111,24 @@ func (x *exchange) stepLocked(now time.Time) (next *attempt) {
 		return nil
 	}
 	// One that has been given up before its first attempt still makes that, to fail as it would in net/http.
-	givenUp := len(x.replies) > 0 && (x.ctx.Err() != nil || x.call.givenUp())
+	givenUp := (len(x.replies) > 0 || len(x.machine.Ahead) > 0) && (x.ctx.Err() != nil || x.call.givenUp())
 	if givenUp {
 		x.machine.Abandon()
 	}
-	for _, r := range x.replies {
-		r.attempt.Sent = !r.attempt.unsent(nil)
-	}
 	step := x.machine.Step(now)
 	for _, cut := range step.Cut {
-		if !givenUp {
-			x.replies[cut.ID].attempt.cancel(errServerDown)
+		switch a := x.replies[cut.ID].attempt; {
+		case givenUp:
+			// net/http ends it, with the error that the caller expects.
+		case cut.Committed && !a.call.upgrader:
+			x.giveUpLocked(now, a, errServerDown)
+			go x.wake()
+		default:
+			a.cancel(errServerDown)
 		}
+	}
+	for _, p := range step.Probe {
+		go x.replies[p.ID].attempt.probe()
 	}
 	for _, s := range step.Ping {
 		go pooled(s).Failed(detector.Silent, "")
@@ -133,6 +145,14 @@ func (x *exchange) stepLocked(now time.Time) (next *attempt) {
 		x.replies = append(x.replies, reply{attempt: next})
 	}
 	return next
+}
+
+// giveUpLocked stops waiting for a write, and lets it run on: only its answer can show that it will not be applied later.
+func (x *exchange) giveUpLocked(now time.Time, a *attempt, why error) {
+	if x.result == nil && a.Outcome == retry.Running {
+		x.replies[a.ID] = reply{Ending: retry.Ending{Outcome: howBroken(why)}, err: why, attempt: a}
+		x.machine.End(now, a.Attempt, x.replies[a.ID].Ending)
+	}
 }
 
 func (x *exchange) wake() { x.step(nil) }
@@ -195,6 +215,9 @@ func (x *exchange) conclude() reply {
 	b.locked(func(time.Time) { avoided = b.session.TakeAvoidances() })
 	for _, a := range avoided {
 		b.leave(a)
+	}
+	if s := x.result.Behind; s != nil {
+		won = reply{err: fmt.Errorf("%w, through apiserver %s; try again later", ErrHeld, pooled(s).Target().HostPort)}
 	}
 	if s := x.result.Unavailable; s != nil {
 		won.discard()

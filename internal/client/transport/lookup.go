@@ -43,7 +43,8 @@ func (c *call) internalGet(ctx context.Context, p *path, urlPath string, query u
 		URL: &url.URL{Scheme: c.req.URL.Scheme, Host: c.req.URL.Host, Path: c.balancer.origin.Prefix + urlPath},
 	}}
 	get.req.Header.Set("Accept", accept)
-	resp, err := get.newAttempt(ctx, p, nil).roundTrip(query, nil)
+	get.body.req = get.req
+	resp, err := get.newAttempt(ctx, p, nil).roundTrip(query)
 	if err != nil {
 		return reply{}, err
 	}
@@ -63,7 +64,7 @@ func (c *call) internalGet(ctx context.Context, p *path, urlPath string, query u
 }
 
 // notCredentials are the starts of a call's own headers. Any other may be a credential for the server, or for a gateway before it.
-var notCredentials = []string{"Accept", "Content-", "If-", "Upgrade", "Connection", "Sec-", "Audit-", "Range"}
+var notCredentials = []string{"Accept", "Content-", "Expect", "If-", "Upgrade", "Connection", "Sec-", "Audit-", "Range"}
 
 func credentials(header http.Header, without ...string) http.Header {
 	kept := http.Header{}
@@ -87,7 +88,7 @@ func (c *call) backend(ctx context.Context, p *path) (backend apirequest.Backend
 	group, name, _ := strings.Cut(c.Resource, "/")
 	r, err := c.internalGet(ctx, p, "/apis/"+group+"/"+c.Version, url.Values{}, "application/json")
 	var list metav1.APIResourceList
-	if r.code() != http.StatusNotFound && (err != nil || !r.body().Decode(&list)) {
+	if r.code() != http.StatusNotFound && (err != nil || !r.content().Decode(&list)) {
 		return apirequest.Unknown, cmp.Or(err, errFinal)
 	}
 	backend = apirequest.BackendOf(list, name)
@@ -102,7 +103,7 @@ func (c *call) listVersion(ctx context.Context, p *path, query url.Values) (uint
 		return 0, err
 	}
 	var list metav1.List
-	if !r.body().Decode(&list) || apirequest.Revision(list.ResourceVersion) == 0 {
+	if !r.content().Decode(&list) || apirequest.Revision(list.ResourceVersion) == 0 {
 		return 0, errFinal
 	}
 	return apirequest.Revision(list.ResourceVersion), nil

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/singleflight"
-	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/watch"
@@ -50,36 +49,6 @@ type path struct {
 	// The balancer's lock guards these.
 	connections map[net.Conn]*connection
 	swept       time.Time
-}
-
-// connection is one that net/http has handed out. The methods of a nil one do nothing.
-type connection struct {
-	net.Conn
-	// shared means HTTP/2.
-	shared bool
-	// heard is when a stream or a ping last got something on it.
-	heard atomic.Pointer[time.Time]
-	// version is its server's, if that has been asked.
-	version atomic.Pointer[version.Version]
-}
-
-func (c *connection) hear() {
-	if c != nil {
-		c.heard.Store(new(time.Now()))
-	}
-}
-
-// abort takes it out of net/http's pool, where it would stay for
-// another 45 s. A TLS goodbye could block, so it closes the socket.
-func (c *connection) abort() {
-	if c == nil {
-		return
-	}
-	if secure, is := c.Conn.(*tls.Conn); is {
-		secure.NetConn().Close()
-	} else {
-		c.Close()
-	}
 }
 
 func (rt *roundTripper) pathTo(s *pool.Server) (p *path) {
@@ -162,7 +131,9 @@ func (p *path) addLocked(now time.Time, raw net.Conn) *connection {
 	if now.Sub(p.swept) > watch.QuietConnection {
 		// Forgetting a connection that is still open costs it a request.
 		p.swept = now
-		maps.DeleteFunc(p.connections, func(_ net.Conn, c *connection) bool { return now.Sub(*c.heard.Load()) > 2*watch.QuietConnection })
+		maps.DeleteFunc(p.connections, func(_ net.Conn, c *connection) bool {
+			return c.pins.Load() == 0 && now.Sub(*c.heard.Load()) > 2*watch.QuietConnection
+		})
 	}
 	secure, is := raw.(*tls.Conn)
 	conn := &connection{Conn: raw, shared: is && secure.ConnectionState().NegotiatedProtocol == "h2"}

@@ -103,6 +103,13 @@ func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Faul
 		replaced       atomic.Bool
 	)
 	silent := func() bool { return old.Load() != nil && old.Load().heard.Load().Before(start) }
+	leave := func(lastCall bool) {
+		for _, u := range s.Users() {
+			if a, ours := u.(*attempt); ours {
+				a.leave(old.Load(), lastCall)
+			}
+		}
+	}
 	p.balancer.pool.Go(func(ctx context.Context) {
 		defer close(ended)
 		ctx, cancel := context.WithTimeout(ctx, detector.Routine)
@@ -114,6 +121,7 @@ func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Faul
 		})
 		// No later ping can take this connection, so nothing else would show that it is dead.
 		if !errors.Is(ctx.Err(), context.Canceled) && silent() && (replaced.Load() || s.Health() == balancer.Dead && s.Action() >= detector.MoveReads) {
+			leave(true)
 			old.Load().abort()
 		}
 	})
@@ -134,11 +142,7 @@ func (p pinger) redial(ctx context.Context, s *pool.Server) (fault detector.Faul
 	}
 	replaced.Store(true)
 	if silent() {
-		for _, u := range s.Users() {
-			if a, ours := u.(*attempt); ours {
-				a.leave(old.Load())
-			}
-		}
+		leave(false)
 	}
 	return fault, detail
 }

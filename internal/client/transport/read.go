@@ -40,7 +40,7 @@ func (x *exchange) lostEtcd(r reply) bool {
 // fetch raises the resource's floor before the caller can see the data.
 func (a *attempt) fetch(plan session.Read) reply {
 	c, query := a.call, plan.Query(a.ID == 0)
-	r := a.send(query, nil)
+	r := a.send(query)
 	if r.source == 0 || c.Class == apirequest.Stream || c.Resource == "" {
 		return r
 	}

@@ -17,19 +17,20 @@ import (
 // One that ends within it can be repeated freely. A longer one is streamed.
 const maxHead = 256 << 10
 
-// send sends the request with the given query, and sorts the answer. body is nil for a read.
-func (a *attempt) send(query url.Values, body *replayBody) reply {
+// send sends the request with the given query, and sorts the answer.
+func (a *attempt) send(query url.Values) reply {
 	c := a.call
 	if a.Purpose == retry.Hedge {
 		c.balancer.Counters.Hedges.Add(1)
 	} else if a.Purpose != retry.First {
 		c.balancer.Counters.Retries.Add(1)
 	}
-	resp, err := a.roundTrip(query, body)
+	resp, err := a.roundTrip(query)
 	if err != nil {
 		return a.fail(err)
 	}
 	r := reply{resp: resp}
+	a.pinned.Swap(nil).unpin(true)
 	switch {
 	case c.upgrader || resp.StatusCode == http.StatusSwitchingProtocols:
 		// The session is the caller's alone.
@@ -94,7 +95,7 @@ func (a *attempt) learn(r reply, query url.Values) {
 	b.locked(func(now time.Time) {
 		b.session.LearnSource(now, a.server, r.source)
 		if stored {
-			b.session.LearnEtcdUp()
+			b.session.LearnEtcdUp(a.server)
 		}
 	})
 	if r.Outcome == retry.Succeeded {

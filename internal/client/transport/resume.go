@@ -115,7 +115,7 @@ type prefix struct {
 
 // readPast succeeds only if the answer starts with the prefix, and leaves the rest to be read.
 func (a *attempt) readPast(p prefix, query url.Values) reply {
-	r := a.send(query, nil)
+	r := a.send(query)
 	if r.Outcome != retry.Succeeded {
 		return r
 	}

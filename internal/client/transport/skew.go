@@ -15,21 +15,14 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
-// errSkew starts the error of an attempt that was not sent, because of Options.MinVersion.
-var errSkew = errors.New("apilb: not sending")
-
-// admit reports whether the attempt may use its connection, which is nil if the transport does not tell. If not, it ends the
-// attempt, since net/http's hook cannot return an error. HTTP/2 sends nothing after that. HTTP/1.1 might, so its connection is closed.
+// admit reports whether the attempt may use its connection, which is nil if the transport does not tell. If not, it cancels the attempt.
 func (a *attempt) admit(conn *connection) bool {
 	if a.call.balancer.options.MinVersion == nil {
 		return true
 	}
 	err := a.checkVersion(conn)
 	if err != nil {
-		a.cancel(fmt.Errorf("%w to apiserver %s, %w", errSkew, a.server.Target().HostPort, err))
-	}
-	if err != nil && conn != nil && !conn.shared {
-		conn.abort()
+		a.cancel(fmt.Errorf("%w to apiserver %s, %w", ErrTooOld, a.server.Target().HostPort, err))
 	}
 	return err == nil
 }

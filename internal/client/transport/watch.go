@@ -48,7 +48,7 @@ func (c *call) watch(plan session.Read) reply {
 	w.machine = watch.New(time.Now(), &c.balancer.session, watch.Config{
 		Request: &c.Request, Query: plan.Query(true), Servers: c, Random: random(), Table: strings.Contains(c.req.Header.Get("Accept"), "as=Table"),
 	})
-	x, r := w.open(retry.Policy{Rewritten: plan.Rewritten}, func(a *attempt, query url.Values) reply { return a.send(query, nil) })
+	x, r := w.open(retry.Policy{Rewritten: plan.Rewritten}, func(a *attempt, query url.Values) reply { return a.send(query) })
 	x.close(true)
 	if x.lostEtcd(r) {
 		r.discard()
@@ -75,7 +75,17 @@ func (c *call) watch(plan session.Read) reply {
 
 // open waits for its place, and then asks for the rest of the watch.
 func (w *watchBody) open(policy retry.Policy, try func(*attempt, url.Values) reply) (*exchange, reply) {
-	defer w.balancer.opening.acquire(w.ctx, nil, detector.Quiet)()
+	waiting := w.ctx
+	if policy.Goal == retry.Rebalance {
+		// Its present leg is not read meanwhile, so it would rather try again later.
+		var cancel context.CancelFunc
+		waiting, cancel = context.WithTimeout(waiting, detector.Quiet)
+		defer cancel()
+	}
+	defer w.balancer.opening.acquire(waiting, nil, detector.Quiet)()
+	if policy.Goal == retry.Rebalance && waiting.Err() != nil {
+		policy.Skip = func(session.Server) bool { return true }
+	}
 	var query url.Values
 	w.balancer.locked(func(now time.Time) { query = w.machine.Query(now) })
 	policy.Kind = session.KindOf(&w.Request, query)
@@ -196,7 +206,7 @@ func (w *watchBody) move(action watch.Action) {
 			a.end()
 			return reply{Ending: retry.Ending{Outcome: retry.Declined}, err: errServerDown}
 		}
-		r := a.send(query, nil)
+		r := a.send(query)
 		unauthorized.CompareAndSwap(false, r.code() == http.StatusUnauthorized)
 		return r
 	})
@@ -250,7 +260,7 @@ func (w *watchBody) fetchBookmark(p *path, query url.Values) {
 	defer cancel()
 	a := w.newAttempt(ctx, p, &retry.Attempt{Usual: lookupTimeout})
 	a.begin()
-	r := a.send(query, nil)
+	r := a.send(query)
 	release()
 	defer r.discard()
 	if r.code() == http.StatusOK && apirequest.FormatOf(r.resp.Header) == w.format {

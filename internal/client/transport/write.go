@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net/http"
@@ -20,11 +21,22 @@ var errNotRepeatable = errors.New("apilb: the write cannot be sent again")
 
 // write answers a request that may have an effect.
 func (c *call) write() reply {
-	body := &replayBody{req: c.req}
-	defer body.finish()
-	policy := retry.Policy{Kind: session.KindOf(&c.Request, c.Query), Conditional: c.MayBeConditional() && c.req.GetBody != nil}
-	x, r := c.run(c.req.Context(), policy, func(a *attempt) reply { return a.write(body) })
+	b := c.balancer
+	policy := retry.Policy{
+		Kind: session.KindOf(&c.Request, c.Query), Conditional: c.MayBeConditional() && c.req.GetBody != nil,
+		Withholds: c.NeedsBody() && !c.body.empty() && c.route.Traced(), Serial: c.upgrader,
+	}
+	var doubts bool
+	b.locked(func(now time.Time) { doubts = b.session.HasDoubts(now) })
+	if doubts {
+		change := c.Change(c.requestBody())
+		b.locked(func(time.Time) { policy.Ahead = b.session.Ahead(change) })
+	}
+	x, r := c.run(c.req.Context(), policy, (*attempt).write)
 	x.close(true)
+	if x.result.InDoubt {
+		r.attempt.holdLaterWrites()
+	}
 	if !x.result.InDoubt && r.Outcome != retry.Succeeded {
 		return r
 	}
@@ -39,13 +51,28 @@ func (c *call) write() reply {
 	return r
 }
 
-func (a *attempt) write(body *replayBody) reply {
+func (a *attempt) write() reply {
+	c := a.call
 	if last, err := a.mayRepeat(); err != nil {
 		a.end()
 		return reply{Ending: retry.Ending{Outcome: retry.Unsent, Last: last}, err: err}
 	}
-	r := a.send(a.call.Query, body)
-	r.Last = !body.replayable() || a.call.upgrader && r.resp != nil
+	var expects bool
+	if a.Withhold {
+		// An aggregated API may act on the headers alone.
+		backend, _ := c.backend(a.ctx, a.path)
+		expects = backend == apirequest.Registry
+	}
+	a.withheld.Store(expects)
+	r := a.send(c.Query)
+	a.withheld.Store(false)
+	if expects && r.resp != nil {
+		a.learnAsks(r.code())
+	}
+	if expects && r.code() == http.StatusExpectationFailed && !a.sent.Load() {
+		r.Outcome = retry.Dropped
+	}
+	r.Last = c.body.usedUp() || c.upgrader && r.resp != nil
 	if a.Purpose == retry.Copy && r.code() == http.StatusConflict {
 		return a.settleRenewal(r)
 	}
@@ -75,6 +102,9 @@ func (a *attempt) mayRepeat() (last bool, err error) {
 
 // requestBody returns the zero value if it cannot be read.
 func (c *call) requestBody() apirequest.Body {
+	if c.req.GetBody == nil {
+		return apirequest.Body{}
+	}
 	body, err := c.req.GetBody()
 	if err != nil {
 		return apirequest.Body{}
@@ -95,11 +125,53 @@ func (a *attempt) settleRenewal(conflict reply) reply {
 		return conflict
 	}
 	stored, err := c.internalGet(c.req.Context(), a.path, c.Path, url.Values{}, c.req.Header.Get("Accept"))
-	if err != nil || !renewal.Is(stored.body()) {
+	if err != nil || !renewal.Is(stored.content()) {
 		return conflict
 	}
 	conflict.discard()
 	return stored
+}
+
+// holdLaterWrites keeps them from overtaking this one, which is in doubt. If it still runs, its answer is awaited in the background.
+func (a *attempt) holdLaterWrites() {
+	c, b := a.call, a.call.balancer
+	change := c.Change(c.requestBody())
+	var doubt *session.Doubt
+	if change.Late != apirequest.Harmless {
+		b.locked(func(now time.Time) {
+			doubt = b.session.LearnDoubt(now, a.server, change)
+			doubt.Awaited = true
+		})
+	}
+	settle := func(outcome retry.Outcome) {
+		b.locked(func(time.Time) {
+			doubt.Awaited = false
+			b.session.LearnWrite(&c.Request, "")
+			if outcome > retry.Failed || outcome == retry.Shed {
+				doubt.Settle()
+			}
+		})
+	}
+	select {
+	case outcome := <-a.outcome:
+		if doubt != nil {
+			settle(outcome)
+		}
+		return
+	default:
+	}
+	if doubt == nil {
+		a.end()
+		return
+	}
+	a.detach()
+	a.server.End(a)
+	go func() {
+		ctx, cancel := context.WithTimeout(b.pool.Context(), session.DoubtFor)
+		defer cancel()
+		defer context.AfterFunc(ctx, a.end)()
+		settle(<-a.outcome)
+	}()
 }
 
 // learnWrite raises the resource's floor before the caller hears of the write.
@@ -112,7 +184,7 @@ func (c *call) learnWrite(r reply) {
 	}
 	var version string
 	if r.Outcome == retry.Succeeded {
-		version = c.WrittenVersion(r.body())
+		version = c.WrittenVersion(r.content())
 	}
 	b.locked(func(time.Time) { b.session.LearnWrite(&c.Request, version) })
 }

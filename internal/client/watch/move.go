@@ -97,6 +97,9 @@ func (m *Machine) endTrial() *Action {
 	if !m.leg.started && m.leg.ended == retry.Running && !m.reached(m.leg.opened.Add(trial)) {
 		return m.wait()
 	}
+	if m.previous.ended == retry.Running && m.proven(m.previous) {
+		m.breaks = nil
+	}
 	released := m.previous.Leg
 	m.previous, m.moveAt, m.gone = nil, time.Time{}, false
 	return &Action{Verb: Release, Leg: released}
@@ -105,8 +108,6 @@ func (m *Machine) endTrial() *Action {
 // replace finds another leg for one that has ended.
 func (m *Machine) replace() *Action {
 	l, expired := m.leg, m.cursor.expired(m.now)
-	// After a leg that was neither, a reflector would not watch again at once.
-	proven := l.advanced || m.now.Sub(l.opened) > Short
 	onPurpose := l.ended == retry.Succeeded && (!m.delivered.IsZero() || m.now.Sub(m.opened) > Short || expired)
 	switch {
 	case l.ended == retry.Running:
@@ -118,7 +119,7 @@ func (m *Machine) replace() *Action {
 		return &Action{Verb: CheckStopping}
 	case expired || !m.cursor.resumable() && !m.cursor.restartable():
 		return m.stop(Stuck)
-	case proven:
+	case m.proven(l):
 		m.breaks = nil
 	case l.ended == retry.Succeeded:
 		m.breaks = append(m.breaks, retry.Break{Server: l.Server(), Outcome: retry.Lost})
@@ -131,6 +132,9 @@ func (m *Machine) replace() *Action {
 	action.Policy.Breaks, action.PingFirst = m.breaks, len(m.lacking) > 0
 	return action
 }
+
+// proven reports whether a reflector would watch again at once after such a leg.
+func (m *Machine) proven(l *leg) bool { return l.advanced || m.now.Sub(l.opened) > Short }
 
 func (m *Machine) open(goal retry.Goal, skip func(session.Server) bool) *Action {
 	lacking := m.lacking
@@ -162,10 +166,12 @@ func (m *Machine) move() *Action {
 	case !m.reached(m.moveAt):
 		return nil
 	case action >= detector.MoveReads && (m.cursor.resumable() || m.cursor.restartable()):
-		return m.open(retry.Reopen, func(s session.Server) bool { return s == from || s.Health() > max(best, balancer.Standby) })
+		return m.open(retry.Reopen, func(s session.Server) bool {
+			return s == from || m.session.Rank(m.now, s) > max(best, balancer.Standby)
+		})
 	case m.cursor.resumable():
 		return m.open(retry.Rebalance, func(s session.Server) bool {
-			return s == from || s.Health() > best || action == detector.Keep && s != home
+			return s == from || m.session.Rank(m.now, s) > best || action == detector.Keep && s != home
 		})
 	case action != detector.Keep && m.pause != 0 && m.now.Sub(m.delivered) > Short && !m.awaitsBookmark():
 		// The initial events have stopped coming, with no version to resume from.

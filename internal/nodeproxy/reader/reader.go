@@ -63,7 +63,7 @@ type Reader struct {
 func Start(config Config) *Reader {
 	ctx, stop := context.WithCancel(klog.NewContext(context.Background(), config.Log))
 	r := &Reader{
-		config: config, stop: stop, listener: newHandover(), sessions: newSessions(config),
+		config: config, stop: stop, listener: newHandover(), sessions: newSessions(config, ratelog.New(ctx, "A write was not sent")),
 		refused: ratelog.New(ctx, "Refusing a caller"),
 	}
 	stopping, endWatches := context.WithCancel(ctx)

@@ -122,6 +122,7 @@ func TestANeighboursExpiredTokenDoesNotKeepCallersOnAServerWithoutEtcd(t *testin
 		describe(server, w, r)
 	}, func(r *rig) {
 		kubelet := r.client(alice)
+		kubelet.path = "/api/v1/namespaces/n/events"
 		kubelet.expect("POST", "200 home")
 		lost.Store(true)
 		r.withoutEtcd.Store("home", true)

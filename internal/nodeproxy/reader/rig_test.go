@@ -144,12 +144,14 @@ type client struct {
 	*http.Transport
 	rig    *rig
 	header http.Header
+	// path is what expect asks for.
+	path string
 }
 
 // client takes a certificate, which may be nil, and headers as pairs of name and value.
 func (r *rig) client(pair *testpki.Pair, headers ...string) *client {
 	config := &tls.Config{RootCAs: r.roots, ServerName: servingca.Name, Certificates: ca.Config(pair).Certificates}
-	c := &client{rig: r, header: http.Header{}, Transport: &http.Transport{TLSClientConfig: config, DialContext: r.machine.Dial, ForceAttemptHTTP2: true}}
+	c := &client{rig: r, path: podPath, header: http.Header{}, Transport: &http.Transport{TLSClientConfig: config, DialContext: r.machine.Dial, ForceAttemptHTTP2: true}}
 	for i := 0; i < len(headers); i += 2 {
 		c.header.Set(headers[i], headers[i+1])
 	}
@@ -165,7 +167,7 @@ func (c *client) open(method, path string) (*http.Response, error) {
 // expect returns the status and the body, or the error, which must have the wanted text.
 func (c *client) expect(method, want string) (got string) {
 	c.rig.t.Helper()
-	if resp, err := c.open(method, podPath); err != nil {
+	if resp, err := c.open(method, c.path); err != nil {
 		got = err.Error()
 	} else {
 		defer resp.Body.Close()

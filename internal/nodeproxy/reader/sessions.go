@@ -37,7 +37,7 @@ type session struct {
 	open int
 }
 
-func newSession(config Config, c caller) *session {
+func newSession(config Config, c caller, unsent func(error)) *session {
 	// An apiserver closes an anonymous HTTP/2 connection after each request.
 	s := &session{caller: c, plain: newTransport(config, c, !c.anonymous())}
 	// Anonymous callers share a session, and a WebSocket may have a token elsewhere. So a failed upgrade must leave nothing for the next.
@@ -48,7 +48,7 @@ func newSession(config Config, c caller) *session {
 	s.balancer = transport.New(config.Pool, origin, transport.Options{MinVersion: c.minVersion(), Log: config.Log})
 	s.forwarder = sync.OnceValue(func() http.Handler {
 		balance := s.balancer.Config(&rest.Config{}).WrapTransport
-		return gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades))
+		return gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades), unsent)
 	})
 	return s
 }
@@ -78,6 +78,7 @@ func newTransport(config Config, c caller, http2 bool) *http.Transport {
 // sessions is safe for concurrent use.
 type sessions struct {
 	config Config
+	unsent func(error)
 
 	mu       sync.Mutex
 	byCaller map[caller]*session
@@ -85,8 +86,8 @@ type sessions struct {
 	idle []*session
 }
 
-func newSessions(config Config) *sessions {
-	return &sessions{config: config, byCaller: map[caller]*session{}}
+func newSessions(config Config, unsent func(error)) *sessions {
+	return &sessions{config: config, unsent: unsent, byCaller: map[caller]*session{}}
 }
 
 func (all *sessions) acquire(c caller) *session {
@@ -94,7 +95,7 @@ func (all *sessions) acquire(c caller) *session {
 	defer all.mu.Unlock()
 	s := all.byCaller[c]
 	if s == nil {
-		s = newSession(all.config, c)
+		s = newSession(all.config, c, all.unsent)
 		all.byCaller[c] = s
 	} else if s.open == 0 {
 		all.idle = slices.DeleteFunc(all.idle, func(other *session) bool { return other == s })

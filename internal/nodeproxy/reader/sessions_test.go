@@ -51,7 +51,7 @@ func TestANewCallersReadOfTheCAHoldsUpNoKnownCaller(t *testing.T) {
 	})
 	p := pool.New(pool.Config{})
 	defer p.Close()
-	all := newSessions(Config{Pool: p, TLS: ca.Config(nil), Credentials: credentials})
+	all := newSessions(Config{Pool: p, TLS: ca.Config(nil), Credentials: credentials}, nil)
 	known, newcomer := caller{major: 1}, caller{major: 2}
 	all.acquire(known).forwarder()
 

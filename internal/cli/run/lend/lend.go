@@ -130,5 +130,6 @@ func forwarderFor(config *rest.Config) (http.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
-	return gateway.NewForwarder(target, plain, upgrades), nil
+	// The config's own transport logs why a request failed.
+	return gateway.NewForwarder(target, plain, upgrades, func(error) {}), nil
 }
