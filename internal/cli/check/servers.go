@@ -24,8 +24,8 @@ func (c *Checker) askAll(ctx context.Context, direct *health.Direct, all []*apil
 	answers := make([]answer, len(all))
 	var asking sync.WaitGroup
 	for i, s := range all {
-		if hostPort := c.AddressMap.Apply(s.GetAddress()); s.GetLost() == nil {
-			asking.Go(func() { answers[i] = ask(ctx, direct, hostPort) })
+		if s.GetLost() == nil {
+			asking.Go(func() { answers[i] = ask(ctx, direct, c.AddressMap.Apply(s.GetAddress())) })
 		}
 	}
 	return func() []answer {

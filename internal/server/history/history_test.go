@@ -129,7 +129,8 @@ func (s *eventStore) recorder(ctx context.Context) *Events {
 		defer s.mu.Unlock()
 		create := action.(clienttesting.CreateActionImpl)
 		event := create.Object.(*corev1.Event)
-		switch s.calls++; {
+		s.calls++
+		switch {
 		case s.err != nil:
 			return true, nil, s.err
 		case s.events[event.Name] != nil:

@@ -105,7 +105,8 @@ func patch[T any](into, before, after *T) {
 		if field.Name == "LocationOfOrigin" || reflect.DeepEqual(was.Interface(), is.Interface()) {
 			continue
 		}
-		if own := target.FieldByIndex(field.Index); field.Type.Kind() == reflect.Map && was.Len() == 0 {
+		own := target.FieldByIndex(field.Index)
+		if field.Type.Kind() == reflect.Map && was.Len() == 0 {
 			// The command could not see the keys that the user has, such as the apilb extension, and so did not remove them.
 			merged := reflect.MakeMap(field.Type)
 			for _, from := range []reflect.Value{own, is} {
@@ -115,7 +116,7 @@ func patch[T any](into, before, after *T) {
 			}
 			is = merged
 		}
-		target.FieldByIndex(field.Index).Set(is)
+		own.Set(is)
 		for _, name := range excludedBy(field.Name) {
 			if other := target.FieldByName(name); other.IsValid() && !is.IsZero() {
 				other.SetZero()
