@@ -104,15 +104,12 @@ func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 
 func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, error) {
 	config := controlplane.Config{
-		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile,
+		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile, AddressMap: o.addressMap,
 		Listed: o.discovery.kind == discovery.KindStatic, WriteBack: o.writeBack, MaxClients: o.maxClients, Log: log,
 	}
 	var err error
 	if problems := validation.IsDNS1123Label(o.namespace); len(problems) > 0 {
 		return config, fmt.Errorf("--namespace: %s", problems[0])
-	}
-	if config.AddressMap, err = address.NewMap(o.addressMap); err != nil {
-		return config, fmt.Errorf("--address-map: %w", err)
 	}
 	if o.advertise != "" {
 		_, port := address.Split(o.listen)

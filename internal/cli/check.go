@@ -53,10 +53,9 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	output, outputErr := parseOutput(o.output, "text", "json", "yaml")
 	resolved, configErr := o.cluster.resolve()
 	_ = o.cluster.xds.follow(&o.cluster) // Its error is configErr.
-	var xdsErr, mapErr error
+	var xdsErr error
 	c.XDS, xdsErr = o.cluster.xds.config()
-	c.AddressMap, mapErr = parseAddressMap(o.cluster.addressMap)
-	if err := errors.Join(outputErr, configErr, xdsErr, mapErr); err != nil {
+	if err := errors.Join(outputErr, configErr, xdsErr); err != nil {
 		return nil, err
 	}
 	client, disconnect, err := o.cluster.connect(cmd)
@@ -64,7 +63,7 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 		return nil, err
 	}
 	defer disconnect()
-	c.Client, c.Config = client, resolved.Config
+	c.Client, c.Config, c.AddressMap = client, resolved.Config, o.cluster.addressMap
 	results := c.Run(cmd.Context())
 
 	if output != "text" {

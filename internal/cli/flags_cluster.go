@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -30,7 +29,7 @@ const apiTimeout = 15 * time.Second
 type clusterFlags struct {
 	path       string
 	overrides  clientcmd.ConfigOverrides
-	addressMap map[string]string
+	addressMap address.Map
 	xds        xdsFlags
 	// purpose and quiet are as in reach.Config.
 	purpose  string
@@ -53,8 +52,8 @@ func (f *clusterFlags) add(flags *pflag.FlagSet) {
 	addAddressMap(flags, &f.addressMap)
 }
 
-func addAddressMap(flags *pflag.FlagSet, into *map[string]string) {
-	address.MapVar(flags, into, "address-map", "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
+func addAddressMap(flags *pflag.FlagSet, into *address.Map) {
+	address.MapVar(flags, (*map[string]string)(into), "address-map", "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
 }
 
 func addNamespace(flags *pflag.FlagSet, into *string) {
@@ -97,11 +96,8 @@ func (f *clusterFlags) xdsServers() (bootstrap.Config, error) {
 
 // balance is how every command reaches the cluster. Of the options it takes those that have flags, and the logger.
 func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*reach.Cluster, error) {
-	config := reach.Config{Servers: options.Servers, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Log: options.Logger}
+	config := reach.Config{Servers: options.Servers, AddressMap: f.addressMap, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Log: options.Logger}
 	var err error
-	if config.AddressMap, err = parseAddressMap(f.addressMap); err != nil {
-		return nil, err
-	}
 	if config.Cluster, err = f.resolve(); err != nil {
 		return nil, err
 	}
@@ -114,14 +110,6 @@ func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*
 		config.Guessed = !f.xds.given()
 	}
 	return reach.Open(ctx, config)
-}
-
-func parseAddressMap(entries map[string]string) (address.Map, error) {
-	m, err := address.NewMap(entries)
-	if err != nil {
-		return nil, fmt.Errorf("--address-map: %w", err)
-	}
-	return m, nil
 }
 
 // connect returns a balanced client for a short command, and what closes it.

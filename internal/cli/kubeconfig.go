@@ -67,10 +67,6 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 		return o.printForSidecar(cmd)
 	}
 
-	addressMap, err := parseAddressMap(o.cluster.addressMap)
-	if err != nil {
-		return err
-	}
 	found, err := o.find(cmd)
 	if err != nil {
 		return err
@@ -78,7 +74,7 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 	own, _ := address.ParseServer(resolved.Config.Host) // Resolve has checked it.
 	var alternates []string
 	for _, hostPort := range found {
-		hostPort = addressMap.Apply(hostPort)
+		hostPort = o.cluster.addressMap.Apply(hostPort)
 		if hostPort != own.HostPort {
 			alternates = append(alternates, "https://"+hostPort)
 		}

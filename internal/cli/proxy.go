@@ -15,9 +15,8 @@ import (
 
 type proxyOptions struct {
 	sidecarFlags
-	addressMap map[string]string
-	logging    logging.Options
-	config     nodeproxy.Config
+	logging logging.Options
+	config  nodeproxy.Config
 }
 
 func proxyCommand() *cobra.Command {
@@ -34,7 +33,7 @@ func proxyCommand() *cobra.Command {
 		RunE:    func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
 	o.add(cmd)
-	addAddressMap(cmd.Flags(), &o.addressMap)
+	addAddressMap(cmd.Flags(), &o.config.AddressMap)
 	cmd.Flags().StringVar(&o.config.StateFile, "state-file", "", "File in which to keep the endpoints, to start from after a reboot. Defaults to one in the user's cache folder.")
 	address.ListenVar(cmd.Flags(), &o.config.MetricsAddress, "metrics-bind-address", "", "Address for /metrics, /livez and /readyz, in plaintext and with no credentials. Off by default.")
 	cmd.Flags().DurationVar(&o.config.Rebalance, "rebalance-period", 2*time.Minute, "Time over which connections return to the preferred server. 0 leaves them where they are.")
@@ -52,12 +51,11 @@ func (o *proxyOptions) run(cmd *cobra.Command) error {
 	if config.ServingDir == "" && (len(config.Identities) > 0 || cmd.Flags().Changed("never-older-for")) {
 		return errors.New("--identity and --never-older-for apply only to requests that the proxy reads: add --serving-dir")
 	}
-	var logErr, xdsErr, seedsErr, mapErr error
+	var logErr, xdsErr, seedsErr error
 	config.Log, logErr = o.logging.New(cmd.ErrOrStderr())
 	config.XDS, xdsErr = o.xds.describe()
 	config.Seeds, seedsErr = o.parseSeeds()
-	config.AddressMap, mapErr = parseAddressMap(o.addressMap)
-	if err := errors.Join(logErr, xdsErr, seedsErr, mapErr); err != nil {
+	if err := errors.Join(logErr, xdsErr, seedsErr); err != nil {
 		return err
 	}
 	config.Listen, config.CAFile = o.listen, o.caFile

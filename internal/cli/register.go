@@ -59,10 +59,6 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 	if err := policy.CheckWeight(int(member.Weight)); err != nil {
 		return fmt.Errorf("--weight: %w", err)
 	}
-	addressMap, err := parseAddressMap(o.cluster.addressMap)
-	if err != nil {
-		return err
-	}
 	resolved, err := o.cluster.resolve()
 	if err != nil {
 		return err
@@ -84,7 +80,7 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 	o.holder.Ready = func(ctx context.Context) error {
-		if result, _ := direct.Ask(ctx, addressMap.Apply(member.Address), detector.Ready); result.Failure != "" {
+		if result, _ := direct.Ask(ctx, o.cluster.addressMap.Apply(member.Address), detector.Ready); result.Failure != "" {
 			return errors.New(member.Address + ": " + result.Failure)
 		}
 		return nil

@@ -42,12 +42,9 @@ func (m Map) add(from, to string) error {
 // Apply returns where to reach a canonical "host:port".
 func (m Map) Apply(hostPort string) string {
 	host, port, _ := net.SplitHostPort(hostPort)
-	to, found := m[hostPort]
-	if !found {
-		to, found = m[host]
-		if !found {
-			return hostPort
-		}
+	to := cmp.Or(m[hostPort], m[host])
+	if to == "" {
+		return hostPort
 	}
 	if _, _, err := net.SplitHostPort(to); err == nil {
 		return to
