@@ -41,7 +41,6 @@ func checkCommand() *cobra.Command {
 	}
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return cannotRun(err) })
 	o.cluster.add(cmd.Flags())
-	o.cluster.xds.add(cmd.Flags())
 	addNamespace(cmd.Flags(), &o.checker.Namespace)
 	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: json or yaml.")
 	complete(cmd, "output", "json, yaml")

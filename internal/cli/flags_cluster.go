@@ -3,7 +3,6 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"time"
 
@@ -38,10 +37,11 @@ type clusterFlags struct {
 	resolved func() (kubeconfig.Resolved, error)
 }
 
-// addChoice adds only the flags that choose a cluster.
+// addChoice adds only the flags that choose a cluster and its xds-servers.
 func (f *clusterFlags) addChoice(flags *pflag.FlagSet) {
 	flags.StringVar(&f.path, "kubeconfig", "", "Path of the kubeconfig. Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.")
 	flags.StringVar(&f.overrides.CurrentContext, "context", "", "The kubeconfig context to use.")
+	f.xds.add(flags)
 }
 
 func (f *clusterFlags) add(flags *pflag.FlagSet) {
@@ -76,9 +76,8 @@ func (f *clusterFlags) resolve() (kubeconfig.Resolved, error) {
 	return f.resolved()
 }
 
-// addBalancing adds the flags that say where xds-server is, and how to choose among apiservers.
-func (f *clusterFlags) addBalancing(cmd *cobra.Command, options *clientlb.Options) {
-	f.xds.add(cmd.Flags())
+// addBalancing adds the flags that say how to choose among apiservers. It comes after add.
+func addBalancing(cmd *cobra.Command, options *clientlb.Options) {
 	// Of two flags with one name, the first stays.
 	library := pflag.NewFlagSet("", pflag.ContinueOnError)
 	options.AddFlags(library)
@@ -124,7 +123,8 @@ func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func()
 	config.Timeout, config.QPS = cmp.Or(config.Timeout, apiTimeout), -1
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
-		return nil, nil, errors.Join(err, lb.Close())
+		lb.Close()
+		return nil, nil, err
 	}
-	return client, func() { lb.Close() }, nil
+	return client, lb.Close, nil
 }

@@ -44,7 +44,6 @@ func kubeconfigCommand() *cobra.Command {
 		RunE:    func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
 	o.cluster.add(cmd.Flags())
-	o.cluster.xds.add(cmd.Flags())
 	address.DialVar(cmd.Flags(), &o.sidecar, "sidecar", "", "Host and port of a sidecar to point at.")
 	cmd.Flags().StringVar(&o.sidecarCA, "sidecar-ca", "", "The ca.crt in apilb proxy's --serving-dir. With it, the proxy reads the requests, and keeps the promises of clientlb.")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers that would be listed, and change nothing.")
@@ -135,15 +134,12 @@ func (o *kubeconfigOptions) printForSidecar(cmd *cobra.Command) (err error) {
 }
 
 func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
-	if err := o.cluster.xds.follow(&o.cluster); err != nil {
+	config, err := o.cluster.xdsServers()
+	if err != nil {
 		return nil, err
 	}
-	var found []string
 	if o.cluster.xds.given() {
-		config, err := o.cluster.xds.config()
-		if err != nil {
-			return nil, err
-		}
+		var found []string
 		view, err := fleet.Ask(cmd.Context(), config, 0)
 		for _, s := range allServers(view.Status) {
 			if s.GetLost() == nil || !o.prune {

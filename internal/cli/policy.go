@@ -33,7 +33,6 @@ type editor struct {
 
 func (e *editor) add(cmd *cobra.Command) {
 	e.cluster.add(cmd.Flags())
-	e.cluster.xds.add(cmd.Flags())
 	addNamespace(cmd.Flags(), &e.namespace)
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 		var names []string

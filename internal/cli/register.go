@@ -40,7 +40,6 @@ func registerCommand() *cobra.Command {
 	}
 	flags, member := cmd.Flags(), &o.holder.Member
 	o.cluster.add(flags)
-	o.cluster.xds.add(flags)
 	addNamespace(flags, &o.holder.Namespace)
 	flags.StringVar(&member.Address, "advertise-address", "", "The apiserver's IP address and port, as clients reach it. Defaults to the kubeconfig's server.")
 	flags.StringVar(&member.Node, "node", "", "The apiserver's node. Defaults to $NODE_NAME, or else xds-server looks it up.")

@@ -38,7 +38,7 @@ func runCommand() *cobra.Command {
 	}
 	cmd.Flags().SetInterspersed(false)
 	o.cluster.add(cmd.Flags())
-	o.cluster.addBalancing(cmd, &o.balancer)
+	addBalancing(cmd, &o.balancer)
 	return cmd
 }
 

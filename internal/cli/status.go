@@ -45,7 +45,6 @@ func statusCommand() *cobra.Command {
 
 func (o *statusOptions) add(cmd *cobra.Command) {
 	o.cluster.addChoice(cmd.Flags())
-	o.cluster.xds.add(cmd.Flags())
 	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: wide, json or yaml.")
 	cmd.Flags().BoolVar(&o.noHeaders, "no-headers", false, "Leave out the tables' headers.")
 	complete(cmd, "output", "wide, json, yaml")

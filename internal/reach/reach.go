@@ -104,12 +104,11 @@ func Open(ctx context.Context, config Config) (*Cluster, error) {
 // Config returns a new copy of the balanced config.
 func (c *Cluster) Config() *rest.Config { return rest.CopyConfig(c.balanced) }
 
-// Close waits until what has been learned is saved. It always returns nil.
-func (c *Cluster) Close() error {
+// Close waits until what has been learned is saved.
+func (c *Cluster) Close() {
 	c.stop()
 	c.running.Wait()
 	c.client.Close()
-	return nil
 }
 
 func (c *Cluster) run(ctx context.Context) {
