@@ -3,11 +3,13 @@ package cli
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/cli/maintain"
 	"github.com/apilb/apilb/internal/kube/policy"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -26,16 +28,17 @@ func (f *waitFlags) add(cmd *cobra.Command, timeoutUsage string) {
 
 func (f *waitFlags) waiter(cmd *cobra.Command, e *editor) maintain.Waiter {
 	return maintain.Waiter{
-		Ask: e.askWithClients, Timeout: f.timeout, IgnoreUnreachable: f.ignoreUnreachable,
+		Ask:     func(ctx context.Context) (fleet.View, error) { return e.askFor(ctx, math.MaxUint32) },
+		Timeout: f.timeout, IgnoreUnreachable: f.ignoreUnreachable,
 		Report: func(server, progress string) { cmd.PrintErrf("%s: %s\n", server, printable(progress)) },
 	}
 }
 
 // needXDS is for a command that will wait. What xds-server said is kept for the edit.
-func (e *editor) needXDS(ctx context.Context, who string) error {
+func (e *editor) needXDS(ctx context.Context) error {
 	view, err := e.ask(ctx)
 	if err != nil {
-		return fmt.Errorf("%s needs xds-server's reports, so nothing was changed: %w", who, err)
+		return fmt.Errorf("--wait needs xds-server's reports, so nothing was changed: %w", err)
 	}
 	e.known = view.Status
 	return nil
@@ -53,7 +56,7 @@ func drainCommand() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if wait {
-				if err := e.needXDS(cmd.Context(), "--wait"); err != nil {
+				if err := e.needXDS(cmd.Context()); err != nil {
 					return err
 				}
 			}
@@ -129,7 +132,7 @@ func undrainCommand() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if wait {
-				if err := e.needXDS(cmd.Context(), "--wait"); err != nil {
+				if err := e.needXDS(cmd.Context()); err != nil {
 					return err
 				}
 			}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 
@@ -34,22 +33,20 @@ type editor struct {
 func (e *editor) add(cmd *cobra.Command) {
 	e.cluster.add(cmd.Flags())
 	addNamespace(cmd.Flags(), &e.namespace)
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
-		var names []string
+	cmd.ValidArgsFunction = e.offer(allServers)
+}
+
+// offer completes a command's first argument with the names of some servers.
+func (e *editor) offer(servers func(*apilbv1.GetStatusResponse) []*apilbv1.ServerStatus) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 		if view, err := e.ask(cmd.Context()); err == nil && len(args) == 0 {
-			for _, s := range allServers(view.Status) {
-				names = append(names, s.GetName())
-			}
+			return serversCalled(servers(view.Status), ""), cobra.ShellCompDirectiveNoFileComp
 		}
-		return names, cobra.ShellCompDirectiveNoFileComp
+		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
 }
 
 func (e *editor) ask(ctx context.Context) (fleet.View, error) { return e.askFor(ctx, 0) }
-
-func (e *editor) askWithClients(ctx context.Context) (fleet.View, error) {
-	return e.askFor(ctx, math.MaxUint32)
-}
 
 func (e *editor) askFor(ctx context.Context, clients uint32) (fleet.View, error) {
 	config, err := e.cluster.xdsServers()
@@ -85,8 +82,15 @@ func (e *editor) servers(cmd *cobra.Command, client kubernetes.Interface) ([]*ap
 // change is one command's edit. The server is nil if the key names only an entry in the policy.
 type change func(p *policy.Policy, key string, server *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error
 
-func isCalled(s *apilbv1.ServerStatus, key string) bool {
-	return slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key)
+// serversCalled returns the names of the servers that a key stands for. The empty key stands for all.
+func serversCalled(servers []*apilbv1.ServerStatus, key string) []string {
+	var names []string
+	for _, s := range servers {
+		if key == "" || slices.Contains(slices.Concat(policy.Keys(s.GetName(), s.GetNode()), policy.Keys(s.GetAddress(), "")), key) {
+			names = append(names, s.GetName())
+		}
+	}
+	return names
 }
 
 // findServer returns the server that the user means, or nil, and its key in the policy.
@@ -94,23 +98,18 @@ func findServer(all []*apilbv1.ServerStatus, text string) (server *apilbv1.Serve
 	if key, err = policy.ParseServer(text); err != nil {
 		return nil, "", fmt.Errorf("%w. %s", err, serverHelp)
 	}
-	for _, s := range all {
-		if isCalled(s, key) {
-			if server != nil {
-				return nil, "", fmt.Errorf("%q names both %s and %s: give the whole address", text, server.GetName(), s.GetName())
-			}
-			server = s
-		}
+	switch names := serversCalled(all, key); len(names) {
+	case 0:
+		return nil, key, nil
+	case 1:
+		return fleet.Find(all, names[0]), names[0], nil
+	default:
+		return nil, "", fmt.Errorf("%q names both %s and %s: give the whole address", text, names[0], names[1])
 	}
-	return server, cmp.Or(server.GetName(), key), nil
 }
 
 func unknownServer(all []*apilbv1.ServerStatus, text string) error {
-	var names []string
-	for _, s := range all {
-		names = append(names, s.GetName())
-	}
-	return fmt.Errorf("no apiserver is known as %q; the servers are %s", text, strings.Join(names, ", "))
+	return fmt.Errorf("no apiserver is known as %q; the servers are %s", text, strings.Join(serversCalled(all, ""), ", "))
 }
 
 // edit finds the server that the user means, changes the policy, and returns the server's key.

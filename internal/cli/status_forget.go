@@ -30,12 +30,7 @@ func forgetCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, args []string) error { return e.forget(cmd, args[0]) },
 	}
 	e.add(cmd)
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
-		if view, err := e.ask(cmd.Context()); err == nil && len(args) == 0 {
-			return serversCalled(view.Status.GetLostServers(), ""), cobra.ShellCompDirectiveNoFileComp
-		}
-		return nil, cobra.ShellCompDirectiveNoFileComp
-	}
+	cmd.ValidArgsFunction = e.offer((*apilbv1.GetStatusResponse).GetLostServers)
 	return cmd
 }
 
@@ -99,15 +94,4 @@ func lostServer(status *apilbv1.GetStatusResponse, key string) (string, error) {
 	default:
 		return "", fmt.Errorf("no apiserver is known as %q; the lost ones are %s", key, strings.Join(serversCalled(status.GetLostServers(), ""), ", "))
 	}
-}
-
-// serversCalled returns the names of the servers that a key stands for. The empty key stands for all.
-func serversCalled(servers []*apilbv1.ServerStatus, key string) []string {
-	var names []string
-	for _, s := range servers {
-		if key == "" || isCalled(s, key) {
-			names = append(names, s.GetName())
-		}
-	}
-	return names
 }
