@@ -5,10 +5,10 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
+	"google.golang.org/grpc"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -16,6 +16,7 @@ import (
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
+	"github.com/apilb/apilb/internal/program/quickest"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
@@ -29,6 +30,8 @@ const (
 	relearnEvery = 10 * time.Minute
 	// learnTimeout bounds one attempt to learn the members, and so what it can add to a command's time.
 	learnTimeout = 2 * time.Second
+	// maxStatus has room for the most clients and changes, all with the longest names.
+	maxStatus = 32 << 20
 )
 
 // memory is a cluster's members, in a state file in the user's cache folder. The zero value keeps nothing.
@@ -70,40 +73,30 @@ func Recall(ctx context.Context, origin trust.Origin, xds bootstrap.Config) []sn
 }
 
 // Ask returns the members that the quickest xds-server knows, or none.
-func Ask(ctx context.Context, xds bootstrap.Config) []snapshot.Member {
-	return first(ctx, xds.Servers, func(ctx context.Context, server bootstrap.Server) (members []snapshot.Member) {
-		conn, err := server.Dial()
-		if err != nil {
-			return nil
+func Ask(ctx context.Context, xds bootstrap.Config) (members []snapshot.Member) {
+	status, _ := quickest.Answer(ctx, learnTimeout, xds.Servers, func(ctx context.Context, server bootstrap.Server) (*apilbv1.GetStatusResponse, error) {
+		status, err := Status(ctx, server, &apilbv1.GetStatusRequest{})
+		if err == nil && len(status.GetServers()) == 0 {
+			err = errors.New("it knows no apiserver yet")
 		}
-		defer conn.Close()
-		status, _ := apilbv1grpc.NewStatusServiceClient(conn).GetStatus(ctx, &apilbv1.GetStatusRequest{})
-		for _, s := range status.GetServers() {
-			m := memberAt(s.GetName())
-			m.Address = s.GetAddress()
-			members = append(members, m)
-		}
-		return members
+		return status, err
 	})
+	for _, s := range status.GetServers() {
+		m := memberAt(s.GetName())
+		m.Address = s.GetAddress()
+		members = append(members, m)
+	}
+	return members
 }
 
-// first asks all at once, and returns the first answer that is not empty.
-func first[T any](ctx context.Context, all []T, ask func(context.Context, T) []snapshot.Member) []snapshot.Member {
-	ctx, cancel := context.WithTimeout(ctx, learnTimeout)
-	defer cancel()
-	answers := make(chan []snapshot.Member, len(all))
-	var asking sync.WaitGroup
-	for _, one := range all {
-		asking.Go(func() {
-			if members := ask(ctx, one); len(members) > 0 {
-				answers <- members
-				cancel()
-			}
-		})
+// Status asks one xds-server, on a connection of its own.
+func Status(ctx context.Context, server bootstrap.Server, req *apilbv1.GetStatusRequest) (*apilbv1.GetStatusResponse, error) {
+	conn, err := server.Dial()
+	if err != nil {
+		return nil, err
 	}
-	asking.Wait()
-	close(answers)
-	return <-answers
+	defer conn.Close()
+	return apilbv1grpc.NewStatusServiceClient(conn).GetStatus(ctx, req, grpc.MaxCallRecvMsgSize(maxStatus))
 }
 
 // isOurs reports whether members are this cluster's and can be reached from here:
@@ -117,12 +110,13 @@ func (c *Cluster) isOurs(ctx context.Context, members []snapshot.Member) bool {
 	}
 	// The handshake is the proof, and no credential plugin should run for it.
 	direct, err := health.NewDirect(rest.AnonymousClientConfig(c.config.Cluster.Config))
-	return err == nil && nil != first(ctx, members, func(ctx context.Context, m snapshot.Member) []snapshot.Member {
-		if _, err := direct.Ask(ctx, c.config.AddressMap.Apply(m.Address), detector.Live); err != nil {
-			return nil
-		}
-		return members
+	if err != nil {
+		return false
+	}
+	_, err = quickest.Answer(ctx, learnTimeout, members, func(ctx context.Context, m snapshot.Member) (health.Result, error) {
+		return direct.Ask(ctx, c.config.AddressMap.Apply(m.Address), detector.Live)
 	})
+	return err == nil
 }
 
 // learn keeps the memory current from the EndpointSlice, while no xds-server does. It asks only

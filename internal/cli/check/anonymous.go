@@ -9,6 +9,7 @@ import (
 
 	"github.com/apilb/apilb/internal/detector"
 	"github.com/apilb/apilb/internal/endpoint/readyz"
+	"github.com/apilb/apilb/internal/program/quickest"
 	"github.com/apilb/apilb/internal/server/health"
 )
 
@@ -18,29 +19,21 @@ func (c *Checker) anonymous(ctx context.Context, addresses []string) {
 	if err != nil {
 		return // That has been reported.
 	}
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	defer cancel()
 	// The first answer stands for all, so that a server that hangs holds nothing up.
-	answers := make(chan int, len(addresses))
-	for _, hostPort := range addresses {
-		go func() {
-			code := 0
-			if resp, err := direct.Get(ctx, hostPort, readyz.Path(detector.Live)); err == nil {
-				resp.Body.Close()
-				code = resp.StatusCode
-			}
-			answers <- code
-		}()
-	}
-	for range addresses {
-		switch code := <-answers; code {
-		case 0:
-			continue
-		case http.StatusUnauthorized, http.StatusForbidden:
-			err = fmt.Errorf("it answers %d to an anonymous request, so only xds-server can tell a sidecar that a server is unready or has lost etcd", code)
+	code, _ := quickest.Answer(ctx, dialTimeout, addresses, func(ctx context.Context, hostPort string) (int, error) {
+		resp, err := direct.Get(ctx, hostPort, readyz.Path(detector.Live))
+		if err != nil {
+			return 0, err
 		}
-		c.expect("sidecars may ask /readyz", err, Warn,
-			"allow anonymous requests for that path alone, with anonymous.conditions in the apiservers' --authentication-config; with no sidecars, ignore this")
+		resp.Body.Close()
+		return resp.StatusCode, nil
+	})
+	switch code {
+	case 0:
 		return
+	case http.StatusUnauthorized, http.StatusForbidden:
+		err = fmt.Errorf("it answers %d to an anonymous request, so only xds-server can tell a sidecar that a server is unready or has lost etcd", code)
 	}
+	c.expect("sidecars may ask /readyz", err, Warn,
+		"allow anonymous requests for that path alone, with anonymous.conditions in the apiservers' --authentication-config; with no sidecars, ignore this")
 }

@@ -11,23 +11,20 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/apilb/apilb/internal/reach"
 	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
-	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
 )
 
 const (
 	timeout = 3 * time.Second
 	// patience is the least that a replica is waited for once another has answered. It may be on a machine that hangs.
 	patience = time.Second
-	// maxAnswer has room for the most clients and changes, all with the longest names.
-	maxAnswer = 32 << 20
 )
 
 // View is what the replicas say.
@@ -88,7 +85,7 @@ func (v *View) ask(ctx context.Context, servers []bootstrap.Server, req *apilbv1
 	var asking sync.WaitGroup
 	for i, s := range servers {
 		asking.Go(func() {
-			answers[i], errs[i] = askOne(ctx, s, req)
+			answers[i], errs[i] = reach.Status(ctx, s, req)
 			if errs[i] == nil {
 				hurry()
 			} else if status.Code(errs[i]) == codes.Canceled {
@@ -108,15 +105,6 @@ func (v *View) ask(ctx context.Context, servers []bootstrap.Server, req *apilbv1
 			v.Replicas = append(v.Replicas, answer)
 		}
 	}
-}
-
-func askOne(ctx context.Context, server bootstrap.Server, req *apilbv1.GetStatusRequest) (*apilbv1.GetStatusResponse, error) {
-	conn, err := server.Dial()
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	return apilbv1grpc.NewStatusServiceClient(conn).GetStatus(ctx, req, grpc.MaxCallRecvMsgSize(maxAnswer))
 }
 
 func (v *View) merge() {

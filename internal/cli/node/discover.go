@@ -20,6 +20,7 @@ import (
 
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/endpoint/trust"
+	"github.com/apilb/apilb/internal/program/quickest"
 )
 
 // Pin is the hash of a CA's public key, as kubeadm join takes it.
@@ -55,33 +56,15 @@ func verifying(cas []*x509.Certificate) *tls.Config {
 	return &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: poolOf(cas), ServerName: trust.SharedName}
 }
 
-// askAny asks all the servers at once, so that it does not matter which are dead, and returns the first good answer.
+// askAny is quickest.Answer, with each server's name in its error.
 func askAny[T any](ctx context.Context, servers []string, ask func(ctx context.Context, server string) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
-	defer cancel()
-	type answer struct {
-		value T
-		err   error
-	}
-	answers := make(chan answer, len(servers))
-	for _, server := range servers {
-		go func() {
-			value, err := ask(ctx, server)
-			if err != nil {
-				err = fmt.Errorf("%s: %w", server, err)
-			}
-			answers <- answer{value, err}
-		}()
-	}
-	var problems []error
-	for range servers {
-		a := <-answers
-		if a.err == nil {
-			return a.value, nil
+	return quickest.Answer(ctx, 2*requestTimeout, servers, func(ctx context.Context, server string) (T, error) {
+		value, err := ask(ctx, server)
+		if err != nil {
+			err = fmt.Errorf("%s: %w", server, err)
 		}
-		problems = append(problems, a.err)
-	}
-	return *new(T), errors.Join(problems...)
+		return value, err
+	})
 }
 
 // fetchCAs gets the cluster's CAs as kubeadm join does. The first request carries no credential, and only a
