@@ -71,7 +71,7 @@ func (c *ControlPlane) record(change *apilbv1.Change) {
 // noteChanges tells of how the servers differ from those of the last step.
 func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 	note := func(kind apilbv1.ChangeKind, s server, cause string) {
-		p.record(newChange(now, kind, p.name, s.Name, cause))
+		p.plane.record(newChange(now, kind, p.name, s.Name, cause))
 	}
 	for i, s := range after {
 		was, known := find(before, s.Name)
@@ -84,7 +84,7 @@ func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 		}
 		if known && s.operator != was.operator {
 			p.log.Info("Weight changed", "server", s.Name, "weight", s.operator, "was", was.operator)
-			p.history.Add(newChange(now, ruled, p.name, s.Name, fmt.Sprintf("weight %d, was %d", s.operator, was.operator)))
+			p.plane.history.Add(newChange(now, ruled, p.name, s.Name, fmt.Sprintf("weight %d, was %d", s.operator, was.operator)))
 		}
 		after[i].told = p.noteHealth(now, was.told, s)
 	}
@@ -124,11 +124,11 @@ func (p *pipeline) noteHealth(now time.Time, was told, s server) told {
 	switch {
 	case same:
 		// Replicas need not see the same causes, so only the first is an Event.
-		p.history.Add(change)
+		p.plane.history.Add(change)
 		return told{v.Since, append(slices.Clip(was.causes), v.Reason)}
 	case !was.since.IsZero() || v.Health != balancer.Healthy:
 		change.Time = timestamppb.New(v.Since)
-		p.record(change)
+		p.plane.record(change)
 	}
 	return told{v.Since, []string{v.Reason}}
 }

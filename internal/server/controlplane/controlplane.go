@@ -150,7 +150,7 @@ func New(config Config) (*ControlPlane, error) {
 	c.apiservers = c.newPipeline(snapshot.APIServers, Backend{config.Source(c.Client), direct.Checks(config.Log)}, c.currentPolicy)
 	c.apiservers.recall, c.apiservers.addressMap, c.apiservers.onPublish = config.Recall, config.AddressMap, c.onPublish
 	if !config.Listed {
-		c.apiservers.roster, c.apiservers.onRoster = roster.NewKeeper(c.noteDeparture), c.save
+		c.apiservers.roster = roster.NewKeeper(c.noteDeparture)
 	}
 	if config.Etcd != nil {
 		// The policy speaks of apiservers, which often share their hosts with etcd.
@@ -164,7 +164,7 @@ func New(config Config) (*ControlPlane, error) {
 func (c *ControlPlane) newPipeline(name string, backend Backend, rules func() (policy.Policy, bool)) *pipeline {
 	return &pipeline{
 		name: name, source: backend.Source, prober: health.NewProber(backend.Checks), policy: rules,
-		xds: c.XDS, history: &c.history, record: c.record, log: c.config.Log.WithValues("cluster", name),
+		plane: c, log: c.config.Log.WithValues("cluster", name),
 	}
 }
 

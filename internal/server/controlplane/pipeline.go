@@ -8,18 +8,16 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
-	"github.com/apilb/apilb/internal/server/history"
 	"github.com/apilb/apilb/internal/server/roster"
 	"github.com/apilb/apilb/internal/server/weights"
-	"github.com/apilb/apilb/internal/server/xdsserver"
 	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
-	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
 // firstVerdicts is how long the first snapshot waits for probes and for the policy.
@@ -27,6 +25,7 @@ const firstVerdicts = 2 * time.Second
 
 // pipeline takes one cluster from discovery, through health and weights, to a snapshot.
 type pipeline struct {
+	plane      *ControlPlane
 	name       string
 	source     discovery.Source
 	recall     func(context.Context) []discovery.Member
@@ -34,14 +33,8 @@ type pipeline struct {
 	addressMap address.Map
 	// policy returns what is in force, and false until that is known.
 	policy func() (policy.Policy, bool)
-	xds    *xdsserver.Server
 	// roster is nil if members leave only when an operator removes them.
 	roster *roster.Keeper
-	// onRoster is called when that has changed.
-	onRoster func()
-	history  *history.History
-	// record takes a change that is also an Event.
-	record func(*apilbv1.Change)
 	// onPublish gets each snapshot that differs from the last.
 	onPublish func(snapshot.Snapshot)
 	log       logr.Logger
@@ -127,20 +120,10 @@ func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member, d
 	for _, m := range members {
 		addresses = append(addresses, p.addressMap.Apply(m.Address))
 	}
-	p.log.Info("Members changed", "addresses", addresses, "joined", missingFrom(p.members, members), "left", missingFrom(members, p.members))
+	before, after := sets.New(discovery.Addresses(p.members)...), sets.New(discovery.Addresses(members)...)
+	p.log.Info("Members changed", "addresses", addresses, "joined", sets.List(after.Difference(before)), "left", sets.List(before.Difference(after)))
 	p.members, p.found = members, cmp.Or(p.found, time.Now())
 	p.prober.Set(ctx, addresses)
-}
-
-// missingFrom returns the addresses of those members that a list lacks.
-func missingFrom(list, members []discovery.Member) []string {
-	missing := []string{}
-	for _, m := range members {
-		if !slices.ContainsFunc(list, func(listed discovery.Member) bool { return listed.Address == m.Address }) {
-			missing = append(missing, m.Address)
-		}
-	}
-	return missing
 }
 
 func (p *pipeline) step(now time.Time) {
@@ -156,20 +139,17 @@ func (p *pipeline) step(now time.Time) {
 		s.Name, s.Address, s.Node, s.Zone = m.Address, p.addressMap.Apply(m.Address), m.Node, m.Zone
 		s.verdict = verdicts[s.Address]
 		s.Health, s.Leader = s.verdict.Published, s.verdict.Leader
-		if s.Health != balancer.Healthy {
-			s.Reason = s.verdict.Reason
-		}
 		s.operator, s.draining = rules.For(m.Address, m.Node)
 		s.operator = cmp.Or(s.operator, m.Weight, policy.DefaultWeight)
+		if s.Health != balancer.Healthy {
+			s.Reason = s.verdict.Reason
+		} else if s.draining {
+			s.Health, s.Reason = balancer.Draining, "drained by the policy"
+		}
 		known = known && !s.verdict.Since.IsZero()
 	}
 	if len(servers) == 0 || before == nil && !known && now.Sub(found) < firstVerdicts {
 		return
-	}
-	for i, s := range servers {
-		if s.draining && servers[i].Health == balancer.Healthy {
-			servers[i].Health, servers[i].Reason = balancer.Draining, "drained by the policy"
-		}
 	}
 	p.weigh(now, servers, rules.Affinity)
 	p.noteChanges(now, before, servers)
@@ -178,7 +158,7 @@ func (p *pipeline) step(now time.Time) {
 	p.mu.Unlock()
 	p.publish(servers, rules.Affinity)
 	if p.roster != nil && discovered && p.roster.Observe(now, sightings(servers)) {
-		p.onRoster()
+		p.plane.save()
 	}
 }
 
@@ -208,11 +188,11 @@ func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affi
 	if now.Sub(p.observed) >= time.Second {
 		p.observed = now
 		var reports []weights.Report
-		for _, load := range p.xds.Loads(p.name) {
+		for _, load := range p.plane.XDS.Loads(p.name) {
 			reports = append(reports, weights.Report{Server: names[load.Address], Rate: load.Rate})
 		}
 		p.weights.Observe(now, reports)
-		identities := p.xds.Identities(p.name)
+		identities := p.plane.XDS.Identities(p.name)
 		p.local, p.clients = nil, len(identities)
 		for _, id := range identities {
 			if id.Effective(affinity) == balancer.AffinityLocal {
@@ -232,7 +212,7 @@ func (p *pipeline) publish(servers []server, affinity balancer.Affinity) {
 		return
 	}
 	p.published = next
-	if _, err := p.xds.Publish(next); err != nil {
+	if _, err := p.plane.XDS.Publish(next); err != nil {
 		p.log.Error(err, "Cannot publish the endpoints")
 	}
 	if p.onPublish != nil {

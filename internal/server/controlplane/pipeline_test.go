@@ -84,7 +84,8 @@ func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
 		p.recall = func(context.Context) []discovery.Member {
 			return []discovery.Member{{Address: "a:1"}, {Address: "gone:1"}}
 		}
-		p.roster, p.onRoster = roster.NewKeeper(func(e roster.Entry) { t.Errorf("%s is missed", e.Name) }), func() {}
+		p.roster = roster.NewKeeper(func(e roster.Entry) { t.Errorf("%s is missed", e.Name) })
+		c.apiservers = p
 		go p.run(t.Context())
 
 		time.Sleep(5 * time.Second)
