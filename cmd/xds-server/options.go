@@ -12,6 +12,7 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
@@ -120,8 +121,11 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 			return config, fmt.Errorf("--advertise-address: %s names no machine; give the address that clients reach", ip)
 		}
 	}
-	if config.Source, err = o.discovery.source(o.namespace, o.writeBack); err != nil {
+	if err := o.discovery.check(o.writeBack); err != nil {
 		return config, err
+	}
+	config.Source = func(client kubernetes.Interface) discovery.Source {
+		return discovery.WithNodes(o.discovery.source(client, o.namespace), client, o.discovery.nodeSelector)
 	}
 	if config.Etcd, err = o.etcd.backend(); err != nil {
 		return config, err

@@ -50,45 +50,35 @@ func (o *discoveryOptions) check(writeBack bool) error {
 		return errors.New("--discovery=dns and --dns-name must be given together")
 	case writeBack && o.kind == discovery.KindEndpointSlice:
 		return errors.New("--write-endpoints would read back what it wrote: set --discovery to lease, static or dns")
+	case static:
+		_, err := o.static()
+		return err
+	case o.kind == discovery.KindDNS:
+		if err := discovery.CheckDNSName(o.dnsName); err != nil {
+			return fmt.Errorf("--dns-name: %w", err)
+		}
 	}
 	return nil
 }
 
-func (o *discoveryOptions) source(namespace string, writeBack bool) (func(kubernetes.Interface) discovery.Source, error) {
-	if err := o.check(writeBack); err != nil {
-		return nil, err
-	}
+func (o *discoveryOptions) source(client kubernetes.Interface, namespace string) discovery.Source {
 	resolver := discovery.NewResolver(o.dnsServer)
-	source := discovery.EndpointSlice
-	poll := func(list func(context.Context) ([]discovery.Member, error)) {
-		source = func(kubernetes.Interface) discovery.Source { return discovery.Poll(list) }
-	}
 	switch o.kind {
-	case discovery.KindEndpointSlice:
 	case discovery.KindLease:
-		source = func(client kubernetes.Interface) discovery.Source {
-			return lease.Source(client, namespace, lease.APIServer)
-		}
+		return lease.Source(client, namespace, lease.APIServer)
 	case discovery.KindDNS:
-		if err := discovery.CheckDNSName(o.dnsName); err != nil {
-			return nil, fmt.Errorf("--dns-name: %w", err)
-		}
-		poll(func(ctx context.Context) ([]discovery.Member, error) { return resolver.Lookup(ctx, o.dnsName) })
+		return discovery.Poll(func(ctx context.Context) ([]discovery.Member, error) { return resolver.Lookup(ctx, o.dnsName) })
 	case discovery.KindStatic:
-		if _, err := o.static(); err != nil {
-			return nil, err
-		}
-		poll(func(ctx context.Context) ([]discovery.Member, error) {
+		return discovery.Poll(func(ctx context.Context) ([]discovery.Member, error) {
 			members, err := o.static()
 			if err != nil {
 				return nil, err
 			}
 			return resolver.Resolve(ctx, members)
 		})
+	default:
+		return discovery.EndpointSlice(client)
 	}
-	return func(client kubernetes.Interface) discovery.Source {
-		return discovery.WithNodes(source(client), client, o.nodeSelector)
-	}, nil
 }
 
 func (o *discoveryOptions) static() (members []discovery.Member, err error) {
