@@ -22,8 +22,6 @@ type ListWatcher[L runtime.Object] interface {
 // Follower calls OnChange with all the objects that match, once they are first
 // known and after each change.
 type Follower[T runtime.Object] struct {
-	// Example is an empty object of the type.
-	Example        T
 	Fields, Labels string
 	// Trim, if set, drops what is not needed from an object before it is stored.
 	Trim     func(T)
@@ -72,7 +70,7 @@ func Follow[T, L runtime.Object](ctx context.Context, client ListWatcher[L], f F
 	wait.JitterUntilWithContext(quiet, func(ctx context.Context) {
 		// An old reflector would list at the last version that it saw. After a restore of etcd no
 		// server has that, and client-go would take most of a minute to give up on it.
-		reflector := cache.NewReflector(source, f.Example, s, 0)
+		reflector := cache.NewReflector(source, *new(T), s, 0)
 		if err := reflector.ListAndWatchWithContext(ctx); err != nil && ctx.Err() == nil {
 			f.OnError(Diagnose(err))
 		}

@@ -35,7 +35,7 @@ func TestFollowReportsAllThatMatchAfterEachChange(t *testing.T) {
 	events.Delete(node("b", "1"))
 	reports := make(chan string, 10)
 	go Follow(t.Context(), client.CoreV1().Nodes(), Follower[*corev1.Node]{
-		Example: &corev1.Node{}, Labels: "zone!=9",
+		Labels:  "zone!=9",
 		Trim:    func(n *corev1.Node) { n.Spec = corev1.NodeSpec{} },
 		OnError: func(err error) { reports <- err.Error() },
 		OnChange: func(all []*corev1.Node) {
@@ -61,7 +61,7 @@ func TestFollowDoesNotBackOffInALongOutage(t *testing.T) {
 		client.PrependWatchReactor("*", func(clienttesting.Action) (bool, watch.Interface, error) { return true, nil, syscall.ECONNREFUSED })
 		var failures atomic.Int32
 		go Follow(t.Context(), client.CoreV1().Nodes(), Follower[*corev1.Node]{
-			Example: &corev1.Node{}, OnChange: func([]*corev1.Node) {}, OnError: func(error) { failures.Add(1) },
+			OnChange: func([]*corev1.Node) {}, OnError: func(error) { failures.Add(1) },
 		})
 		time.Sleep(time.Minute)
 		if n := failures.Load(); n < 30 || n > 61 {

@@ -46,8 +46,7 @@ func FromConfigMap(cm *corev1.ConfigMap) (Policy, error) {
 func Watch(ctx context.Context, client kubernetes.Interface, namespace string, onChange func(Policy, error)) {
 	logError := ratelog.New(ctx, "Cannot read the policy in ConfigMap "+namespace+"/"+Name)
 	kube.Follow(ctx, client.CoreV1().ConfigMaps(namespace), kube.Follower[*corev1.ConfigMap]{
-		Example: &corev1.ConfigMap{},
-		Fields:  "metadata.name=" + Name,
+		Fields: "metadata.name=" + Name,
 		OnError: func(err error) {
 			logError(err)
 			onChange(Policy{}, fmt.Errorf("cannot read the policy: %w", err))

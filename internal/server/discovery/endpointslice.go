@@ -29,7 +29,6 @@ func EndpointSlice(client kubernetes.Interface) Source {
 	return func(ctx context.Context, update func([]Member)) {
 		empty := ratelog.New(ctx, "Found no apiservers; the last list stays")
 		kube.Follow(ctx, client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault), kube.Follower[*discoveryv1.EndpointSlice]{
-			Example: &discoveryv1.EndpointSlice{},
 			Fields:  "metadata.name=" + SliceName,
 			OnError: ratelog.New(ctx, "Cannot read EndpointSlice default/kubernetes"),
 			OnChange: func(all []*discoveryv1.EndpointSlice) {

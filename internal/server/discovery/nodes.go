@@ -33,9 +33,8 @@ func WithNodes(source Source, client kubernetes.Interface, selector string) Sour
 		defer running.Wait()
 		running.Go(func() {
 			kube.Follow(ctx, client.CoreV1().Nodes(), kube.Follower[*corev1.Node]{
-				Example: &corev1.Node{},
-				Labels:  selector,
-				Trim:    trimNode,
+				Labels: selector,
+				Trim:   trimNode,
 				OnError: func(err error) {
 					settle()
 					logError(err)

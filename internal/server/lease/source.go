@@ -18,7 +18,6 @@ func Source(client kubernetes.Interface, namespace string, role Role) discovery.
 		var t tracker
 		invalid := ratelog.New(ctx, "Ignoring an invalid Lease")
 		kube.Follow(ctx, client.CoordinationV1().Leases(namespace), kube.Follower[*coordinationv1.Lease]{
-			Example: &coordinationv1.Lease{},
 			Labels:  roleLabel + "=" + string(role),
 			OnError: ratelog.New(ctx, "Cannot read the Leases in namespace "+namespace),
 			OnChange: func(all []*coordinationv1.Lease) {
