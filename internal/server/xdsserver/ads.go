@@ -1,6 +1,7 @@
 package xdsserver
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -119,10 +120,7 @@ func (st *stream) answeredLocked(sub *subscription, req request) bool {
 		return true
 	}
 	// The rejected version counts as sent, so that the two ends cannot loop.
-	sub.rejection = xdsnode.Clip(detail.GetMessage())
-	if sub.rejection == "" {
-		sub.rejection = "no reason given"
-	}
+	sub.rejection = cmp.Or(xdsnode.Clip(detail.GetMessage()), "no reason given")
 	st.server.Counters.NACKs.Add(1)
 	if st.server.nackLog.Allow() {
 		st.server.log.Error(nil, "A client rejected an update",

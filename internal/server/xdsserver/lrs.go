@@ -76,13 +76,9 @@ func (s *Server) reports() []*report {
 	return current
 }
 
-type loadService struct {
-	lrsv3.UnimplementedLoadReportingServiceServer
-	server *Server
-}
-
-func (l loadService) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStatsServer) error {
-	s, r := l.server, &reporter{}
+// StreamLoadStats collects one client's load reports.
+func (s *Server) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStatsServer) error {
+	r := &reporter{}
 	leave, err := admit(s, g, s.reporters, r)
 	if err != nil {
 		return err

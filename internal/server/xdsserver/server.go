@@ -64,7 +64,7 @@ func New(maxClients int, log logr.Logger) *Server {
 // Register adds the services to a server that was made with ServerOptions.
 func (s *Server) Register(g *grpc.Server) {
 	adsv3.RegisterAggregatedDiscoveryServiceServer(g, s)
-	lrsv3.RegisterLoadReportingServiceServer(g, loadService{server: s})
+	lrsv3.RegisterLoadReportingServiceServer(g, s)
 }
 
 // Publish serves a cluster's snapshot, and reports whether anything changed.
