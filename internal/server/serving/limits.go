@@ -1,7 +1,6 @@
 package serving
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -10,7 +9,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/server/xdsserver"
@@ -23,16 +21,14 @@ func (s *server) refused(from net.Addr, why error) {
 }
 
 // countStream admits one more stream on a connection, and returns what ends it.
-func (s *server) countStream(ctx context.Context) (end func(), err error) {
-	p, _ := peer.FromContext(ctx)
-	streams := &p.AuthInfo.(*caller).streams
-	if streams.Add(1) > xdsserver.MaxStreamsPerConn {
-		streams.Add(-1)
+func (c *caller) countStream() (end func(), err error) {
+	if c.streams.Add(1) > xdsserver.MaxStreamsPerConn {
+		c.streams.Add(-1)
 		err := fmt.Errorf("a connection may carry at most %d streams", xdsserver.MaxStreamsPerConn)
-		s.refused(p.Addr, err)
+		c.server.refused(c.conn.RemoteAddr(), err)
 		return nil, status.Error(codes.ResourceExhausted, err.Error())
 	}
-	return func() { streams.Add(-1) }, nil
+	return func() { c.streams.Add(-1) }, nil
 }
 
 // limited closes each connection past the limit, so that its client tries another replica and does not wait.

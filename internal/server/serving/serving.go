@@ -108,26 +108,19 @@ func Run(ctx context.Context, config Config) {
 	time.Sleep(s.ShutdownDelay)
 }
 
-// admit lets a call in, and returns what ends it.
+// admit lets a call in, and returns what ends it. A health check needs no credentials, as /livez and /readyz do not.
 func (s *server) admit(ctx context.Context, method string) (end func(), err error) {
-	if err := s.authenticate(ctx, method); err != nil {
-		return nil, err
-	}
-	return s.countStream(ctx)
-}
-
-// authenticate lets health checks through, as it does /livez and /readyz.
-func (s *server) authenticate(ctx context.Context, method string) error {
-	if s.Auth == nil || strings.HasPrefix(method, "/grpc.health.v1.Health/") {
-		return nil
-	}
 	p, _ := peer.FromContext(ctx)
-	switch err := p.AuthInfo.(*caller).authenticate(ctx, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")); {
+	c := p.AuthInfo.(*caller)
+	if s.Auth != nil && !strings.HasPrefix(method, "/grpc.health.v1.Health/") {
+		err = c.authenticate(ctx, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), ""))
+	}
+	switch {
 	case err == nil:
-		return nil
+		return c.countStream()
 	case errors.Is(err, authn.ErrUnavailable):
-		return status.Error(codes.Unavailable, err.Error())
+		return nil, status.Error(codes.Unavailable, err.Error())
 	default:
-		return status.Error(codes.Unauthenticated, err.Error())
+		return nil, status.Error(codes.Unauthenticated, err.Error())
 	}
 }
