@@ -151,12 +151,9 @@ func (f *Feed) load() []xdsclient.Load {
 	return loads
 }
 
-func (f *Feed) news() (home string, failovers []xdsclient.Failover) {
+func (f *Feed) news() (home string, failovers []pool.Failover) {
 	if s := f.pool.Home(); s != nil {
 		home = s.Address()
 	}
-	for _, failover := range f.pool.TakeFailovers() {
-		failovers = append(failovers, xdsclient.Failover(failover))
-	}
-	return home, failovers
+	return home, f.pool.TakeFailovers()
 }

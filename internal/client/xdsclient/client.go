@@ -12,6 +12,7 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	"github.com/apilb/apilb/pkg/snapshot"
@@ -38,7 +39,7 @@ type Config struct {
 	// Load, if set, is reported to the control plane.
 	Load func() []Load
 	// News, if set, is reported with the load: the address of the client's own server, and its failovers since the last call.
-	News func() (home string, failovers []Failover)
+	News func() (home string, failovers []pool.Failover)
 	// HomeHost, if set, returns the host of the client's own server. A replica
 	// there would die with it, so the client prefers another.
 	HomeHost func() string

@@ -6,28 +6,22 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
-
-// Failover is the client's leaving of an endpoint.
-type Failover struct {
-	Time time.Time
-	// From and To are addresses, as the control plane gave them.
-	From, To, Cause string
-}
 
 // outbox holds failovers until a replica has answered the report that told of
 // them. The replica in use may have died with the server that they are about.
 type outbox struct {
 	mu        sync.Mutex
-	failovers []Failover
+	failovers []pool.Failover
 	// sent is how many of them await an answer on the present stream. No more go until it comes.
 	sent int
 }
 
 // add drops the oldest that is not on its way, if there are too many.
-func (o *outbox) add(failovers []Failover) {
+func (o *outbox) add(failovers []pool.Failover) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.failovers = append(o.failovers, failovers...)

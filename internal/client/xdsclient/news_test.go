@@ -11,13 +11,14 @@ import (
 	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
 )
 
 func TestAFailoverIsRepeatedOnNewStreamsUntilItIsAcknowledged(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		pending := []Failover{{Time: time.Now(), From: "a:1", To: "b:1", Cause: "silent"}}
-		config := Config{Load: oneWatch, News: func() (string, []Failover) {
+		pending := []pool.Failover{{Time: time.Now(), From: "a:1", To: "b:1", Cause: "silent"}}
+		config := Config{Load: oneWatch, News: func() (string, []pool.Failover) {
 			defer func() { pending = nil }()
 			return "b:1", pending
 		}}
@@ -51,10 +52,10 @@ func TestAFailoverIsRepeatedOnNewStreamsUntilItIsAcknowledged(t *testing.T) {
 
 func TestTheOutboxIsBounded(t *testing.T) {
 	var o outbox
-	o.add([]Failover{{From: "sent"}})
+	o.add([]pool.Failover{{From: "sent"}})
 	o.send()
 	for i := range 100 {
-		o.add([]Failover{{From: fmt.Sprint(i)}})
+		o.add([]pool.Failover{{From: fmt.Sprint(i)}})
 	}
 	o.settle(true)
 	if got := o.send(); len(got) != xdsnode.MaxFailovers-1 || got[len(got)-1].GetFrom() != "99" {
