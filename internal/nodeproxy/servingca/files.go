@@ -3,7 +3,6 @@ package servingca
 import (
 	"crypto"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -79,15 +78,11 @@ func readKey(path string) ([]byte, error) {
 
 // create writes the key first. If one is there already, as after a crash, it is used.
 func create(certPath, keyPath string) error {
-	fresh, err := newKey()
+	fresh, err := keyutil.MakeEllipticPrivateKeyPEM()
 	if err != nil {
 		return err
 	}
-	der, err := x509.MarshalECPrivateKey(fresh)
-	if err != nil {
-		return err
-	}
-	if err := publish(keyPath, &pem.Block{Type: keyutil.ECPrivateKeyBlockType, Bytes: der}, 0o600); err != nil {
+	if err := publish(keyPath, fresh, 0o600); err != nil {
 		return err
 	}
 	text, err := readKey(keyPath)
@@ -99,20 +94,22 @@ func create(certPath, keyPath string) error {
 	if err != nil || !signs {
 		return fmt.Errorf("%s holds no private key: remove it", keyPath)
 	}
-	if der, err = selfSign(signer); err != nil {
+	der, err := selfSign(signer)
+	if err != nil {
 		return err
 	}
-	return publish(certPath, &pem.Block{Type: cert.CertificateBlockType, Bytes: der}, 0o644)
+	return publish(certPath, pem.EncodeToMemory(&pem.Block{Type: cert.CertificateBlockType, Bytes: der}), 0o644)
 }
 
 // publish writes a file whole, unless it exists.
-func publish(path string, block *pem.Block, mode fs.FileMode) error {
+func publish(path string, text []byte, mode fs.FileMode) error {
 	temp, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
 	if err != nil {
 		return err
 	}
 	defer os.Remove(temp.Name())
-	if err := errors.Join(pem.Encode(temp, block), temp.Chmod(mode), temp.Sync(), temp.Close()); err != nil {
+	_, err = temp.Write(text)
+	if err := errors.Join(err, temp.Chmod(mode), temp.Sync(), temp.Close()); err != nil {
 		return err
 	}
 	if err := os.Link(temp.Name(), path); !errors.Is(err, fs.ErrExist) {

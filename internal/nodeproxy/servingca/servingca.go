@@ -34,8 +34,6 @@ type Authority struct {
 	leaf *tls.Certificate
 }
 
-func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }
-
 func selfSign(key crypto.Signer) ([]byte, error) {
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "apilb proxy"},
@@ -57,7 +55,7 @@ func (a *Authority) Certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) 
 	if a.leaf != nil && now.After(a.leaf.Leaf.NotBefore) && now.Before(a.leaf.Leaf.NotAfter.Add(-leafLife/2)) {
 		return a.leaf, nil
 	}
-	key, err := newKey()
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
 	}

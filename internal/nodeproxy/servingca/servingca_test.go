@@ -2,6 +2,8 @@ package servingca
 
 import (
 	"bytes"
+	"crypto/ecdsa"
+	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/x509"
 	"net"
@@ -67,7 +69,7 @@ func TestTheKeyCanVouchForNoOtherName(t *testing.T) {
 		if ip := net.ParseIP(name); ip != nil {
 			template.DNSNames, template.IPAddresses = nil, []net.IP{ip}
 		}
-		leaf := must(x509.ParseCertificate(must(x509.CreateCertificate(rand.Reader, template, a.cert, must(newKey()).Public(), a.key))))
+		leaf := must(x509.ParseCertificate(must(x509.CreateCertificate(rand.Reader, template, a.cert, must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)).Public(), a.key))))
 		if err := verify(must(ReadCA(filepath.Join(dir, certFile))), leaf, name); (err == nil) != (name == Name) {
 			t.Errorf("%s: got %v", name, err)
 		}
