@@ -4,6 +4,7 @@ package health
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 )
@@ -57,19 +58,17 @@ func NewProber(checks []Check) *Prober {
 func (p *Prober) Set(ctx context.Context, addresses []string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	old := p.stops
-	p.stops = map[string]context.CancelFunc{}
 	for _, address := range addresses {
-		if stop := old[address]; stop != nil {
-			p.stops[address] = stop
-			delete(old, address)
-		} else if p.stops[address] == nil {
+		if p.stops[address] == nil {
 			p.startLocked(ctx, address)
 		}
 	}
-	for address, stop := range old {
-		stop()
-		p.judge.Remove(address)
+	for address, stop := range p.stops {
+		if !slices.Contains(addresses, address) {
+			stop()
+			p.judge.Remove(address)
+			delete(p.stops, address)
+		}
 	}
 }
 

@@ -38,7 +38,6 @@ func (h Holder) Run(ctx context.Context) error {
 		defer cancel()
 		err := h.Ready(ctx)
 		was := held
-		held = nil
 		if err == nil {
 			held, err = h.renew(ctx, was)
 		}

@@ -6,6 +6,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/utils/ptr"
 
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/program/ratelog"
@@ -70,8 +71,5 @@ func (t *tracker) live(leases []*coordinationv1.Lease, now time.Time) []*coordin
 }
 
 func durationOf(l *coordinationv1.Lease) time.Duration {
-	if seconds := l.Spec.LeaseDurationSeconds; seconds != nil {
-		return min(max(time.Duration(*seconds)*time.Second, Duration), 10*time.Minute)
-	}
-	return Duration
+	return min(max(time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second, Duration), 10*time.Minute)
 }
