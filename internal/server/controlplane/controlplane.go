@@ -150,7 +150,7 @@ func New(config Config) (*ControlPlane, error) {
 	c.apiservers = c.newPipeline(snapshot.APIServers, Backend{config.Source(c.Client), direct.Checks(config.Log)}, c.currentPolicy)
 	c.apiservers.recall, c.apiservers.addressMap, c.apiservers.onPublish = config.Recall, config.AddressMap, c.onPublish
 	if !config.Listed {
-		c.apiservers.roster = roster.NewKeeper(c.noteDeparture)
+		c.apiservers.roster = roster.NewKeeper()
 	}
 	if config.Etcd != nil {
 		// The policy speaks of apiservers, which often share their hosts with etcd.

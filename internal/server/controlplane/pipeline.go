@@ -157,8 +157,14 @@ func (p *pipeline) step(now time.Time) {
 	p.servers = servers
 	p.mu.Unlock()
 	p.publish(servers, rules.Affinity)
-	if p.roster != nil && discovered && p.roster.Observe(now, sightings(servers)) {
-		p.plane.save()
+	if p.roster != nil && discovered {
+		departures, changed := p.roster.Observe(now, sightings(servers))
+		for _, e := range departures {
+			p.plane.noteDeparture(e)
+		}
+		if changed {
+			p.plane.save()
+		}
 	}
 }
 

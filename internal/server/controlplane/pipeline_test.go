@@ -84,7 +84,7 @@ func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
 		p.recall = func(context.Context) []discovery.Member {
 			return []discovery.Member{{Address: "a:1"}, {Address: "gone:1"}}
 		}
-		p.roster = roster.NewKeeper(func(e roster.Entry) { t.Errorf("%s is missed", e.Name) })
+		p.roster = roster.NewKeeper()
 		c.apiservers = p
 		go p.run(t.Context())
 
@@ -96,6 +96,11 @@ func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
 		time.Sleep(time.Minute)
 		if len(p.view()) != 1 || len(p.roster.Roster()) != 1 {
 			t.Errorf("got %v, and %v are expected", p.view(), p.roster.Roster())
+		}
+		for _, change := range c.history.Newest(history.Limit) {
+			if kind := change.GetKind(); kind == lost || kind == stopped || kind == removed {
+				t.Errorf("%s is missed", change.GetServer())
+			}
 		}
 	})
 }

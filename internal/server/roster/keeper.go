@@ -25,7 +25,6 @@ type Sighting struct {
 
 // Keeper is one replica's roster. It is safe for concurrent use.
 type Keeper struct {
-	onChange func(Entry)
 	// changed tells Share that there may be something to write.
 	changed chan struct{}
 
@@ -37,14 +36,14 @@ type Keeper struct {
 	unseen map[string]time.Time
 	// rejoin means that the roster may have learned of a loss that a member has since come back from.
 	rejoin bool
-	// dirty means that the roster has changed since told, which is as onChange last heard of it.
+	// dirty means that the roster has changed since told, which is as Observe last told of it.
 	dirty bool
 	told  Roster
 }
 
-// NewKeeper returns an empty roster. Observe calls onChange with each server that has become lost or removed.
-func NewKeeper(onChange func(Entry)) *Keeper {
-	return &Keeper{onChange: onChange, changed: make(chan struct{}, 1), roster: Roster{}, told: Roster{}, unseen: map[string]time.Time{}}
+// NewKeeper returns an empty roster.
+func NewKeeper() *Keeper {
+	return &Keeper{changed: make(chan struct{}, 1), roster: Roster{}, told: Roster{}, unseen: map[string]time.Time{}}
 }
 
 // Restore starts from a saved roster, whose losses are no news.
@@ -65,19 +64,10 @@ func (k *Keeper) Roster() Roster {
 // Lost returns the servers that are missed, in order of name.
 func (k *Keeper) Lost() []Entry { return k.Roster().at(Lost) }
 
-// Observe takes all the present members, and reports whether the roster has changed since the last call.
-func (k *Keeper) Observe(now time.Time, members []Sighting) bool {
-	news, changed := k.observe(now.UTC().Truncate(time.Millisecond), members)
-	for _, e := range news {
-		k.onChange(e)
-	}
-	if changed {
-		k.wake()
-	}
-	return changed
-}
-
-func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, changed bool) {
+// Observe takes all the present members. It returns the servers that have become
+// lost or removed, and whether the roster has changed at all, since the last call.
+func (k *Keeper) Observe(now time.Time, members []Sighting) (news []Entry, changed bool) {
+	now = now.UTC().Truncate(time.Millisecond)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	seen := make(map[string]Sighting, len(members))
@@ -120,6 +110,10 @@ func (k *Keeper) observe(now time.Time, members []Sighting) (news []Entry, chang
 	}
 	maps.DeleteFunc(k.told, func(name string, _ Entry) bool { return k.roster[name].Name == "" })
 	k.dirty = false
+	select {
+	case k.changed <- struct{}{}:
+	default:
+	}
 	return news, true
 }
 
@@ -160,11 +154,4 @@ func (k *Keeper) learn(other Roster, first bool) {
 	before := maps.Clone(k.roster)
 	k.roster.merge(other)
 	k.dirty, k.rejoin = k.dirty || !maps.Equal(before, k.roster), k.rejoin || first
-}
-
-func (k *Keeper) wake() {
-	select {
-	case k.changed <- struct{}{}:
-	default:
-	}
 }

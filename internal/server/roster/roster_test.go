@@ -41,14 +41,17 @@ type replica struct {
 }
 
 func newReplica() *replica {
-	r := &replica{now: time.Now(), members: map[string]Sighting{}}
-	r.Keeper = NewKeeper(func(e Entry) { r.news = append(r.news, fmt.Sprint(e.Name[:1], e.Stage)) })
-	return r
+	return &replica{Keeper: NewKeeper(), now: time.Now(), members: map[string]Sighting{}}
 }
 
 // play takes steps: "+ab" starts servers, "-a" stops one, "~a" drains and stops one, "!a" crashes one, and a duration passes.
 func (r *replica) play(script string) *replica {
-	observe := func() { r.Observe(r.now, slices.Collect(maps.Values(r.members))) }
+	observe := func() {
+		news, _ := r.Observe(r.now, slices.Collect(maps.Values(r.members)))
+		for _, e := range news {
+			r.news = append(r.news, fmt.Sprint(e.Name[:1], e.Stage))
+		}
+	}
 	for step := range strings.FieldsSeq(script) {
 		if d, err := time.ParseDuration(step); err == nil {
 			r.now = r.now.Add(d)
