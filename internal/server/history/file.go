@@ -65,11 +65,7 @@ func (f File) read() ([]*apilbv1.Change, error) {
 func (f File) Keep(ctx context.Context, h *History) {
 	logError := ratelog.New(ctx, "Cannot save the history, and will keep trying; check that the folder is writable")
 	for done, unsaved := f.Path == "", false; !done; {
-		select {
-		case <-time.After(saveEvery):
-		case <-ctx.Done():
-			done = true
-		}
+		done = !pause(ctx, saveEvery)
 		h.mu.Lock()
 		unsaved, h.unsaved = unsaved || h.unsaved, false
 		h.mu.Unlock()
