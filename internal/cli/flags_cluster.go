@@ -3,8 +3,6 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -30,7 +28,7 @@ const apiTimeout = 15 * time.Second
 type clusterFlags struct {
 	path       string
 	overrides  clientcmd.ConfigOverrides
-	addressMap map[string]string
+	addressMap address.Map
 	xds        xdsFlags
 	// purpose and quiet are as in reach.Config.
 	purpose  string
@@ -39,10 +37,11 @@ type clusterFlags struct {
 	resolved func() (kubeconfig.Resolved, error)
 }
 
-// addChoice adds only the flags that choose a cluster.
+// addChoice adds only the flags that choose a cluster and its xds-servers.
 func (f *clusterFlags) addChoice(flags *pflag.FlagSet) {
 	flags.StringVar(&f.path, "kubeconfig", "", "Path of the kubeconfig. Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.")
 	flags.StringVar(&f.overrides.CurrentContext, "context", "", "The kubeconfig context to use.")
+	f.xds.add(flags)
 }
 
 func (f *clusterFlags) add(flags *pflag.FlagSet) {
@@ -53,8 +52,8 @@ func (f *clusterFlags) add(flags *pflag.FlagSet) {
 	addAddressMap(flags, &f.addressMap)
 }
 
-func addAddressMap(flags *pflag.FlagSet, into *map[string]string) {
-	address.MapVar(flags, into, "address-map", "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
+func addAddressMap(flags *pflag.FlagSet, into *address.Map) {
+	address.MapVar(flags, (*map[string]string)(into), "address-map", "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
 }
 
 func addNamespace(flags *pflag.FlagSet, into *string) {
@@ -77,9 +76,8 @@ func (f *clusterFlags) resolve() (kubeconfig.Resolved, error) {
 	return f.resolved()
 }
 
-// addBalancing adds the flags that say where xds-server is, and how to choose among apiservers.
-func (f *clusterFlags) addBalancing(cmd *cobra.Command, options *clientlb.Options) {
-	f.xds.add(cmd.Flags())
+// addBalancing adds the flags that say how to choose among apiservers. It comes after add.
+func addBalancing(cmd *cobra.Command, options *clientlb.Options) {
 	// Of two flags with one name, the first stays.
 	library := pflag.NewFlagSet("", pflag.ContinueOnError)
 	options.AddFlags(library)
@@ -97,11 +95,8 @@ func (f *clusterFlags) xdsServers() (bootstrap.Config, error) {
 
 // balance is how every command reaches the cluster. Of the options it takes those that have flags, and the logger.
 func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*reach.Cluster, error) {
-	config := reach.Config{Servers: options.Servers, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Log: options.Logger}
+	config := reach.Config{Servers: options.Servers, AddressMap: f.addressMap, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Log: options.Logger}
 	var err error
-	if config.AddressMap, err = parseAddressMap(f.addressMap); err != nil {
-		return nil, err
-	}
 	if config.Cluster, err = f.resolve(); err != nil {
 		return nil, err
 	}
@@ -116,14 +111,6 @@ func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*
 	return reach.Open(ctx, config)
 }
 
-func parseAddressMap(entries map[string]string) (address.Map, error) {
-	m, err := address.NewMap(entries)
-	if err != nil {
-		return nil, fmt.Errorf("--address-map: %w", err)
-	}
-	return m, nil
-}
-
 // connect returns a balanced client for a short command, and what closes it.
 func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func(), error) {
 	f.purpose, f.quiet = cmd.Name(), true
@@ -136,7 +123,8 @@ func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func()
 	config.Timeout, config.QPS = cmp.Or(config.Timeout, apiTimeout), -1
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
-		return nil, nil, errors.Join(err, lb.Close())
+		lb.Close()
+		return nil, nil, err
 	}
-	return client, func() { lb.Close() }, nil
+	return client, lb.Close, nil
 }

@@ -40,7 +40,6 @@ func registerCommand() *cobra.Command {
 	}
 	flags, member := cmd.Flags(), &o.holder.Member
 	o.cluster.add(flags)
-	o.cluster.xds.add(flags)
 	addNamespace(flags, &o.holder.Namespace)
 	flags.StringVar(&member.Address, "advertise-address", "", "The apiserver's IP address and port, as clients reach it. Defaults to the kubeconfig's server.")
 	flags.StringVar(&member.Node, "node", "", "The apiserver's node. Defaults to $NODE_NAME, or else xds-server looks it up.")
@@ -58,10 +57,6 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 	member := &o.holder.Member
 	if err := policy.CheckWeight(int(member.Weight)); err != nil {
 		return fmt.Errorf("--weight: %w", err)
-	}
-	addressMap, err := parseAddressMap(o.cluster.addressMap)
-	if err != nil {
-		return err
 	}
 	resolved, err := o.cluster.resolve()
 	if err != nil {
@@ -84,7 +79,7 @@ func (o *registerOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 	o.holder.Ready = func(ctx context.Context) error {
-		if result, _ := direct.Ask(ctx, addressMap.Apply(member.Address), detector.Ready); result.Failure != "" {
+		if result, _ := direct.Ask(ctx, o.cluster.addressMap.Apply(member.Address), detector.Ready); result.Failure != "" {
 			return errors.New(member.Address + ": " + result.Failure)
 		}
 		return nil

@@ -6,6 +6,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/utils/ptr"
 
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/program/ratelog"
@@ -18,7 +19,6 @@ func Source(client kubernetes.Interface, namespace string, role Role) discovery.
 		var t tracker
 		invalid := ratelog.New(ctx, "Ignoring an invalid Lease")
 		kube.Follow(ctx, client.CoordinationV1().Leases(namespace), kube.Follower[*coordinationv1.Lease]{
-			Example: &coordinationv1.Lease{},
 			Labels:  roleLabel + "=" + string(role),
 			OnError: ratelog.New(ctx, "Cannot read the Leases in namespace "+namespace),
 			OnChange: func(all []*coordinationv1.Lease) {
@@ -71,8 +71,5 @@ func (t *tracker) live(leases []*coordinationv1.Lease, now time.Time) []*coordin
 }
 
 func durationOf(l *coordinationv1.Lease) time.Duration {
-	if seconds := l.Spec.LeaseDurationSeconds; seconds != nil {
-		return min(max(time.Duration(*seconds)*time.Second, Duration), 10*time.Minute)
-	}
-	return Duration
+	return min(max(time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second, Duration), 10*time.Minute)
 }
