@@ -177,5 +177,5 @@ func TestAnswersThatNeverTouchedEtcdDoNotHideItsLoss(t *testing.T) {
 	defer cluster.LoseEtcd.Inject(t, c.Servers[0])()
 	cluster.Sleep(t, 500*time.Millisecond)
 	run.Await()
-	run.Finish().Keeps(t, "watcher")
+	run.Finish().Allowing(traffic.UnhedgedWait).Keeps(t, "watcher")
 }

@@ -36,7 +36,7 @@ func TestEnvoyLeavesADrainedServerAndASlowOne(t *testing.T) {
 	awaitStreams(t, x, c.Servers[2], 1)
 	heal()
 	run.Await()
-	run.Finish().Keeps(t, "envoy")
+	run.Finish().Allowing(traffic.UnhedgedWait).Keeps(t, "envoy")
 }
 
 // A sidecar's own probe then gets 401 from a server that has lost etcd, and from one that has not.

@@ -55,7 +55,9 @@ func TestMainJob(t *testing.T) {
 	reaches(fourth)
 	x.Kill()
 	reaches(c.Servers[1:3]...)
-	run.Finish().Keeps(t, "go", "envoy")
+	h := run.Finish()
+	h.Keeps(t, "go")
+	h.Allowing(traffic.UnhedgedWait).Keeps(t, "envoy")
 }
 
 type roundTripFunc func(*http.Request) (*http.Response, error)

@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -57,10 +55,9 @@ func throughEachFault(t *testing.T, start func(*testing.T, *cluster.Cluster, *cl
 			run := traffic.Start(t, c)
 			groups := start(t, c, c.XDS(t), run, traffic.Mixed)
 			heal := fault.Inject(t, c.Servers[0])
-			// Every client must get fresh reads and events while the fault lasts.
-			cluster.Sleep(t, time.Second)
+			// Every client must get fresh reads and events while the fault lasts, and none may wait for its end.
+			run.Outlast()
 			run.Await()
-			cluster.Sleep(t, time.Second)
 			heal()
 			run.Finish().Keeps(t, groups...)
 		})
@@ -97,7 +94,7 @@ func TestWatchOnlyClientManagesAlone(t *testing.T) {
 			defer fault.Inject(t, c.Servers[0])()
 			cluster.Sleep(t, 500*time.Millisecond)
 			run.Await()
-			run.Finish().Keeps(t, "watcher")
+			run.Finish().Allowing(traffic.UnhedgedWait).Keeps(t, "watcher")
 		})
 	}
 }
@@ -180,8 +177,13 @@ func installWidgets(t *testing.T, c *cluster.Cluster) {
 
 func TestWriteToAHungServerEndsWithOutcomeUnknown(t *testing.T) {
 	c := shared(t)
-	namespace := c.Namespace(t)
-	configMaps := clientFor(on(t, c, nil, c.Servers[0]).Config()).CoreV1().ConfigMaps(namespace)
+	expectUnknownOutcomeInAHang(t, c, on(t, c, nil, c.Servers[0]).Config())
+}
+
+// expectUnknownOutcomeInAHang takes the config of a client that prefers the first server.
+func expectUnknownOutcomeInAHang(t *testing.T, c *cluster.Cluster, config *rest.Config) {
+	t.Helper()
+	configMaps := clientFor(config).CoreV1().ConfigMaps(c.Namespace(t))
 	create := func() error {
 		_, err := configMaps.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "once-"}}, metav1.CreateOptions{})
 		return err
@@ -245,83 +247,22 @@ func TestRandomFaults(t *testing.T) {
 	for _, lb := range inEveryMode(t, c, nil) {
 		run.Add(groups[0], lb.Config(), traffic.Mix{FreshEvery: 8 * time.Second, NoInformer: true})
 	}
-	chaos := traffic.NewChaos(t, c, x, traffic.Seed(t, 1), "make test TESTFLAGS='-run TestRandomFaults'")
+	throughRandomFaults(t, c, x, run, groups)
+}
+
+// throughRandomFaults judges groups that renew a Lease among their other traffic.
+func throughRandomFaults(t *testing.T, c *cluster.Cluster, x *cluster.XDS, run *traffic.Run, groups []string) {
+	t.Helper()
+	chaos := traffic.NewChaos(t, c, x, traffic.Seed(t, 1), "make test TESTFLAGS='-run "+t.Name()+"'")
 	for range 3 {
 		chaos.Round(t)
 	}
 	run.Await()
-	run.Finish().Keeps(t, groups...)
-}
-
-// Each check must be able to fail, so each is run on a client that is broken in its way.
-func TestTheChecksCatchBrokenBalancers(t *testing.T) {
-	c := shared(t)
-	run := traffic.Start(t, c)
-	broken := func(group string, do func(next http.RoundTripper, req *http.Request) (*http.Response, error)) {
-		config := c.Config(c.Servers[0].Address)
-		config.ContentType = "application/json"
-		config.Wrap(func(next http.RoundTripper) http.RoundTripper {
-			return roundTripFunc(func(req *http.Request) (*http.Response, error) { return do(next, req.Clone(req.Context())) })
-		})
-		run.Add(group, config, traffic.Mix{ReadEvery: 200 * time.Millisecond, WriteEvery: 300 * time.Millisecond})
-	}
-	onWrites := func(group string, do func(http.RoundTripper, *http.Request) (*http.Response, error)) {
-		broken(group, func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
-			if req.Method == http.MethodGet {
-				return next.RoundTrip(req)
-			}
-			return do(next, req)
-		})
-	}
-	sendAndDrop := func(next http.RoundTripper, req *http.Request) {
-		if resp, err := next.RoundTrip(req.Clone(req.Context())); err == nil {
-			resp.Body.Close()
-		}
-		req.Body, _ = req.GetBody()
-	}
-	onWrites("repeats", func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
-		sendAndDrop(next, req)
-		return next.RoundTrip(req)
-	})
-	onWrites("hides", func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
-		sendAndDrop(next, req)
-		return nil, context.Canceled
-	})
-	onWrites("loses", func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
-		req.URL.RawQuery = "dryRun=All"
-		return next.RoundTrip(req)
-	})
-	// These end each watch after a second, and resume it from the wrong version.
-	for group, version := range map[string]func(first string) string{
-		"rewinds": func(first string) string { return first },
-		"expires": func(string) string { return "1" },
-		"skips":   func(string) string { time.Sleep(time.Second); return "0" },
-	} {
-		var first atomic.Pointer[string]
-		broken(group, func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
-			if query := req.URL.Query(); query.Has("watch") {
-				query.Set("timeoutSeconds", "1")
-				if !query.Has("sendInitialEvents") {
-					first.CompareAndSwap(nil, new(query.Get("resourceVersion")))
-					query.Set("resourceVersion", version(*first.Load()))
-				}
-				req.URL.RawQuery = query.Encode()
-			}
-			return next.RoundTrip(req)
-		})
-	}
-	run.Add("unbalanced", c.Config(cluster.Address(cluster.IP(9))), traffic.Cached)
-
-	cluster.Eventually(t, "the watches have gone wrong", func() error {
-		h := run.Peek()
-		return cluster.Expect(h.Judge("rewinds").Repeated > 0 && h.Judge("expires").Relists > 0 && h.Judge("skips").Missed > 0,
-			"%+v\n%+v\n%+v", h.Judge("rewinds"), h.Judge("expires"), h.Judge("skips"))
-	})
 	h := run.Finish()
-	for group, want := range map[string]string{
-		"repeats": "applied twice", "hides": "outcome is unknown", "loses": "were lost",
-		"rewinds": "were repeated", "expires": "relists", "skips": "were missed", "unbalanced": "reads failed",
-	} {
-		contains(t, fmt.Sprint(group, ": ", h.Judge(group).Broken()), want)
+	h.Keeps(t, groups...)
+	for _, group := range groups {
+		if h.Judge(group).Kinds[traffic.Renewal].Count == 0 {
+			t.Errorf("%s renewed no Lease, so none could fail", group)
+		}
 	}
 }

@@ -13,7 +13,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/e2e/traffic"
@@ -63,12 +62,7 @@ func TestReadingProxyInRandomFaults(t *testing.T) {
 	mix.UpdateEvery = time.Second
 	groups := everyCaller(t, c, x, run, mix)
 	run.Add(groups[0], readingOn(t, c, nil, "--apiserver-affinity=none").Config(), traffic.Mix{FreshEvery: 8 * time.Second, NoInformer: true})
-	chaos := traffic.NewChaos(t, c, x, traffic.Seed(t, 1), "make test TESTFLAGS='-run TestReadingProxyInRandomFaults'")
-	for range 3 {
-		chaos.Round(t)
-	}
-	run.Await()
-	run.Finish().Keeps(t, groups...)
+	throughRandomFaults(t, c, x, run, groups)
 }
 
 func TestReadingProxyNeverGoesBackInTime(t *testing.T) {
@@ -108,20 +102,7 @@ func TestReadingProxyCutsNothingInAStallOfEtcd(t *testing.T) {
 
 func TestReadingProxyReportsAnUnknownOutcomeThatIsNotRetried(t *testing.T) {
 	c := shared(t)
-	configMaps := clientFor(readingOn(t, c, nil).Config()).CoreV1().ConfigMaps(c.Namespace(t))
-	create := func() error {
-		_, err := configMaps.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "once-"}}, metav1.CreateOptions{})
-		return err
-	}
-	cluster.Must(t, create())
-	defer cluster.Hang.Inject(t, c.Servers[0])()
-	if err := create(); !clientlb.IsOutcomeUnknown(err) || !strings.Contains(err.Error(), c.Servers[0].Address) {
-		t.Errorf("got %v, want an unknown outcome that names the server", err)
-	}
-	cluster.Must(t, create())
-	if n := len(must(configMaps.List(t.Context(), metav1.ListOptions{}))(t).Items); n != 2 {
-		t.Errorf("%d objects exist, want the 2 that were acknowledged", n)
-	}
+	expectUnknownOutcomeInAHang(t, c, readingOn(t, c, nil).Config())
 }
 
 func TestReadingProxyFinishesAListWhoseServerDies(t *testing.T) {

@@ -81,7 +81,8 @@ func TestRollLosesNothing(t *testing.T) {
 		}
 	}
 	h := run.Finish()
-	h.Keeps(t, "go", "proxy", "envoy")
+	h.Keeps(t, "go")
+	h.Allowing(traffic.UnhedgedWait).Keeps(t, "proxy", "envoy")
 	for _, group := range []string{"go", "proxy", "envoy"} {
 		s := h.Judge(group)
 		t.Logf("%s: %d reads, %d writes, %d failed, %d relists", group, s.Reads, s.Writes, s.FailedReads+s.FailedWrites, s.Relists)

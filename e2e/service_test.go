@@ -58,7 +58,8 @@ func TestTheProxyAsAServiceRestartsWithoutLoss(t *testing.T) {
 	}
 	run.Await()
 	h := run.Finish()
-	h.Keeps(t, "read", "passed")
+	// While the proxy restarts, its callers can only wait.
+	h.Allowing(cluster.Patience).Keeps(t, "read", "passed")
 	if h.Judge("read").FailedWrites > 0 {
 		t.Errorf("%+v", h.Judge("read"))
 	}

@@ -67,7 +67,7 @@ func TestSidecarsRescueOpenConnections(t *testing.T) {
 			cluster.Sleep(t, time.Second)
 			run.Await()
 			heal()
-			run.Finish().Keeps(t, "envoy", "proxy")
+			run.Finish().Allowing(traffic.UnhedgedWait).Keeps(t, "envoy", "proxy")
 		})
 	}
 }

@@ -73,6 +73,8 @@ type Record struct {
 	Floor  int64
 	Ops    []Op
 	Events []Event
+	// InformerStart is zero if the client has no informer.
+	InformerStart time.Time
 	// Watches holds when the informer opened each.
 	Watches []time.Time
 }
@@ -110,7 +112,7 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	c := &Client{
 		Group: group, mix: mix, name: fmt.Sprintf("c%d", len(r.clients)),
 		namespace: r.Namespace, all: all, configMaps: all.CoreV1().ConfigMaps(r.Namespace),
-		record: Record{Group: group, Floor: r.stamped.Load()},
+		record: Record{Group: group, Floor: r.stamped()},
 	}
 	// Clients are spread evenly over a period, by the golden ratio.
 	phase := func(period time.Duration) time.Duration {
@@ -124,6 +126,10 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 			start = perform
 		}
 		r.running.Go(func() { every(r.ctx, delay, period, start) })
+	}
+	if !mix.NoInformer {
+		c.record.InformerStart = time.Now()
+		r.running.Go(func() { c.inform(r.ctx) })
 	}
 	if mix.ReadEvery > 0 {
 		loop(mix.ReadEvery, mix.ClosedLoop, c.read)
@@ -141,9 +147,6 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 	if mix.FreshEvery > 0 {
 		loop(mix.FreshEvery, true, c.freshBinding)
 		loop(mix.FreshEvery, true, c.freshCRD)
-	}
-	if !mix.NoInformer {
-		r.running.Go(func() { c.inform(r.ctx) })
 	}
 	r.clients = append(r.clients, c)
 	return c

@@ -3,8 +3,6 @@ package traffic
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,12 +19,17 @@ type History struct {
 	Records []Record
 	// Applied counts how often each write took effect, by token.
 	Applied map[string]int
-	End     time.Time
+	// Stamps are in order, from number 1.
+	Stamps []Stamp
+	End    time.Time
+
+	// maxWait, if set, replaces MaxWait.
+	maxWait time.Duration
 }
 
 // Peek returns the history so far, without Applied.
 func (r *Run) Peek() History {
-	h := History{End: time.Now()}
+	h := History{End: time.Now(), Stamps: r.stampsSoFar()}
 	for _, c := range r.clients {
 		h.Records = append(h.Records, c.Record())
 	}
@@ -75,10 +78,15 @@ type Summary struct {
 	Slowest, P90              time.Duration
 	// Age is the oldest that an informer's stamp ever looked.
 	Age time.Duration
+	// Stall is the longest wait for a read, and Behind the longest that an informer lacked a stamp
+	// which etcd had. Unlike Slowest and Age, they leave out the time in which a Stamp was due.
+	Stall, Behind time.Duration
 	// Served counts good requests by server, and Written the writes among them.
 	Served, Written map[string]int
 	// FirstError is one of the failures.
 	FirstError string
+
+	maxWait time.Duration
 }
 
 // Tally counts the requests of one kind. Unknown are among the failed.
@@ -103,7 +111,7 @@ func (h History) Judge(group string) Summary { return h.Between(group, time.Time
 
 // Between summarises a group's requests that started in a window, and its informers during it.
 func (h History) Between(group string, from, to time.Time) Summary {
-	s := Summary{Served: map[string]int{}, Written: map[string]int{}, Kinds: map[string]Tally{}}
+	s := Summary{Served: map[string]int{}, Written: map[string]int{}, Kinds: map[string]Tally{}, maxWait: cmp.Or(h.maxWait, MaxWait)}
 	var latencies []time.Duration
 	for _, record := range h.Records {
 		if record.Group != group {
@@ -133,6 +141,7 @@ func (h History) Between(group string, from, to time.Time) Summary {
 			}
 			s.Reads++
 			latencies = append(latencies, op.End.Sub(op.Start))
+			s.Stall = max(s.Stall, waited(h.Stamps, op.Start, op.End))
 			earlier := i
 			for earlier > 0 && !record.Ops[earlier-1].End.Before(op.Start) {
 				earlier--
@@ -149,6 +158,7 @@ func (h History) Between(group string, from, to time.Time) Summary {
 			}
 		}
 		s.judgeEvents(record.Events, from, to)
+		s.Behind = max(s.Behind, h.behind(record, from, to))
 	}
 	slices.Sort(latencies)
 	if len(latencies) > 0 {
@@ -197,6 +207,28 @@ func (s *Summary) judgeEvents(events []Event, from, to time.Time) {
 	}
 }
 
+// behind returns the longest that a client's informer lacked a stamp, of the waits that reach into a window.
+func (h History) behind(record Record, from, to time.Time) (longest time.Duration) {
+	if record.InformerStart.IsZero() {
+		return 0
+	}
+	// Until its first event, it lacks every stamp.
+	lacksSince := record.InformerStart
+	for _, e := range record.Events {
+		if e.At.After(to) {
+			break
+		}
+		if e.At.After(from) {
+			longest = max(longest, waited(h.Stamps, lacksSince, e.At))
+		}
+		lacksSince = h.End
+		if e.Stamp < int64(len(h.Stamps)) {
+			lacksSince = h.Stamps[e.Stamp].Written
+		}
+	}
+	return max(longest, waited(h.Stamps, lacksSince, to))
+}
+
 // Busiest returns the busiest server's requests over the mean of n servers. If
 // none answered at all, it returns the worst there is, which is n.
 func (s Summary) Busiest(n int) float64 {
@@ -208,36 +240,4 @@ func (s Summary) Busiest(n int) float64 {
 		return float64(n)
 	}
 	return float64(most*n) / float64(total)
-}
-
-// Broken returns the promises that the summary shows broken, or nil.
-func (s Summary) Broken() error {
-	var broken []error
-	for what, count := range map[string]int{
-		"reads failed": s.FailedReads, "writes were applied twice": s.Twice, "acknowledged writes were lost": s.Lost,
-		"writes were applied, and failed without saying that their outcome is unknown": s.UnexplainedWrites,
-		"uses of a fresh RoleBinding or CRD failed":                                    s.Kinds[FreshBinding].Failed + s.Kinds[FreshCRD].Failed,
-		"reads went back in time":                                                      s.Backwards, "relists": s.Relists, "events were missed": s.Missed, "events were repeated": s.Repeated,
-	} {
-		if count > 0 {
-			broken = append(broken, fmt.Errorf("%d %s", count, what))
-		}
-	}
-	if s.Reads+len(s.Kinds) == 0 && s.Age == 0 {
-		broken = append(broken, errors.New("there was no traffic to judge"))
-	}
-	if len(broken) > 0 && s.FirstError != "" {
-		broken = append(broken, errors.New("first error: "+s.FirstError))
-	}
-	return errors.Join(broken...)
-}
-
-// Keeps fails the test if any of the groups broke a promise.
-func (h History) Keeps(t cluster.T, groups ...string) {
-	t.Helper()
-	for _, group := range groups {
-		if err := h.Judge(group).Broken(); err != nil {
-			t.Errorf("%s: %v", group, err)
-		}
-	}
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -33,10 +32,12 @@ type Run struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// stamped is the number of the last stamp that etcd has acknowledged.
-	stamped atomic.Int64
 	clients []*Client
 	ledger  ledger
+
+	stampEvery time.Duration
+	mu         sync.Mutex
+	stamps     []Stamp
 }
 
 // Start stamps an object five times a second. It writes straight to etcd, so
@@ -45,7 +46,7 @@ func Start(t cluster.T, c *cluster.Cluster) *Run { return StartEvery(t, c, 200*t
 
 // StartEvery is Start with another time between stamps.
 func StartEvery(t cluster.T, c *cluster.Cluster, stampEvery time.Duration) *Run {
-	r := &Run{t: t, cluster: c, Namespace: c.Namespace(t)}
+	r := &Run{t: t, cluster: c, Namespace: c.Namespace(t), stampEvery: stampEvery}
 	r.ctx, r.stop = context.WithTimeout(t.Context(), maxRun)
 	t.Cleanup(r.halt)
 	cluster.Must(t, r.stamp())
@@ -61,14 +62,15 @@ func StartEvery(t cluster.T, c *cluster.Cluster, stampEvery time.Duration) *Run 
 }
 
 func (r *Run) stamp() error {
-	next := r.stamped.Load() + 1
+	next, started := r.stamped()+1, time.Now()
 	object := fmt.Sprintf(`{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":%q,"namespace":%q,"uid":"stamp"},"data":{"n":"%d","at":"%d"}}`,
-		stampName, r.Namespace, next, time.Now().UnixNano())
+		stampName, r.Namespace, next, started.UnixNano())
 	_, err := r.cluster.Etcd.Members[0].Client.Put(r.ctx, "/registry/configmaps/"+r.Namespace+"/"+stampName, object)
-	if err == nil {
-		r.stamped.Store(next)
+	if err != nil {
+		return err
 	}
-	return err
+	r.noteStamp(started)
+	return nil
 }
 
 func parseStamp(cm *corev1.ConfigMap) (number int64, at time.Time) {
@@ -104,7 +106,7 @@ func every(ctx context.Context, delay, period time.Duration, f func()) {
 // Await waits until every client has had a good read and a current event since now.
 func (r *Run) Await() {
 	r.t.Helper()
-	since, stamp := time.Now(), r.stamped.Load()
+	since, stamp := time.Now(), r.stamped()
 	for _, c := range r.clients {
 		cluster.Eventually(r.t, c.Group+" works", func() error { return c.worksSince(since, stamp) })
 	}

@@ -89,7 +89,8 @@ func (b *bench) conclude(run *traffic.Run, maxAge float64) {
 	} else {
 		b.note(informerAge, worst)
 	}
-	h.Keeps(b, busy, watching)
+	h.Keeps(b, busy)
+	h.Allowing(max(traffic.MaxWait, time.Duration(maxAge*float64(time.Second)))).Keeps(b, watching)
 }
 
 // machineLost gives the clients only the xds-server that dies with their apiserver.
