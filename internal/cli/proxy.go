@@ -2,7 +2,6 @@ package cli
 
 import (
 	"errors"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -37,7 +36,8 @@ func proxyCommand() *cobra.Command {
 	addAddressMap(cmd.Flags(), &o.addressMap)
 	cmd.Flags().StringVar(&o.config.StateFile, "state-file", "", "File in which to keep the endpoints, to start from after a reboot. Defaults to one in the user's cache folder.")
 	address.ListenVar(cmd.Flags(), &o.config.MetricsAddress, "metrics-bind-address", "", "Address for /metrics, /livez and /readyz, in plaintext and with no credentials. Off by default.")
-	cmd.Flags().DurationVar(&o.config.Rebalance, "rebalance-period", 2*time.Minute, "Time over which connections return to the preferred server. 0 leaves them where they are.")
+	cmd.Flags().DurationVar(&o.config.Rebalance, "rebalance-period", 0,
+		"Time over which passed connections are closed, to return to the preferred server. That ends their exec sessions, and may cut a write. 0 leaves them where they are.")
 	cmd.Flags().StringVar(&o.config.ServingDir, "serving-dir", "", "Folder in which the proxy keeps its own CA, as ca.crt. Turns on reading requests, and needs --certificate-authority.")
 	cmd.Flags().StringArrayVar(&o.config.Identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")
 	o.config.NeverOlderFor = []string{"kube-controller-manager", "kube-scheduler"}

@@ -17,10 +17,12 @@ import (
 const (
 	// leaveSpread is the time over which a draining server's connections are closed.
 	leaveSpread = 10 * time.Second
-	// A connection that is moved by choice is closed after lull without
-	// traffic, so as not to cut a request, or in any case after lullTimeout.
-	lull        = 100 * time.Millisecond
-	lullTimeout = 10 * time.Second
+	// lull is the least time without traffic before a connection is closed.
+	lull = 100 * time.Millisecond
+	// lullTimeout is how long a connection that is moved by choice has to come to one. An apiserver gives a write 34 s.
+	lullTimeout = 40 * time.Second
+	// maxControl is the size of a TLS 1.3 record with two of HTTP/2's WINDOW_UPDATEs. A PING is smaller.
+	maxControl = 48
 )
 
 // link is one client connection and its upstream. It is the server's user in the pool.
@@ -31,6 +33,8 @@ type link struct {
 	stream           uint64
 	// active is when bytes last passed, in Unix nanoseconds. Those sent to a failed server do not count.
 	active atomic.Int64
+	// asked and answered are when the client and the server last sent more than maxControl bytes at once.
+	asked, answered atomic.Int64
 	// directions counts those that are still open.
 	directions atomic.Int32
 
@@ -65,9 +69,17 @@ func (l *link) start(ctx context.Context, done func()) {
 
 // pump copies one direction. An EOF is passed on as a half-close, and an error ends both.
 func (l *link) pump(to, from halfCloser) {
-	err := copyBytes(to, from, func() {
+	spoke := &l.asked
+	if from == l.upstream {
+		spoke = &l.answered
+	}
+	err := copyBytes(to, from, func(bytes int) {
+		now := time.Now().UnixNano()
+		if bytes > maxControl {
+			spoke.Store(now)
+		}
 		if from == l.upstream || l.server.Action() < detector.MoveReads {
-			l.active.Store(time.Now().UnixNano())
+			l.active.Store(now)
 		}
 		if from == l.upstream {
 			l.server.Heard()
@@ -118,6 +130,21 @@ func (l *link) Reconsider(action detector.Action) {
 	}
 }
 
+// untilLull returns how long to wait before looking again, or no more than zero at a lull.
+func (l *link) untilLull(why cut, deadline time.Time) time.Duration {
+	wait, asked := lull-time.Since(time.Unix(0, l.active.Load())), l.asked.Load()
+	switch {
+	case why == serverFailed:
+		return wait
+	case asked > l.answered.Load():
+		return lull
+	default:
+		// What looked like the answer may have been a watch's event. So the last request must also be a quarter
+		// as old as the time that is left. As that shrinks, it finds the client's longest pause, and the end of it.
+		return max(wait, min(lull, time.Until(deadline)/4-time.Since(time.Unix(0, asked))))
+	}
+}
+
 // planLocked closes the link at the first lull after the delay, and waits for one no longer than the timeout.
 func (l *link) planLocked(why cut, delay, timeout time.Duration) {
 	if l.closed || l.timer != nil && why == l.planned {
@@ -129,7 +156,7 @@ func (l *link) planLocked(why cut, delay, timeout time.Duration) {
 	timer = time.AfterFunc(delay, func() {
 		l.mu.Lock()
 		current := l.timer == timer
-		wait := min(lull-time.Since(time.Unix(0, l.active.Load())), time.Until(deadline))
+		wait := min(l.untilLull(why, deadline), time.Until(deadline))
 		if current && wait > 0 {
 			timer.Reset(wait)
 		}
