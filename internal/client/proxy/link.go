@@ -86,11 +86,18 @@ func (l *link) pump(to, from halfCloser) {
 		}
 	})
 	if !errors.Is(err, io.EOF) || to.CloseWrite() != nil {
-		l.close()
+		l.abandon()
 	}
 	if l.directions.Add(-1) == 0 {
 		l.finish()
 	}
+}
+
+// abandon drops what the server has not yet received. After a mere close the kernel would go on sending
+// that, and a machine that wakes from a pause would apply an old write on top of the client's later ones.
+func (l *link) abandon() {
+	reset(l.upstream)
+	l.close()
 }
 
 func (l *link) close() {
@@ -166,7 +173,7 @@ func (l *link) planLocked(why cut, delay, timeout time.Duration) {
 			if why == serverFailed {
 				l.proxy.cutting(fmt.Errorf("apiserver %s has failed", l.server.Target().HostPort))
 			}
-			l.close()
+			l.abandon()
 		}
 	})
 	l.timer, l.planned = timer, why

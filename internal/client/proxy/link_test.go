@@ -1,8 +1,12 @@
 package proxy
 
 import (
+	"context"
+	"errors"
 	"io"
 	"net"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -19,13 +23,42 @@ type linked struct {
 	client, server net.Conn
 	// publish changes what is said of the connection's server. The other is healthy.
 	publish func(balancer.Health, uint32)
+	// upstream is the proxy's end of server.
+	upstream *lingering
+}
+
+// lingering notes whether it was first closed with a linger of zero.
+type lingering struct {
+	halfCloser
+	closed, aborted atomic.Bool
+}
+
+func (c *lingering) SetLinger(seconds int) error {
+	if !c.closed.Load() {
+		c.aborted.Store(seconds == 0)
+	}
+	return nil
+}
+
+func (c *lingering) Close() error {
+	c.closed.Store(true)
+	return c.halfCloser.Close()
 }
 
 func simulateLink(t *testing.T, p *Proxy, test func(*testing.T, linked)) {
 	synctest.Test(t, func(t *testing.T) {
 		network := simnet.New(1)
 		node, servers := network.Host("127.0.0.1", nil), network.Host("192.0.2.1", nil)
-		p.Pool, p.Dial = pool.New(pool.Config{}), node.Dial
+		upstream := &lingering{}
+		p.Pool = pool.New(pool.Config{})
+		p.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := node.Dial(ctx, network, address)
+			if err != nil || ctx.Value(forClient{}) == nil {
+				return conn, err
+			}
+			upstream.halfCloser = conn.(halfCloser)
+			return upstream, nil
+		}
 		defer p.Pool.Close()
 		listener, accepted := node.Listen(), make(chan net.Conn, 1)
 		var members []snapshot.Member
@@ -46,7 +79,7 @@ func simulateLink(t *testing.T, p *Proxy, test func(*testing.T, linked)) {
 			own, other := withHealth(members[0], health), members[1]
 			own.Weight, other.Weight = weight, 1<<20
 			p.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{own, other}})
-		}})
+		}, upstream})
 	})
 }
 
@@ -130,5 +163,50 @@ func TestWhenAConnectionIsClosed(t *testing.T) {
 				})
 			}
 		})
+	}
+}
+
+func TestOnlyAnOrdinaryCloseLingers(t *testing.T) {
+	for name, test := range map[string]struct {
+		end     func(linked)
+		aborted bool
+	}{
+		"the server fails": {func(l linked) { l.publish(balancer.Unhealthy, 1) }, true},
+		"the client gives up, and then the server fails": {func(l linked) {
+			l.client.Close()
+			time.Sleep(time.Second)
+			l.publish(balancer.Unhealthy, 1)
+		}, true},
+		"the client closes first": {func(l linked) {
+			l.client.Close()
+			time.Sleep(time.Second)
+			l.server.Close()
+		}, false},
+		"the server closes first": {func(l linked) {
+			l.server.Close()
+			time.Sleep(time.Second)
+			l.client.Close()
+		}, false},
+	} {
+		simulateLink(t, &Proxy{}, func(t *testing.T, l linked) {
+			test.end(l)
+			time.Sleep(time.Second)
+			if !l.upstream.closed.Load() || l.upstream.aborted.Load() != test.aborted {
+				t.Errorf("%s: closed is %t, and aborted is %t", name, l.upstream.closed.Load(), l.upstream.aborted.Load())
+			}
+		})
+	}
+}
+
+func TestAClientsResetIsPassedOn(t *testing.T) {
+	listener, accepted := listen(t), make(chan net.Conn, 1)
+	go answerHellos(listener, accepted)
+	client, _ := start(t, testxds.Member(listener.Addr().String())).greet()
+	server := <-accepted
+	defer server.Close()
+	reset(client)
+	_, err := server.Read(make([]byte, 1))
+	if !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the server got %v", err)
 	}
 }

@@ -26,7 +26,7 @@ func (l *link) open(ctx context.Context, hello []byte, timeout time.Duration) (e
 		}
 		l.server.End(l)
 		if l.upstream != nil {
-			l.upstream.Close()
+			reset(l.upstream)
 		}
 		if ctx.Err() == nil && !errors.Is(err, errClient) {
 			// One client's odd hello must not cost the others their connections.
@@ -41,7 +41,7 @@ func (l *link) open(ctx context.Context, hello []byte, timeout time.Duration) (e
 		return err
 	}
 	l.upstream = conn.(halfCloser)
-	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	stop := context.AfterFunc(ctx, func() { reset(conn) })
 	defer stop()
 	_ = conn.SetDeadline(time.Now().Add(timeout))
 	first := make([]byte, 1)

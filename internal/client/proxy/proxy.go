@@ -121,17 +121,19 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 					return
 				}
 			}
+			// A kubelet waits for a connection that hangs before it starts static pods.
 			reset(client)
 		})
 	}
 }
 
-// reset ends a connection so that its client knows at once. A kubelet waits for one that hangs before it starts static pods.
-func reset(client net.Conn) {
-	if tcp, is := client.(*net.TCPConn); is {
+// reset ends a connection so that its peer knows at once, and drops what is unsent.
+func reset(conn net.Conn) {
+	tcp, is := conn.(interface{ SetLinger(seconds int) error })
+	if is {
 		_ = tcp.SetLinger(0)
 	}
-	client.Close()
+	conn.Close()
 }
 
 func (p *Proxy) refuse(problem error) {
