@@ -1,6 +1,9 @@
 package api
 
 import (
+	"go/ast"
+	"go/parser"
+	"go/token"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -71,4 +74,26 @@ func goTool(t *testing.T, args ...string) string {
 		t.Fatalf("go %q: %v", args, err)
 	}
 	return string(out)
+}
+
+// The linter keeps locks, the clock and I/O out of these, and cannot see a goroutine or a channel.
+func TestTheRulesStartNoGoroutine(t *testing.T) {
+	for _, dir := range []string{"detector", "client/apirequest", "client/budget", "client/retry", "client/session", "client/watch"} {
+		names, err := filepath.Glob("../internal/" + dir + "/*.go")
+		if err != nil || len(names) == 0 {
+			t.Fatalf("%s has no files: %v", dir, err)
+		}
+		for _, name := range names {
+			file, err := parser.ParseFile(token.NewFileSet(), name, nil, 0)
+			if err != nil {
+				t.Fatal(err)
+			}
+			for node := range ast.Preorder(file) {
+				switch node.(type) {
+				case *ast.GoStmt, *ast.ChanType, *ast.SelectStmt:
+					t.Errorf("%s has a %T", name, node)
+				}
+			}
+		}
+	}
 }

@@ -93,16 +93,16 @@ func TestWhatAWriteInDoubtHoldsUp(t *testing.T) {
 		create        = write{"POST", podsPath, `{"metadata":{"name":"p"}}`}
 		generate      = write{"POST", podsPath, `{"metadata":{"generateName":"p"}}`}
 		update        = write{"PUT", podPath, versioned}
-		remove, clear = write{"DELETE", podPath, "{}"}, write{"DELETE", podsPath, "{}"}
+		remove, purge = write{"DELETE", podPath, "{}"}, write{"DELETE", podsPath, "{}"}
 		dryRun, other = write{"PATCH", podPath + "?dryRun=All", "{}"}, write{"PATCH", podsPath + "/other", "{}"}
 		elsewhere     = write{"PATCH", "/api/v1/namespaces/m/pods/p", "{}"}
 		token         = write{"POST", podPath + "/token", "{}"}
 	)
 	for inDoubt, held := range map[write][]write{
-		patch:    {patch, status, create, update, remove, clear},
-		remove:   {patch, status, create, update, remove, clear},
-		clear:    {patch, status, create, update, remove, clear, other},
-		create:   {remove, clear},
+		patch:    {patch, status, create, update, remove, purge},
+		remove:   {patch, status, create, update, remove, purge},
+		purge:    {patch, status, create, update, remove, purge, other},
+		create:   {remove, purge},
 		generate: nil,
 		update:   nil,
 		dryRun:   nil,
@@ -113,7 +113,7 @@ func TestWhatAWriteInDoubtHoldsUp(t *testing.T) {
 			r.setAll(reply(409, ""))
 			r.a.pauseDuringAWrite(30 * time.Second)
 			r.expectSend(inDoubt.method, inDoubt.path, inDoubt.body, "unknown")
-			for _, later := range []write{patch, status, create, generate, update, remove, clear, dryRun, other, elsewhere, token} {
+			for _, later := range []write{patch, status, create, generate, update, remove, purge, dryRun, other, elsewhere, token} {
 				want := map[bool]string{true: "held", false: "done"}[slices.Contains(held, later)]
 				if got := r.send(t.Context(), later.method, later.path, later.body); got != want {
 					t.Errorf("%v after %v: got %q, want %q", later, inDoubt, got, want)

@@ -306,7 +306,8 @@ func TestNoVerdictSticks(t *testing.T) {
 		faults := []Fault{None, None, Inconclusive, Unready, Unreachable, NoStorage}
 		for range 30 {
 			i := random.IntN(3)
-			switch w.run(time.Duration(random.IntN(3000)) * ms); random.IntN(4) {
+			w.run(time.Duration(random.IntN(3000)) * ms)
+			switch random.IntN(4) {
 			case 0:
 				w.silence(time.Duration(random.IntN(8000))*ms, i)
 			case 1:

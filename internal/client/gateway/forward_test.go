@@ -89,9 +89,14 @@ func TestAWriteCanBeOfferedAgainUpToTheLimit(t *testing.T) {
 		size           int
 		chunked, again bool
 	}{
-		{pods, 1, false, true}, {pods, maxHeld, false, true}, {pods, maxHeld + 1, false, false},
-		{pods, 1, true, true}, {pods, maxHeld, true, true}, {pods, maxHeld + 1, true, false},
-		{podProxy, 1, false, false}, {"/api/v1/namespaces/n/services/proxy", 1, false, true},
+		{pods, 1, false, true},
+		{pods, maxHeld, false, true},
+		{pods, maxHeld + 1, false, false},
+		{pods, 1, true, true},
+		{pods, maxHeld, true, true},
+		{pods, maxHeld + 1, true, false},
+		{podProxy, 1, false, false},
+		{"/api/v1/namespaces/n/services/proxy", 1, false, true},
 	} {
 		sent := strings.Repeat("x", test.size)
 		var body io.Reader = strings.NewReader(sent)

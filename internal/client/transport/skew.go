@@ -36,12 +36,13 @@ func (a *attempt) checkVersion(conn *connection) (err error) {
 	}
 	if has == nil && !a.call.upgrader {
 		has, err = a.askVersion()
-		if errors.Is(err, errExpired) {
+		switch {
+		case errors.Is(err, errExpired):
 			// The request will be denied in the same way, and the caller needs that answer to renew its credentials.
 			return nil
-		} else if err != nil {
+		case err != nil:
 			return fmt.Errorf("whose version is unknown: GET /version: %w", err)
-		} else if conn != nil {
+		case conn != nil:
 			conn.version.Store(has)
 		}
 	}

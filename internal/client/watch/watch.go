@@ -150,7 +150,7 @@ func (m *Machine) reached(t time.Time) bool {
 // within returns this watch's own part of a time.
 func (m *Machine) within(spread time.Duration) time.Duration {
 	const parts = 1000
-	return spread / parts * time.Duration(m.config.Random%parts) //nolint:gosec // It is below parts.
+	return spread / parts * time.Duration(m.config.Random%parts)
 }
 
 // Receive takes the present leg's next event, and reports whether the caller is to get it.

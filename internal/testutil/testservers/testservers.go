@@ -68,7 +68,7 @@ type Servers []*Server
 
 // New returns n healthy servers, named a, b, c and so on.
 func New(n int) (servers Servers) {
-	for _, name := range strings.Split("abcdefgh"[:n], "") {
+	for name := range strings.SplitSeq("abcdefgh"[:n], "") {
 		servers = append(servers, &Server{Name: name})
 	}
 	return servers
