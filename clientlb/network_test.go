@@ -20,8 +20,8 @@ var (
 // simulate runs a test on a clock that moves only while all of it waits.
 func simulate(t *testing.T, test func(*testing.T)) {
 	synctest.Test(t, func(t *testing.T) {
-		// The clock stops with the last cleanup, and bytes may still be on their way.
-		t.Cleanup(func() { time.Sleep(time.Second) })
+		// The clock stops with the last cleanup. Bytes may still be on their way, and a handler may be asleep.
+		t.Cleanup(func() { time.Sleep(time.Minute) })
 		test(t)
 	})
 }

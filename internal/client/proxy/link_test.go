@@ -157,7 +157,9 @@ func TestWhenAConnectionIsClosed(t *testing.T) {
 					const change = time.Second / 50
 					time.AfterFunc(change, func() { l.publish(test.health, 1) })
 					got := l.lifetime(limit, test.beats...)
-					if got < test.from || got > test.to || test.betweenWrites && got%writes.every < answers.first {
+					// The client learns of the close a moment later, and may just have begun its next write.
+					inWrite := (got-time.Millisecond)%writes.every < answers.first
+					if got < test.from || got > test.to || test.betweenWrites && inWrite {
 						t.Errorf("it was closed after %v", got)
 					}
 				})
