@@ -33,6 +33,16 @@ func TestNothingOvertakesADeleteOfOneUID(t *testing.T) {
 	})
 }
 
+func TestADeleteWhoseSecondCopyFoundNothingHoldsNothingUp(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.a.pauseDuringAWrite(30 * time.Second)
+		r.b.set(reply(404, `{"code":404,"details":{"name":"p"}}`))
+		r.expectSend(http.MethodDelete, podPath, `{"preconditions":{"uid":"u"}}`, "unknown")
+		r.expectSend(http.MethodPatch, podPath, "{}", "done")
+	})
+}
+
 func TestAWebhookThatWasDownHoldsNothingUp(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		const create = `{"metadata":{"name":"p"}}`

@@ -136,7 +136,7 @@ func TestWritesGoThroughAGatewayThatNeverAsks(t *testing.T) {
 			// The other server is only a last resort.
 			r = open(t, configFor(r.a.URL), clientlb.Options{Servers: []string{"https://" + listener.Addr().String()}})
 			defer r.client.CloseIdleConnections()
-			for _, limit := range []time.Duration{200 * time.Millisecond, 10 * time.Millisecond} {
+			for _, limit := range []time.Duration{400 * time.Millisecond, 10 * time.Millisecond} {
 				start := time.Now()
 				if got, err := r.do(http.MethodPost, podsPath, strings.NewReader("body")); got != "gateway" || time.Since(start) > limit {
 					t.Errorf("%s: got %q, %v after %v", name, got, err, time.Since(start))
@@ -160,7 +160,7 @@ func serveWithoutAsking(listener net.Listener, refuses bool, bodies chan<- strin
 					fmt.Fprint(conn, "HTTP/1.1 417 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
 					return
 				}
-				if body, _ := io.ReadAll(req.Body); req.Method == http.MethodPost {
+				if body, err := io.ReadAll(req.Body); err == nil && req.Method == http.MethodPost {
 					bodies <- string(body)
 				}
 				fmt.Fprint(conn, "HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\ngateway")

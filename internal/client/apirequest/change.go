@@ -33,7 +33,7 @@ const (
 
 // Change describes a write, which has that body.
 func (r *Request) Change(body Body) Change {
-	if r.Resource == "" || r.Method == http.MethodGet || r.Connects() || r.Subresource == "token" || r.Query.Has("dryRun") {
+	if r.Resource == "" || r.Method == http.MethodGet || r.Connects() || r.Subresource == "token" || r.dryRun(body) {
 		return Change{}
 	}
 	_, name, _ := strings.Cut(r.Object, "/")
@@ -45,12 +45,27 @@ func (r *Request) Change(body Body) Change {
 			return Change{}
 		}
 		c.Name, c.Late = object.Name, Revives
+	case r.Method == http.MethodDelete:
+		// A UID alone is no bar, since later writes leave that as it is.
+		var options metav1.DeleteOptions
+		if body.Decode(&options) && options.Preconditions != nil && options.Preconditions.ResourceVersion != nil {
+			c.Late = Harmless
+		}
 	case r.Conditional(body):
 		c.Late = Harmless
 	case r.Method == http.MethodPut && body.Decode(&object) && Revision(object.ResourceVersion) != 0:
 		c.Late = Revives
 	}
 	return c
+}
+
+// dryRun goes by a delete's body if it has one, since the apiserver then ignores the query.
+func (r *Request) dryRun(body Body) bool {
+	var options metav1.DeleteOptions
+	if r.Method == http.MethodDelete && len(body.Data) > 0 {
+		return body.Decode(&options) && len(options.DryRun) > 0
+	}
+	return r.Query.Has("dryRun")
 }
 
 // CouldUndo reports whether applying this change after a later one could leave the object as it was before that.

@@ -145,7 +145,7 @@ func (w *world) happenTo(s *testservers.Server, words []string) {
 			w.note("deny %v", s)
 		}
 	case words[0] == "never", words[0] == "always":
-		w.session.LearnAsks(s, map[string]session.Asks{"never": session.NeverAsks, "always": session.AlwaysAsks}[words[0]])
+		w.session.LearnAsks(w.now, s, map[string]session.Asks{"never": session.NeverAsks, "always": session.AlwaysAsks}[words[0]])
 	case words[0] == "has":
 		w.doubt = w.session.LearnDoubt(w.now, s, changeOf("patch"))
 		w.doubt.Awaited = words[1] == "unanswered"

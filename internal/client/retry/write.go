@@ -62,10 +62,17 @@ func (m *Machine) superviseWrite(a *Attempt) {
 
 // planWrite decides whether a new attempt withholds its body. That costs a round trip, which buys nothing if there is no other server.
 func (m *Machine) planWrite(a *Attempt) {
-	asks := m.session.Asks(a.Server)
+	asks := m.session.Asks(m.now, a.Server)
 	a.Withhold = m.Withholds && asks != session.NeverAsks && (m.hasAlternative(a) || len(m.ahead()) > 0)
-	a.probeAt = m.now.Add(a.patience / 2)
-	if asks == session.AlwaysAsks {
+	// A server that is queueing looks like a gateway that never asks. The first time, the hedge comes before the probe.
+	switch {
+	case !a.Withhold:
+	case asks == session.MayAsk:
+		m.session.LearnAsks(m.now, a.Server, session.HasNotAsked)
+		a.probeAt = m.now.Add(a.patience * 3 / 2)
+	case asks == session.HasNotAsked:
+		a.probeAt = m.now.Add(a.patience / 2)
+	default:
 		a.probeAt = m.now.Add(detector.Stalled)
 	}
 	m.superviseWrite(a)

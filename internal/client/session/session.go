@@ -63,6 +63,8 @@ type peer struct {
 	answered, promised time.Time
 	// lateUntil is when a late write on it stops counting.
 	lateUntil time.Time
+	asks      Asks
+	asksAt    time.Time
 
 	epoch   uint64
 	process *process
@@ -72,7 +74,6 @@ type peer struct {
 type process struct {
 	// user is the last whom it authenticated.
 	user uint64
-	asks Asks
 	// revisions are by resource, and caches by resource and API version.
 	revisions recent[string, *revision]
 	caches    recent[string, cacheStart]

@@ -72,18 +72,29 @@ func (s *Session) Ahead(change apirequest.Change) []*Doubt {
 // Asks is whether a server asks for a body that is withheld. An apiserver does, and a gateway before it may not.
 type Asks uint8
 
-// A server has to show which it is on each new connection.
+// A server has to show which it is.
 const (
 	MayAsk Asks = iota
+	// HasNotAsked is for one that has had its chance.
+	HasNotAsked
 	AlwaysAsks
 	NeverAsks
 )
 
-// Asks returns what is known of the server.
-func (s *Session) Asks(server Server) Asks { return s.peer(server).process.asks }
+// Asks returns what is known of the server. One that did not ask gets another chance after a time, since it may only have been slow.
+func (s *Session) Asks(now time.Time, server Server) Asks {
+	p := s.peer(server)
+	if p.asks == NeverAsks && now.Sub(p.asksAt) >= standsFor {
+		return HasNotAsked
+	}
+	return p.asks
+}
 
 // LearnAsks takes what a write has shown.
-func (s *Session) LearnAsks(server Server, asks Asks) { s.peer(server).process.asks = asks }
+func (s *Session) LearnAsks(now time.Time, server Server, asks Asks) {
+	p := s.peer(server)
+	p.asks, p.asksAt = asks, now
+}
 
 // LearnLateWrite takes a write that the server has had whole, and has not answered in time. It may have
 // lost etcd, and would then go on asking for bodies. Any answer from its storage ends that suspicion.

@@ -12,7 +12,7 @@ import (
 
 // writeVerbs name a write by its method and its path in one namespace, and a doubt by its server.
 func writeVerbs(w *world) verbs {
-	doubts, asks := map[string]*session.Doubt{}, []string{session.MayAsk: "maybe", session.AlwaysAsks: "always", session.NeverAsks: "never"}
+	doubts, asks := map[string]*session.Doubt{}, []string{session.MayAsk: "maybe", session.HasNotAsked: "not-yet", session.AlwaysAsks: "always", session.NeverAsks: "never"}
 	change := func(args []string) apirequest.Change {
 		return request(args[0], "namespaces/n/"+args[1]).Change(apirequest.Body{})
 	}
@@ -33,10 +33,10 @@ func writeVerbs(w *world) verbs {
 			return strings.Join(servers, " ")
 		},
 		"shows": func(args []string) string {
-			w.LearnAsks(w.servers.Named(args[0]), session.Asks(slices.Index(asks, args[1])))
+			w.LearnAsks(w.now, w.servers.Named(args[0]), session.Asks(slices.Index(asks, args[1])))
 			return ""
 		},
-		"asks":   func(args []string) string { return asks[w.Asks(w.servers.Named(args[0]))] },
+		"asks":   func(args []string) string { return asks[w.Asks(w.now, w.servers.Named(args[0]))] },
 		"late":   func(args []string) string { w.LearnLateWrite(w.now, w.servers.Named(args[0])); return "" },
 		"stores": func(args []string) string { w.LearnEtcdUp(w.servers.Named(args[0])); return "" },
 		"isLate": func(args []string) string { return fmt.Sprint(w.WritesAreLate(w.now, w.servers.Named(args[0]))) },
@@ -65,10 +65,10 @@ func TestWritesInDoubt(t *testing.T) {
 
 func TestWhatWritesShowOfAServer(t *testing.T) {
 	rows{
-		"each shows whether it asks":        {"asks a -> maybe", "shows a always", "shows b never", "asks a -> always", "asks b -> never", "asks c -> maybe"},
-		"and again on a new connection":     {"shows a never", "reconnect a", "asks a -> maybe"},
-		"and again after a restart":         {"shows a always", "restart a", "asks a -> maybe"},
-		"a late write counts for 10 s":      {"late a", "isLate b -> false", "wait 9s", "isLate a -> true", "wait 1s", "isLate a -> false"},
-		"or until its own storage responds": {"late a", "stores b", "isLate a -> true", "stores a", "isLate a -> false"},
+		"each shows whether it asks":           {"asks a -> maybe", "shows a always", "shows b never", "asks a -> always", "asks b -> never", "asks c -> maybe"},
+		"that outlasts a connection":           {"shows a always", "reconnect a", "wait 1h", "asks a -> always"},
+		"one that did not gets another chance": {"shows a never", "wait 59s", "asks a -> never", "wait 1s", "asks a -> not-yet"},
+		"a late write counts for 10 s":         {"late a", "isLate b -> false", "wait 9s", "isLate a -> true", "wait 1s", "isLate a -> false"},
+		"or until its own storage responds":    {"late a", "stores b", "isLate a -> true", "stores a", "isLate a -> false"},
 	}.run(t, writeVerbs)
 }

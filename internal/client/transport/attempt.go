@@ -43,19 +43,22 @@ type attempt struct {
 	withheld, wasAsked atomic.Bool
 	// pinned is a committed write's connection, until it is answered.
 	pinned atomic.Pointer[connection]
-	// detach lets a write outlive its call, and outcome then tells how it ended.
+	// detach, if set, lets a write outlive its call. outcome tells how a write ended.
 	detach  func() bool
 	outcome chan retry.Outcome
 }
 
 func (c *call) newAttempt(ctx context.Context, p *path, plan *retry.Attempt) *attempt {
 	a := &attempt{Attempt: plan, call: c, server: p.server, path: p, start: time.Now()}
-	if c.Class != apirequest.Write {
+	if c.Class == apirequest.Write {
+		a.outcome = make(chan retry.Outcome, 1)
+	}
+	if c.Class != apirequest.Write || !c.NeedsBody() {
 		a.ctx, a.cancel = context.WithCancelCause(ctx)
 		return a
 	}
 	a.ctx, a.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
-	a.detach, a.outcome = context.AfterFunc(ctx, func() { a.cancel(context.Cause(ctx)) }), make(chan retry.Outcome, 1)
+	a.detach = context.AfterFunc(ctx, func() { a.cancel(context.Cause(ctx)) })
 	if ctx.Err() != nil {
 		a.cancel(context.Cause(ctx))
 	}
@@ -167,12 +170,11 @@ func (a *attempt) roundTrip(query url.Values) (*http.Response, error) {
 			// net/http would else try to read the body first, to see whether there is one.
 			req.TransferEncoding = []string{"chunked"}
 		}
-		if !c.body.empty() {
+		if !c.route.Traced() {
+			err = a.proceedUntraced(req)
+		} else if !c.body.empty() {
 			req.GetBody = a.newBody
 			req.Body, err = a.newBody()
-		}
-		if err == nil && !c.route.Traced() {
-			err = a.proceedUntraced()
 		}
 		return req, err
 	})
@@ -191,12 +193,15 @@ func (a *attempt) gotConn(conn *connection) {
 	}
 }
 
-// proceedUntraced is gotConn for a transport that may not call the hooks, and so must be decided for beforehand.
-func (a *attempt) proceedUntraced() error {
-	if !a.admit(nil) || a.call.upgrader && !a.releaseBody() || !a.call.upgrader && !a.commit() {
+// proceedUntraced is gotConn for a transport that may not call the hooks, and so is given the whole request beforehand.
+func (a *attempt) proceedUntraced(req *http.Request) (err error) {
+	if !a.admit(nil) || !a.call.upgrader && !a.commit() {
 		return context.Cause(a.ctx)
 	}
-	return nil
+	if !a.call.body.empty() {
+		req.Body, err = a.call.body.open()
+	}
+	return err
 }
 
 // fail ends an attempt that had no whole answer, and tells the pool unless it was ended on purpose.

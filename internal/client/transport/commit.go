@@ -22,10 +22,6 @@ func (a *attempt) commit() bool {
 		return false
 	}
 	a.withheld.Store(false)
-	return a.releaseBody()
-}
-
-func (a *attempt) releaseBody() bool {
 	body := a.body.Load()
 	if body == nil {
 		return true
@@ -48,13 +44,16 @@ func (x *exchange) commit(a *attempt) (allowed bool) {
 			a.pinned.Swap(a.conn.Load().pin()).unpin(false)
 		}
 	})
+	if a.ended.Load() {
+		a.pinned.Swap(nil).unpin(false)
+	}
 	return allowed
 }
 
 // uncommit follows net/http's asking for another connection or body. It does that only when it knows
 // that the server did not process the request, as after a GOAWAY.
 func (a *attempt) uncommit() {
-	if x := a.exchange.Load(); x != nil && a.sent.Load() && !replayedByNetHTTP(a.call.req) {
+	if x := a.exchange.Load(); x != nil && a.sent.Load() && a.call.route.Traced() && !replayedByNetHTTP(a.call.req) {
 		x.step(func(time.Time) {
 			a.sent.Store(false)
 			a.Committed = false
@@ -102,22 +101,28 @@ func (a *attempt) probe() {
 		return
 	}
 	switch fault := a.path.ask(a.ctx, a.Pinger(), detector.Live); {
-	case fault.Answered():
+	case fault == detector.Silent:
+	case fault.Answered() && a.conn.Load().shared:
 		a.sendBody()
-	case fault != detector.Silent && a.withheld.Load():
-		// Over HTTP/1.1, net/http waits for the body before it reports that the connection is gone.
-		a.cancel(errServerDown)
+	case a.withheld.Swap(false):
+		// Over HTTP/1.1, net/http waits for the body before it reports that the connection is gone. So the write starts again.
+		if fault.Answered() {
+			a.setAsks(session.NeverAsks)
+		}
+		a.cancel(errConnDead)
 	}
 }
 
 // learnAsks takes the answer to a write that expected to be asked for its body.
 func (a *attempt) learnAsks(code int) {
-	b, asks := a.call.balancer, session.AlwaysAsks
-	if !a.wasAsked.Load() {
-		asks = session.NeverAsks
-	}
 	// An apiserver may turn a write away before it reads the body.
-	if asks == session.AlwaysAsks || code == http.StatusExpectationFailed || a.sent.Load() && code < http.StatusBadRequest {
-		b.locked(func(time.Time) { b.session.LearnAsks(a.server, asks) })
+	if a.wasAsked.Load() {
+		a.setAsks(session.AlwaysAsks)
+	} else if code == http.StatusExpectationFailed || a.sent.Load() && code < http.StatusBadRequest {
+		a.setAsks(session.NeverAsks)
 	}
+}
+
+func (a *attempt) setAsks(asks session.Asks) {
+	a.call.balancer.locked(func(now time.Time) { a.call.balancer.session.LearnAsks(now, a.server, asks) })
 }

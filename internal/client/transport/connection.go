@@ -3,6 +3,7 @@ package transport
 import (
 	"crypto/tls"
 	"net"
+	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -59,11 +60,23 @@ func (c *connection) abort() {
 	if secure, is := socket.(*tls.Conn); is {
 		socket = secure.NetConn()
 	}
-	if tcp, is := socket.(interface{ SetLinger(int) error }); is {
+	if tcp, is := unwrap(socket).(interface{ SetLinger(int) error }); is {
 		_ = tcp.SetLinger(0) // It fails only if the socket is closed.
 	}
 	c.doomed.Store(true)
 	if c.pins.Load() == 0 {
 		socket.Close()
 	}
+}
+
+// unwrap returns the socket inside the wrapper that client-go uses for certificate files and exec plugins, which has no method for that.
+func unwrap(conn net.Conn) net.Conn {
+	if wrapper := reflect.Indirect(reflect.ValueOf(conn)); wrapper.Kind() == reflect.Struct {
+		if field := wrapper.FieldByName("Conn"); field.IsValid() && field.CanInterface() {
+			if inner, is := field.Interface().(net.Conn); is {
+				return inner
+			}
+		}
+	}
+	return conn
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
@@ -35,7 +36,11 @@ func (c *call) write() reply {
 	x, r := c.run(c.req.Context(), policy, (*attempt).write)
 	x.close(true)
 	if x.result.InDoubt {
-		r.attempt.holdLaterWrites()
+		// If a second copy of a conditional write found its condition broken, so would the first.
+		harmless := slices.ContainsFunc(x.replies, func(other reply) bool {
+			return other.Outcome == retry.Answered && other.attempt.Purpose == retry.Copy && other.source == apirequest.OwnStorage
+		})
+		r.attempt.holdLaterWrites(harmless)
 	}
 	if !x.result.InDoubt && r.Outcome != retry.Succeeded {
 		return r
@@ -72,7 +77,10 @@ func (a *attempt) write() reply {
 	if expects && r.code() == http.StatusExpectationFailed && !a.sent.Load() {
 		r.Outcome = retry.Dropped
 	}
-	r.Last = c.body.usedUp() || c.upgrader && r.resp != nil
+	r.Last = c.body.usedUp() || c.upgrader && a.sent.Load()
+	if r.Outcome == retry.Failed && apirequest.StoredNothing(r.content()) {
+		r.Outcome = retry.Answered
+	}
 	if a.Purpose == retry.Copy && r.code() == http.StatusConflict {
 		return a.settleRenewal(r)
 	}
@@ -133,11 +141,11 @@ func (a *attempt) settleRenewal(conflict reply) reply {
 }
 
 // holdLaterWrites keeps them from overtaking this one, which is in doubt. If it still runs, its answer is awaited in the background.
-func (a *attempt) holdLaterWrites() {
+func (a *attempt) holdLaterWrites(harmless bool) {
 	c, b := a.call, a.call.balancer
 	change := c.Change(c.requestBody())
 	var doubt *session.Doubt
-	if change.Late != apirequest.Harmless {
+	if !harmless && change.Late != apirequest.Harmless {
 		b.locked(func(now time.Time) {
 			doubt = b.session.LearnDoubt(now, a.server, change)
 			doubt.Awaited = true
@@ -164,7 +172,9 @@ func (a *attempt) holdLaterWrites() {
 		a.end()
 		return
 	}
-	a.detach()
+	if a.detach != nil {
+		a.detach()
+	}
 	a.server.End(a)
 	go func() {
 		ctx, cancel := context.WithTimeout(b.pool.Context(), session.DoubtFor)
