@@ -31,7 +31,7 @@ func fault(name string, inject func(t T, s *APIServer) func()) Fault {
 	}}
 }
 
-// The faults. Only BlackHole needs a network namespace and nftables.
+// The faults. Only BlackHole and Pause need a network namespace and nftables.
 var (
 	Kill = fault("kill", func(t T, s *APIServer) func() {
 		s.Kill()
@@ -45,6 +45,15 @@ var (
 	BlackHole = fault("black-hole", func(t T, s *APIServer) func() { return Isolate(t, s.IP) })
 	LoseEtcd  = fault("lose-etcd", func(_ T, s *APIServer) func() { return s.EtcdLink.Cut() })
 	SlowEtcd  = fault("slow-etcd", func(_ T, s *APIServer) func() { return s.EtcdLink.Delay(300 * time.Millisecond) })
+	// Pause stops the whole machine, as a hypervisor does. Unlike in a hang, its kernel acknowledges nothing.
+	Pause = fault("pause", func(t T, s *APIServer) func() {
+		resume := s.Hang()
+		reconnect := Isolate(t, s.IP)
+		return func() {
+			reconnect()
+			resume()
+		}
+	})
 )
 
 // grace is how long a server has to stop. One with open watches would take a minute.
