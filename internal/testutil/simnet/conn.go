@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -110,6 +111,16 @@ func (p *pipe) sendLocked(data []byte) {
 	p.segments = append(p.segments, s)
 }
 
+// discardUnsentLocked cuts the stream at the first segment that has yet to be sent, or sent again.
+func (p *pipe) discardUnsentLocked() {
+	now := time.Now()
+	first := slices.IndexFunc(p.segments, func(s segment) bool { return s.arrival().Add(-s.delay).After(now) })
+	if first >= 0 {
+		// The end of the stream is among those discarded, if it was written.
+		p.segments, p.ended = p.segments[:first], false
+	}
+}
+
 // take returns what has arrived in order, or else how long to wait. That is zero for a wait without end.
 func (p *pipe) take(into []byte) (n int, wait time.Duration, err error) {
 	p.mu.Lock()
@@ -146,6 +157,7 @@ type conn struct {
 	in, out       *pipe
 	local, remote net.Addr
 	forgotten     func() bool
+	aborts        atomic.Bool
 }
 
 func (c *conn) Read(into []byte) (int, error) {
@@ -195,7 +207,17 @@ func (c *conn) CloseWrite() error {
 	return nil
 }
 
+// SetLinger with zero makes Close abort the connection, as a *net.TCPConn's does.
+func (c *conn) SetLinger(seconds int) error {
+	c.aborts.Store(seconds == 0)
+	return nil
+}
+
+// Close goes on sending what was written, unless it aborts.
 func (c *conn) Close() error {
+	if c.aborts.Load() {
+		c.out.change(c.out.discardUnsentLocked)
+	}
 	c.in.change(func() { c.in.abandoned = true })
 	return c.CloseWrite()
 }

@@ -76,6 +76,9 @@ func (n *Network) Host(ip string, site *Site) *Host {
 // SIGSTOP or a CPU limit does. Its kernel still accepts connections, and its timers still fire.
 func (h *Host) Pause(d time.Duration) { h.paused.Store(time.Now().Add(d).UnixNano()) }
 
+// AwaitResume returns once the host is not paused. A modelled program calls it before work that a pause would hold up.
+func (h *Host) AwaitResume() { time.Sleep(time.Until(h.afterPause(time.Now()))) }
+
 // Isolate drops all packets to and from the host for a time.
 func (h *Host) Isolate(d time.Duration) { h.isolated.Store(time.Now().Add(d).UnixNano()) }
 

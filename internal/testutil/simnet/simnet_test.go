@@ -123,3 +123,21 @@ func TestFaults(t *testing.T) {
 		}
 	})
 }
+
+func TestOnlyAnAbortStopsRetransmission(t *testing.T) {
+	for linger, want := range map[int]string{-1: "arrived, lost", 0: "arrived"} {
+		withPair(t, 1, Site{RTT: 10 * ms}, func(p pair) {
+			near, far, _ := p.connect()
+			_, _ = io.WriteString(near, "arrived")
+			p.server.Isolate(time.Second)
+			_, _ = io.WriteString(near, ", lost")
+			time.Sleep(500 * ms)
+			_ = near.(*conn).SetLinger(linger)
+			near.Close()
+			got, _ := io.ReadAll(far)
+			if string(got) != want {
+				t.Errorf("with a linger of %d, got %q, want %q", linger, got, want)
+			}
+		})
+	}
+}
