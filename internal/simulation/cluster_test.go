@@ -63,6 +63,7 @@ type cluster struct {
 	middle  simnet.Site
 	servers []*apiserver
 	born    time.Time
+	counter counter
 	running sync.WaitGroup
 }
 
@@ -93,6 +94,7 @@ type apiserver struct {
 	stalled, etcdTime atomic.Int64
 	checks            []*etcdCheck
 	pings             atomic.Int64
+	counter           *counter
 }
 
 // etcdCheck is a part of /readyz. It asks etcd once a second at most, waits
@@ -104,7 +106,7 @@ type etcdCheck struct {
 }
 
 func (c *cluster) startServer(ip string, site *simnet.Site) *apiserver {
-	s := &apiserver{Host: c.network.Host(ip, site), born: c.born}
+	s := &apiserver{Host: c.network.Host(ip, site), born: c.born, counter: &c.counter}
 	s.etcdTime.Store(int64(2 * ms))
 	for _, name := range []string{"etcd", "etcd-readiness"} {
 		s.checks = append(s.checks, &etcdCheck{name: name, limit: rate.NewLimiter(1, 1)})
@@ -142,6 +144,8 @@ func (s *apiserver) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case r.URL.Path == "/readyz":
 		s.readyz(w, query["exclude"])
+	case r.URL.Path == counterPath:
+		s.patchCounter(w, r)
 	case query.Has("watch"):
 		from, _ := strconv.Atoi(query.Get("resourceVersion"))
 		s.watch(w, r, from)
