@@ -7,6 +7,9 @@ import (
 	"strings"
 )
 
+// GoAway is the flag with which an apiserver ends HTTP/2 connections at random, as often as it allows.
+const GoAway = "--goaway-chance=0.02"
+
 // RestartWith restarts the server with other flags, until the test ends. Each replaces any of the same name.
 func (s *APIServer) RestartWith(t T, flags ...string) {
 	t.Helper()

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,6 +26,8 @@ type Mix struct {
 	ReadEvery, WriteEvery time.Duration
 	// UpdateEvery is for a lease renewal and a status update, and FreshEvery for a new RoleBinding and a new CRD. Each waits for the last.
 	UpdateEvery, FreshEvery time.Duration
+	// CountEvery is for a patch that sets the client's counter to the next value. Each waits for the last.
+	CountEvery time.Duration
 	// CachedOf10 is how many of ten reads have resourceVersion=0.
 	CachedOf10 int
 	NoInformer bool
@@ -54,6 +57,8 @@ type Op struct {
 	Err        string `json:",omitempty"`
 	// Unknown means that the error says that the outcome is.
 	Unknown bool `json:",omitempty"`
+	// Held means that it was never sent, because an earlier write to its object was in doubt.
+	Held bool `json:",omitempty"`
 	// Stamp is what a read saw.
 	Stamp int64 `json:",omitempty"`
 }
@@ -75,6 +80,8 @@ type Record struct {
 	Events []Event
 	// Watches holds when the informer opened each.
 	Watches []time.Time
+	// Counted has the values that etcd stored for the client's counter, in order. Finish fills it in.
+	Counted []int64 `json:",omitempty"`
 }
 
 // Client is one running client.
@@ -85,6 +92,7 @@ type Client struct {
 	all             kubernetes.Interface
 	configMaps      coreclient.ConfigMapInterface
 	count           atomic.Int64
+	counter         counter
 
 	mu     sync.Mutex
 	record Record
@@ -138,6 +146,9 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 		loop(mix.UpdateEvery, true, renew)
 		loop(mix.UpdateEvery, true, updateStatus)
 	}
+	if mix.CountEvery > 0 {
+		r.startCounter(c)
+	}
 	if mix.FreshEvery > 0 {
 		loop(mix.FreshEvery, true, c.freshBinding)
 		loop(mix.FreshEvery, true, c.freshCRD)
@@ -166,6 +177,7 @@ func (c *Client) perform(ctx context.Context, do func(context.Context, *Op) erro
 	defer cancel()
 	if err := do(ctx, &op); err != nil {
 		op.Err, op.Unknown = err.Error(), clientlb.IsOutcomeUnknown(err)
+		op.Held = !op.Unknown && strings.Contains(op.Err, "earlier write")
 	}
 	op.End = time.Now()
 	c.mu.Lock()

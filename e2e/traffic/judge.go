@@ -36,9 +36,12 @@ func (r *Run) Peek() History {
 // Finish stops the traffic. The last server that runs must be healthy. If the test fails, the history is kept in a file.
 func (r *Run) Finish() History {
 	end := time.Now()
-	r.halt()
+	r.Stop()
 	h := r.Peek()
 	h.End, h.Applied = end, r.readLedger()
+	for i, c := range r.clients {
+		h.Records[i].Counted = r.counted(c)
+	}
 	list, err := r.admin().List(r.t.Context(), metav1.ListOptions{})
 	cluster.Must(r.t, err)
 	for _, cm := range list.Items {
@@ -60,12 +63,16 @@ func (r *Run) Finish() History {
 // Summary is what a group of clients suffered.
 type Summary struct {
 	Reads, FailedReads, Writes, FailedWrites int
+	// HeldWrites are among the failed.
+	HeldWrites int
 	// Kinds has the other requests, by Op.Kind.
 	Kinds map[string]Tally
 	// UnexplainedWrites failed without saying that their outcome is unknown, though they were applied.
 	UnexplainedWrites int
 	// Twice counts writes applied more than once, and Lost those acknowledged and not applied.
 	Twice, Lost int
+	// SteppedBack counts the counters in which, at any time in the run, a value replaced a higher one.
+	SteppedBack int
 	// Backwards counts reads behind an earlier one, or behind the client's start.
 	Backwards int
 	// CutShort counts the requests that failed before their own timeout, and CutWatches the watches opened after the first.
@@ -108,6 +115,9 @@ func (h History) Between(group string, from, to time.Time) Summary {
 	for _, record := range h.Records {
 		if record.Group != group {
 			continue
+		}
+		if !slices.IsSorted(record.Counted) {
+			s.SteppedBack++
 		}
 		// Ops are in order of ending, so newest[i] is the newest that the first i saw.
 		newest := []int64{record.Floor}
@@ -160,6 +170,9 @@ func (h History) Between(group string, from, to time.Time) Summary {
 func (s *Summary) judgeWrite(op Op, applied map[string]int) {
 	if op.Kind == "" {
 		s.Writes++
+		if op.Held {
+			s.HeldWrites++
+		}
 		if op.Err != "" {
 			s.FailedWrites++
 		} else {

@@ -47,7 +47,7 @@ func Start(t cluster.T, c *cluster.Cluster) *Run { return StartEvery(t, c, 200*t
 func StartEvery(t cluster.T, c *cluster.Cluster, stampEvery time.Duration) *Run {
 	r := &Run{t: t, cluster: c, Namespace: c.Namespace(t)}
 	r.ctx, r.stop = context.WithTimeout(t.Context(), maxRun)
-	t.Cleanup(r.halt)
+	t.Cleanup(r.Stop)
 	cluster.Must(t, r.stamp())
 	r.startLedger()
 	r.running.Go(func() {
@@ -77,7 +77,8 @@ func parseStamp(cm *corev1.ConfigMap) (number int64, at time.Time) {
 	return number, time.Unix(0, nanos)
 }
 
-func (r *Run) halt() {
+// Stop ends the traffic, and waits for the requests under way. What lands before Finish is still judged.
+func (r *Run) Stop() {
 	r.stop()
 	r.running.Wait()
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"regexp"
+	"strconv"
 	"sync"
 	"time"
 
@@ -56,20 +57,22 @@ func (r *Run) updaters(c *Client) (renew, updateStatus func(context.Context, *Op
 
 var storedToken = regexp.MustCompile(`token=(w\d+);`)
 
-// ledger counts the conditional writes that etcd applies. Each replaces the last, so only its history shows them.
+// ledger has the conditional writes and the counts that etcd applies. Each replaces the last, so only its history shows them.
 type ledger struct {
 	mu      sync.Mutex
 	applied map[string]int
+	// counts has the values of each counter, by key.
+	counts map[string][]int64
 	// seen is the last revision of each key.
 	seen map[string]int64
 }
 
 func (r *Run) ledgerPrefixes() []string {
-	return []string{"/registry/leases/" + r.Namespace + "/", "/registry/poddisruptionbudgets/" + r.Namespace + "/"}
+	return []string{"/registry/leases/" + r.Namespace + "/", "/registry/poddisruptionbudgets/" + r.Namespace + "/", r.counterKey("")}
 }
 
 func (r *Run) startLedger() {
-	r.ledger.applied, r.ledger.seen = map[string]int{}, map[string]int64{}
+	r.ledger.applied, r.ledger.counts, r.ledger.seen = map[string]int{}, map[string][]int64{}, map[string]int64{}
 	ctx, cancel := context.WithCancel(r.t.Context())
 	r.t.Cleanup(cancel)
 	for _, prefix := range r.ledgerPrefixes() {
@@ -82,7 +85,12 @@ func (r *Run) startLedger() {
 					if match := storedToken.FindSubmatch(e.GetKv().GetValue()); match != nil {
 						r.ledger.applied[string(match[1])]++
 					}
-					r.ledger.seen[string(e.GetKv().GetKey())] = e.GetKv().GetModRevision()
+					key := string(e.GetKv().GetKey())
+					if match := storedCount.FindSubmatch(e.GetKv().GetValue()); match != nil {
+						value, _ := strconv.ParseInt(string(match[1]), 10, 64)
+						r.ledger.counts[key] = append(r.ledger.counts[key], value)
+					}
+					r.ledger.seen[key] = e.GetKv().GetModRevision()
 				}
 				r.ledger.mu.Unlock()
 			}
