@@ -1,6 +1,7 @@
 package main
 
 import (
+	"flag"
 	"fmt"
 	"maps"
 	"os"
@@ -13,10 +14,16 @@ import (
 	"github.com/apilb/apilb/e2e/traffic"
 )
 
-// soak is thirty minutes of random faults, in six parts. The balancers last
+var soakLength = flag.Duration("soak", 30*time.Minute, "how long the scenario soak lasts")
+
+// soak is random faults, in six parts, of servers that also send GOAWAY. The balancers last
 // throughout. Each part's record is judged and dropped, so that what is left is theirs.
 func soak(b *bench) {
 	c := b.cluster()
+	for _, s := range c.Servers {
+		s.RestartWith(b, cluster.GoAway)
+	}
+	c.Heal(b)
 	x := c.XDS(b)
 	chaos := traffic.NewChaos(b, c, x, traffic.Seed(b, uint64(time.Now().Unix())), "make bench ONLY=soak")
 	var balancers []*clientlb.Balancer
@@ -26,7 +33,7 @@ func soak(b *bench) {
 			balancers = append(balancers, cluster.Balance(b, c.Config(c.Servers[0].Address), options))
 		}
 	}
-	var rounds, requests, unknown, twice, broken int
+	var rounds, requests, unknown, held, twice, steppedBack, broken int
 	counts, failures := map[string]int{}, map[string]int{}
 	var first, last resources
 	for part := range 6 {
@@ -35,15 +42,18 @@ func soak(b *bench) {
 			for n, lb := range balancers {
 				mix := traffic.Mixed
 				mix.ClassicList, mix.UpdateEvery, mix.FreshEvery = n%3 == 0, time.Second, 20*time.Second
+				mix.CountEvery = 100 * time.Millisecond
 				run.Add(balanced, lb.Config(), mix)
 			}
 			run.Await()
-			for end := time.Now().Add(5 * time.Minute); time.Now().Before(end); rounds++ {
+			for end := time.Now().Add(*soakLength / 6); time.Now().Before(end); rounds++ {
 				chaos.Round(t)
 			}
 			h := run.Finish()
 			s := h.Judge(balanced)
 			requests, unknown, twice = requests+s.Reads+s.Writes, unknown+s.FailedWrites, twice+s.Twice
+			held, steppedBack = held+s.HeldWrites, steppedBack+s.SteppedBack
+			chaos.ExplainFailedUpdates(t, h)
 			for kind, tally := range s.Kinds {
 				counts[kind], failures[kind] = counts[kind]+tally.Count, failures[kind]+tally.Failed
 			}
@@ -61,11 +71,13 @@ func soak(b *bench) {
 	b.note("rounds of faults", float64(rounds))
 	b.note("reads, creates and patches", float64(requests))
 	b.note("creates and patches that failed", float64(unknown))
+	b.note("of those, held behind one in doubt", float64(held))
 	for _, kind := range slices.Sorted(maps.Keys(counts)) {
 		b.note(kind+"s", float64(counts[kind]))
 		b.note(kind+"s that failed", float64(failures[kind]))
 	}
 	b.solo("writes applied twice", float64(twice), 0)
+	b.solo("objects that stepped back", float64(steppedBack), 0)
 	b.solo("parts with a broken promise", float64(broken), 0)
 	// Which idle connections are open at the end of a part is a matter of chance.
 	b.solo("goroutines gained since the first part", max(last.goroutines-first.goroutines, 0), 24)
