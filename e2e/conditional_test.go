@@ -56,7 +56,7 @@ func TestLeasesAreRenewedThroughEachFault(t *testing.T) {
 	}
 }
 
-// Each write is sent while its server cannot be heard, once before and once after that has applied it.
+// Each write's server falls silent: before it has asked for the body, after it has taken that, and after it has applied it.
 func TestWhichWritesAreFinishedElsewhere(t *testing.T) {
 	c := shared(t)
 	ctx, namespace, resource := t.Context(), c.Namespace(t), define(t, c, nil)
@@ -94,9 +94,9 @@ func TestWhichWritesAreFinishedElsewhere(t *testing.T) {
 	}
 	const done, unknown = "done", "unknown"
 	tests := []struct {
-		name               string
-		write              write
-		unapplied, applied string
+		name           string
+		write          write
+		taken, applied string
 	}{
 		{"update", update(func(*corev1.ConfigMap) {}), done, unknown},
 		{"update-of-any-version", update(func(cm *corev1.ConfigMap) { cm.ResourceVersion = "" }), unknown, unknown},
@@ -119,7 +119,8 @@ func TestWhichWritesAreFinishedElsewhere(t *testing.T) {
 		}, done, unknown},
 	}
 
-	for _, applied := range []bool{false, true} {
+	g := newGate(t, c, namespace)
+	for _, stage := range []string{"withheld", "taken", "applied"} {
 		link := cluster.NewLink(t, cluster.Address(cluster.IP(6)), c.Servers[0].Address)
 		var sends []func() error
 		for i, test := range tests {
@@ -131,22 +132,35 @@ func TestWhichWritesAreFinishedElsewhere(t *testing.T) {
 				}
 				return dial(ctx, network, address)
 			}
-			sends = append(sends, test.write(cluster.Balance(t, config, optionsOn(c, nil, c.Servers[0])).Config(), fmt.Sprint(test.name, "-", applied)))
-		}
-		// A delay holds only the answers.
-		if applied {
-			link.Delay(20 * time.Second)
-		} else {
-			link.Cut()
+			sends = append(sends, test.write(cluster.Balance(t, config, optionsOn(c, nil, c.Servers[0])).Config(), fmt.Sprint(test.name, "-", stage)))
 		}
 		var sending sync.WaitGroup
-		for i, test := range tests {
-			sending.Go(func() {
-				err, want := sends[i](), map[bool]string{false: test.unapplied, true: test.applied}[applied]
-				if want == done && err != nil || want == unknown && !clientlb.IsOutcomeUnknown(err) {
-					t.Errorf("%s, applied %t: got %v, want %s", test.name, applied, err, want)
-				}
-			})
+		send := func() {
+			for i, test := range tests {
+				sending.Go(func() {
+					err, want := sends[i](), map[string]string{"withheld": done, "taken": test.taken, "applied": test.applied}[stage]
+					if want == done && err != nil || want == unknown && !clientlb.IsOutcomeUnknown(err) {
+						t.Errorf("%s, %s: got %v, want %s", test.name, stage, err, want)
+					}
+				})
+			}
+		}
+		switch stage {
+		case "withheld":
+			link.Cut()
+			send()
+		case "taken":
+			// The gate stays shut.
+			_, resumeOthers := g.catch(len(tests), send)
+			link.Cut()
+			resumeOthers()
+		case "applied":
+			open, resumeOthers := g.catch(len(tests), send)
+			// A delay holds only the answers.
+			link.Delay(20 * time.Second)
+			open()
+			g.awaitApplied()
+			resumeOthers()
 		}
 		sending.Wait()
 	}
