@@ -65,6 +65,20 @@ func neverAnswers(_ http.RoundTripper, req *http.Request) (*http.Response, error
 	return nil, req.Context().Err()
 }
 
+// deliversLate sends each write again after the next, as a server that wakes with an abandoned copy applies it.
+func deliversLate() flaw {
+	var abandoned *http.Request
+	return func(next http.RoundTripper, req *http.Request) (*http.Response, error) {
+		resp, err := next.RoundTrip(req)
+		if abandoned != nil {
+			sendAndDrop(next, abandoned)
+		}
+		abandoned = req.Clone(context.WithoutCancel(req.Context()))
+		abandoned.Body, _ = req.GetBody()
+		return resp, err
+	}
+}
+
 // resumesFrom ends each watch after a second, and resumes it from the wrong version.
 func resumesFrom(version func(first string) string) flaw {
 	var first atomic.Pointer[string]
@@ -157,6 +171,7 @@ func TestTheChecksCatchBrokenBalancers(t *testing.T) {
 	broken("repeats", "writes were applied twice", busy, isWrite, sendsTwice)
 	broken("hides", "writes were applied, and failed without saying that their outcome is unknown", busy, isWrite, hidesTheAnswer)
 	broken("loses", "acknowledged writes were lost", busy, isWrite, onlyPretends)
+	broken("reorders", "objects stepped back", traffic.Mix{CountEvery: 300 * time.Millisecond, NoInformer: true}, isWrite, deliversLate())
 	broken("rewinds", "events were repeated", traffic.WatchOnly, isWatch, resumesFrom(func(first string) string { return first }))
 	broken("expires", "relists", traffic.WatchOnly, isWatch, resumesFrom(func(string) string { return "1" }))
 	broken("skips", "events were missed", traffic.WatchOnly, isWatch, resumesFrom(func(string) string { time.Sleep(time.Second); return "0" }))
@@ -170,7 +185,7 @@ func TestTheChecksCatchBrokenBalancers(t *testing.T) {
 		takesBack(user, func(req *http.Request) { req.Header.Set("Impersonate-User", "stranger") }))
 	broken("forgets resources", "uses of a fresh CRD failed", fresh, func(req *http.Request) bool { return strings.HasSuffix(path(req), "/things") },
 		takesBack(path, func(req *http.Request) { req.URL.Path += "-unknown" }))
-	run.Add("sound", c.Config(c.Servers[0].Address), traffic.Mix{ReadEvery: 200 * time.Millisecond, WriteEvery: time.Second, UpdateEvery: time.Second})
+	run.Add("sound", c.Config(c.Servers[0].Address), traffic.Mix{ReadEvery: 200 * time.Millisecond, WriteEvery: time.Second, UpdateEvery: time.Second, CountEvery: 300 * time.Millisecond})
 
 	// What became of the writes is known only at the end.
 	atTheEnd := []string{"repeats", "hides", "loses"}
@@ -180,6 +195,7 @@ func TestTheChecksCatchBrokenBalancers(t *testing.T) {
 			s := h.Judge(group)
 			switch {
 			case slices.Contains(atTheEnd, group) && s.Writes > 0:
+			case group == "reorders" && s.Kinds[traffic.Count].Count-s.Kinds[traffic.Count].Failed > 1:
 			case !strings.Contains(fmt.Sprint(s.Broken()), want):
 				return fmt.Errorf("%s has not: %+v", group, s)
 			}

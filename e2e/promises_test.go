@@ -175,22 +175,27 @@ func installWidgets(t *testing.T, c *cluster.Cluster) {
 	}
 }
 
-func TestWriteToAHungServerEndsWithOutcomeUnknown(t *testing.T) {
+func TestWriteWhoseServerHangsEndsWithOutcomeUnknown(t *testing.T) {
 	c := shared(t)
 	expectUnknownOutcomeInAHang(t, c, on(t, c, nil, c.Servers[0]).Config())
 }
 
-// expectUnknownOutcomeInAHang takes the config of a client that prefers the first server.
+// expectUnknownOutcomeInAHang takes the config of a client that prefers the first server, which hangs once it has taken a create.
 func expectUnknownOutcomeInAHang(t *testing.T, c *cluster.Cluster, config *rest.Config) {
 	t.Helper()
-	configMaps := clientFor(config).CoreV1().ConfigMaps(c.Namespace(t))
+	namespace := c.Namespace(t)
+	g, configMaps := newGate(t, c, namespace), clientFor(config).CoreV1().ConfigMaps(namespace)
 	create := func() error {
 		_, err := configMaps.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "once-"}}, metav1.CreateOptions{})
 		return err
 	}
 	cluster.Must(t, create())
+	ended := make(chan error, 1)
+	_, resumeOthers := g.catch(1, func() { go func() { ended <- create() }() })
 	defer cluster.Hang.Inject(t, c.Servers[0])()
-	if err := create(); !clientlb.IsOutcomeUnknown(err) || !strings.Contains(err.Error(), c.Servers[0].Address) {
+	resumeOthers()
+	err := <-ended
+	if !clientlb.IsOutcomeUnknown(err) || !strings.Contains(err.Error(), c.Servers[0].Address) {
 		t.Errorf("got %v, want an unknown outcome that names the server", err)
 	}
 	cluster.Must(t, create())
@@ -240,9 +245,10 @@ func TestListsSurviveTheirServer(t *testing.T) {
 
 func TestRandomFaults(t *testing.T) {
 	c := shared(t)
+	c.Servers[0].RestartWith(t, cluster.GoAway)
 	x, run := c.XDS(t), traffic.Start(t, c)
 	mix := traffic.Mixed
-	mix.UpdateEvery = time.Second
+	mix.UpdateEvery, mix.CountEvery = time.Second, 500*time.Millisecond
 	groups := everyKind(t, c, x, run, mix)
 	for _, lb := range inEveryMode(t, c, nil) {
 		run.Add(groups[0], lb.Config(), traffic.Mix{FreshEvery: 8 * time.Second, NoInformer: true})
@@ -250,19 +256,26 @@ func TestRandomFaults(t *testing.T) {
 	throughRandomFaults(t, c, x, run, groups)
 }
 
-// throughRandomFaults judges groups that renew a Lease among their other traffic.
+// throughRandomFaults judges groups that renew a Lease and count, among their other traffic.
 func throughRandomFaults(t *testing.T, c *cluster.Cluster, x *cluster.XDS, run *traffic.Run, groups []string) {
 	t.Helper()
 	chaos := traffic.NewChaos(t, c, x, traffic.Seed(t, 1), "make test TESTFLAGS='-run "+t.Name()+"'")
+	// So short a series may draw no pause by itself.
+	chaos.RoundOf(t, cluster.Pause)
 	for range 3 {
 		chaos.Round(t)
 	}
 	run.Await()
 	h := run.Finish()
+	chaos.ExplainFailedUpdates(t, h)
 	h.Keeps(t, groups...)
 	for _, group := range groups {
 		if h.Judge(group).Kinds[traffic.Renewal].Count == 0 {
 			t.Errorf("%s renewed no Lease, so none could fail", group)
+		}
+		counts := h.Judge(group).Kinds[traffic.Count]
+		if counts.Count-counts.Failed < 2 {
+			t.Errorf("%s did not count, so nothing could step back", group)
 		}
 	}
 }

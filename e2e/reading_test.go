@@ -58,8 +58,9 @@ func TestReadingProxyKeepsThePromisesThroughEachFault(t *testing.T) {
 
 func TestReadingProxyInRandomFaults(t *testing.T) {
 	c := shared(t)
+	c.Servers[0].RestartWith(t, cluster.GoAway)
 	x, run, mix := c.XDS(t), traffic.Start(t, c), traffic.Mixed
-	mix.UpdateEvery = time.Second
+	mix.UpdateEvery, mix.CountEvery = time.Second, 500*time.Millisecond
 	groups := everyCaller(t, c, x, run, mix)
 	run.Add(groups[0], readingOn(t, c, nil, "--apiserver-affinity=none").Config(), traffic.Mix{FreshEvery: 8 * time.Second, NoInformer: true})
 	throughRandomFaults(t, c, x, run, groups)

@@ -51,6 +51,7 @@ var checks = []check{
 	{"writes were applied twice", func(s Summary) string { return times(s.Twice) }},
 	{"acknowledged writes were lost", func(s Summary) string { return times(s.Lost) }},
 	{"writes were applied, and failed without saying that their outcome is unknown", func(s Summary) string { return times(s.UnexplainedWrites) }},
+	{"objects stepped back", func(s Summary) string { return times(s.SteppedBack) }},
 	{"lease renewals failed", func(s Summary) string { return times(s.Kinds[Renewal].Failed) }},
 	{"uses of a fresh RoleBinding failed", func(s Summary) string { return times(s.Kinds[FreshBinding].Failed) }},
 	{"uses of a fresh CRD failed", func(s Summary) string { return times(s.Kinds[FreshCRD].Failed) }},
