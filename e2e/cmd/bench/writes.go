@@ -2,9 +2,9 @@ package main
 
 import (
 	"flag"
+	"fmt"
 	"io"
 	"net/http"
-	"strconv"
 	"strings"
 
 	"k8s.io/client-go/rest"
@@ -58,27 +58,17 @@ func (r *round) addReading(clients int, mix traffic.Mix) {
 	metrics := cluster.Address(cluster.IP(3))
 	p := r.c.ReadingProxy(r, "--xds-server", r.x.Address, "--id", r.id(), "--metrics-bind-address", metrics)
 	for range clients {
-		r.writers = append(r.writers, writer{r.run.Add(reading, p.Config(), mix), func() bool { return r.victimsShare(metrics) > 0.75 }})
+		r.writers = append(r.writers, writer{r.run.Add(reading, p.Config(), mix), func() bool { return r.trustsVictim(metrics) }})
 	}
 }
 
-// victimsShare returns the share of a reading proxy's requests that went to the victim.
-func (r *round) victimsShare(metrics string) float64 {
+// trustsVictim reports whether a proxy holds the victim to be healthy, and so uses it.
+func (r *round) trustsVictim(metrics string) bool {
 	resp, err := http.Get("http://" + metrics + "/metrics")
 	cluster.Must(r, err)
 	defer resp.Body.Close()
-	var victims, all float64
-	for line := range strings.Lines(string(cluster.Value(io.ReadAll(resp.Body))(r))) {
-		if !strings.HasPrefix(line, "apilb_client_requests_total{") {
-			continue
-		}
-		count := cluster.Value(strconv.ParseFloat(strings.Fields(line)[1], 64))(r)
-		all += count
-		if strings.Contains(line, r.victim.Address) || strings.Contains(line, r.victim.Advertised) {
-			victims += count
-		}
-	}
-	return victims / max(all, 1)
+	text := cluster.Value(io.ReadAll(resp.Body))(r)
+	return strings.Contains(string(text), fmt.Sprintf("apilb_client_server_healthy{server=%q} 1\n", r.victim.Address))
 }
 
 // awaitWriters waits until each has had some writes succeed.
