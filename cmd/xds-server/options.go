@@ -12,6 +12,7 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
@@ -104,15 +105,12 @@ func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 
 func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, error) {
 	config := controlplane.Config{
-		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile,
+		Affinity: cmp.Or(o.affinity, balancer.AffinityClient), Namespace: o.namespace, StateFile: o.stateFile, AddressMap: o.addressMap,
 		Listed: o.discovery.kind == discovery.KindStatic, WriteBack: o.writeBack, MaxClients: o.maxClients, Log: log,
 	}
 	var err error
 	if problems := validation.IsDNS1123Label(o.namespace); len(problems) > 0 {
 		return config, fmt.Errorf("--namespace: %s", problems[0])
-	}
-	if config.AddressMap, err = address.NewMap(o.addressMap); err != nil {
-		return config, fmt.Errorf("--address-map: %w", err)
 	}
 	if o.advertise != "" {
 		_, port := address.Split(o.listen)
@@ -123,8 +121,11 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 			return config, fmt.Errorf("--advertise-address: %s names no machine; give the address that clients reach", ip)
 		}
 	}
-	if config.Source, err = o.discovery.source(o.namespace, o.writeBack); err != nil {
+	if err := o.discovery.check(o.writeBack); err != nil {
 		return config, err
+	}
+	config.Source = func(client kubernetes.Interface) discovery.Source {
+		return discovery.WithNodes(o.discovery.source(client, o.namespace), client, o.discovery.nodeSelector)
 	}
 	if config.Etcd, err = o.etcd.backend(); err != nil {
 		return config, err

@@ -41,7 +41,6 @@ func checkCommand() *cobra.Command {
 	}
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return cannotRun(err) })
 	o.cluster.add(cmd.Flags())
-	o.cluster.xds.add(cmd.Flags())
 	addNamespace(cmd.Flags(), &o.checker.Namespace)
 	cmd.Flags().StringVarP(&o.output, "output", "o", "", "Output format: json or yaml.")
 	complete(cmd, "output", "json, yaml")
@@ -53,10 +52,9 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	output, outputErr := parseOutput(o.output, "text", "json", "yaml")
 	resolved, configErr := o.cluster.resolve()
 	_ = o.cluster.xds.follow(&o.cluster) // Its error is configErr.
-	var xdsErr, mapErr error
+	var xdsErr error
 	c.XDS, xdsErr = o.cluster.xds.config()
-	c.AddressMap, mapErr = parseAddressMap(o.cluster.addressMap)
-	if err := errors.Join(outputErr, configErr, xdsErr, mapErr); err != nil {
+	if err := errors.Join(outputErr, configErr, xdsErr); err != nil {
 		return nil, err
 	}
 	client, disconnect, err := o.cluster.connect(cmd)
@@ -64,7 +62,7 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 		return nil, err
 	}
 	defer disconnect()
-	c.Client, c.Config = client, resolved.Config
+	c.Client, c.Config, c.AddressMap = client, resolved.Config, o.cluster.addressMap
 	results := c.Run(cmd.Context())
 
 	if output != "text" {

@@ -84,7 +84,8 @@ func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
 		p.recall = func(context.Context) []discovery.Member {
 			return []discovery.Member{{Address: "a:1"}, {Address: "gone:1"}}
 		}
-		p.roster, p.onRoster = roster.NewKeeper(func(e roster.Entry) { t.Errorf("%s is missed", e.Name) }), func() {}
+		p.roster = roster.NewKeeper()
+		c.apiservers = p
 		go p.run(t.Context())
 
 		time.Sleep(5 * time.Second)
@@ -95,6 +96,11 @@ func TestRecalledMembersAreServedButNotExpected(t *testing.T) {
 		time.Sleep(time.Minute)
 		if len(p.view()) != 1 || len(p.roster.Roster()) != 1 {
 			t.Errorf("got %v, and %v are expected", p.view(), p.roster.Roster())
+		}
+		for _, change := range c.history.Newest(history.Limit) {
+			if kind := change.GetKind(); kind == lost || kind == stopped || kind == removed {
+				t.Errorf("%s is missed", change.GetServer())
+			}
 		}
 	})
 }
