@@ -98,6 +98,8 @@ type Client struct {
 
 	mu     sync.Mutex
 	record Record
+	// underWay has the start of each request that has not ended.
+	underWay []time.Time
 }
 
 type answeredKey struct{}
@@ -176,6 +178,9 @@ func (r *Run) admin() coreclient.ConfigMapInterface {
 // perform lets a request finish even if the run stops, so that none is left unjudged.
 func (c *Client) perform(ctx context.Context, do func(context.Context, *Op) error) {
 	op := Op{Start: time.Now()}
+	c.mu.Lock()
+	c.underWay = append(c.underWay, op.Start)
+	c.mu.Unlock()
 	ctx, cancel := context.WithTimeout(context.WithValue(context.WithoutCancel(ctx), answeredKey{}, &op.Server), Timeout)
 	defer cancel()
 	if err := do(ctx, &op); err != nil {
@@ -186,6 +191,16 @@ func (c *Client) perform(ctx context.Context, do func(context.Context, *Op) erro
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.record.Ops = append(c.record.Ops, op)
+	i := slices.Index(c.underWay, op.Start)
+	c.underWay = slices.Delete(c.underWay, i, i+1)
+}
+
+// Troubled reports whether a request has failed, or one has been under way for longer than a time.
+func (c *Client) Troubled(wait time.Duration) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.record.Ops, func(op Op) bool { return op.Err != "" }) ||
+		slices.ContainsFunc(c.underWay, func(start time.Time) bool { return time.Since(start) > wait })
 }
 
 func (c *Client) read(ctx context.Context, op *Op) error {

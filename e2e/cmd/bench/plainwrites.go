@@ -34,7 +34,7 @@ func plainWrites(b *bench) {
 		cluster.Must(b, cluster.Expect(passed, "round %d did not finish", n+1))
 	}
 	// What the last black hole swallowed may still be sent again.
-	cluster.Sleep(b, 2*time.Second)
+	cluster.Sleep(b, 5*time.Second)
 	twice, rate, targets := zeros(names...), zeros(names...), limits{}
 	for _, run := range runs {
 		h := run.Finish()
@@ -62,7 +62,8 @@ func plainWrites(b *bench) {
 	b.note("faults", float64(rounds))
 }
 
-// writeThrough puts six clients of each contender on the victim, each with a balancer of its own, through a fault of two seconds.
+// writeThrough puts six clients of each contender on the victim, each with a balancer of its own, through a fault.
+// That lasts five seconds, since a write in doubt is given up only after three. It ends early if every write has got past it.
 func (r *round) writeThrough(fault cluster.Fault, f writeFigures) {
 	mix := traffic.Mix{WriteEvery: 200 * time.Millisecond, NoInformer: true}
 	for range 6 {
@@ -75,7 +76,10 @@ func (r *round) writeThrough(fault cluster.Fault, f writeFigures) {
 	from := time.Now()
 	heal := fault.Inject(r, r.victim)
 	silent := time.Now()
-	time.Sleep(2 * time.Second)
+	time.Sleep(1500 * time.Millisecond)
+	if slices.ContainsFunc(met, func(w writer) bool { return w.Troubled(250 * time.Millisecond) }) {
+		time.Sleep(3500 * time.Millisecond)
+	}
 	to := time.Now()
 	heal()
 	r.run.Stop()
