@@ -125,10 +125,10 @@ func TestChunkedCreatesThroughTheReadingProxySurviveGoAway(t *testing.T) {
 func TestAnEventRecordedInAnOutageArrivesAfterwards(t *testing.T) {
 	c := shared(t)
 	namespace, links := c.Namespace(t), map[string]string{}
-	var pairs []string
+	var endpoints []string
 	for _, s := range c.Servers {
 		links[s.Address] = cluster.Address(cluster.IP(6))
-		pairs = append(pairs, s.Address+"="+links[s.Address])
+		endpoints = append(endpoints, "https://"+links[s.Address])
 	}
 	// Without its links, the proxy finds every server's port closed.
 	connect := func(t *testing.T) {
@@ -137,7 +137,7 @@ func TestAnEventRecordedInAnOutageArrivesAfterwards(t *testing.T) {
 		}
 	}
 	var posts atomic.Int64
-	config := readingOn(t, c, nil, "--address-map", strings.Join(pairs, ",")).Config()
+	config := c.ReadingProxy(t, "--xds-server", cluster.Address(cluster.IP(9)), "--apiserver-endpoints", strings.Join(endpoints, ",")).Config()
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
 		return roundTripFunc(func(req *http.Request) (*http.Response, error) {
 			resp, err := next.RoundTrip(req)
