@@ -57,6 +57,8 @@ type Op struct {
 	Err        string `json:",omitempty"`
 	// Unknown means that the error says that the outcome is.
 	Unknown bool `json:",omitempty"`
+	// Patch means that it is a plain patch of the client's own object.
+	Patch bool `json:",omitempty"`
 	// Held means that it was never sent, because an earlier write to its object was in doubt.
 	Held bool `json:",omitempty"`
 	// Stamp is what a read saw.
@@ -229,6 +231,7 @@ func (c *Client) write(ctx context.Context, op *Op) (err error) {
 		_, err = c.configMaps.Create(ctx, object, metav1.CreateOptions{})
 		return err
 	}
+	op.Patch = true
 	patch := fmt.Appendf(nil, `[{"op":"add","path":"/metadata/finalizers/-","value":"%s%s"}]`, tokenPrefix, op.Token)
 	_, err = c.configMaps.Patch(ctx, c.name, types.JSONPatchType, patch, metav1.PatchOptions{})
 	return err
