@@ -12,7 +12,7 @@ import (
 
 // failedUnwithheld is how many of one client's writes failed in one fault of this
 // scenario, on the reference machine, with each body sent along with its headers.
-var failedUnwithheld = map[string]float64{balanced: 1, reading: 1}
+var failedUnwithheld = map[string]float64{balanced: 2.37, reading: 2.57}
 
 // writeFigures are by contender, and cover the clients that a fault met.
 type writeFigures struct {
