@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,6 +26,8 @@ type Mix struct {
 	ReadEvery, WriteEvery time.Duration
 	// UpdateEvery is for a lease renewal and a status update, and FreshEvery for a new RoleBinding and a new CRD. Each waits for the last.
 	UpdateEvery, FreshEvery time.Duration
+	// CountEvery is for a patch that sets the client's counter to the next value. Each waits for the last.
+	CountEvery time.Duration
 	// CachedOf10 is how many of ten reads have resourceVersion=0.
 	CachedOf10 int
 	NoInformer bool
@@ -54,6 +57,10 @@ type Op struct {
 	Err        string `json:",omitempty"`
 	// Unknown means that the error says that the outcome is.
 	Unknown bool `json:",omitempty"`
+	// Patch means that it is a plain patch of the client's own object.
+	Patch bool `json:",omitempty"`
+	// Held means that it was never sent, because an earlier write to its object was in doubt.
+	Held bool `json:",omitempty"`
 	// Stamp is what a read saw.
 	Stamp int64 `json:",omitempty"`
 }
@@ -77,6 +84,8 @@ type Record struct {
 	InformerStart time.Time
 	// Watches holds when the informer opened each.
 	Watches []time.Time
+	// Counted has the values that etcd stored for the client's counter, in order. Finish fills it in.
+	Counted []int64 `json:",omitempty"`
 }
 
 // Client is one running client.
@@ -87,9 +96,12 @@ type Client struct {
 	all             kubernetes.Interface
 	configMaps      coreclient.ConfigMapInterface
 	count           atomic.Int64
+	counter         counter
 
 	mu     sync.Mutex
 	record Record
+	// underWay has the start of each request that has not ended.
+	underWay []time.Time
 }
 
 type answeredKey struct{}
@@ -144,6 +156,9 @@ func (r *Run) Add(group string, config *rest.Config, mix Mix) *Client {
 		loop(mix.UpdateEvery, true, renew)
 		loop(mix.UpdateEvery, true, updateStatus)
 	}
+	if mix.CountEvery > 0 {
+		r.startCounter(c)
+	}
 	if mix.FreshEvery > 0 {
 		loop(mix.FreshEvery, true, c.freshBinding)
 		loop(mix.FreshEvery, true, c.freshCRD)
@@ -165,15 +180,29 @@ func (r *Run) admin() coreclient.ConfigMapInterface {
 // perform lets a request finish even if the run stops, so that none is left unjudged.
 func (c *Client) perform(ctx context.Context, do func(context.Context, *Op) error) {
 	op := Op{Start: time.Now()}
+	c.mu.Lock()
+	c.underWay = append(c.underWay, op.Start)
+	c.mu.Unlock()
 	ctx, cancel := context.WithTimeout(context.WithValue(context.WithoutCancel(ctx), answeredKey{}, &op.Server), Timeout)
 	defer cancel()
 	if err := do(ctx, &op); err != nil {
 		op.Err, op.Unknown = err.Error(), clientlb.IsOutcomeUnknown(err)
+		op.Held = !op.Unknown && strings.Contains(op.Err, "earlier write")
 	}
 	op.End = time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.record.Ops = append(c.record.Ops, op)
+	i := slices.Index(c.underWay, op.Start)
+	c.underWay = slices.Delete(c.underWay, i, i+1)
+}
+
+// Troubled reports whether a request has failed, or one has been under way for longer than a time.
+func (c *Client) Troubled(wait time.Duration) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.record.Ops, func(op Op) bool { return op.Err != "" }) ||
+		slices.ContainsFunc(c.underWay, func(start time.Time) bool { return time.Since(start) > wait })
 }
 
 func (c *Client) read(ctx context.Context, op *Op) error {
@@ -202,6 +231,7 @@ func (c *Client) write(ctx context.Context, op *Op) (err error) {
 		_, err = c.configMaps.Create(ctx, object, metav1.CreateOptions{})
 		return err
 	}
+	op.Patch = true
 	patch := fmt.Appendf(nil, `[{"op":"add","path":"/metadata/finalizers/-","value":"%s%s"}]`, tokenPrefix, op.Token)
 	_, err = c.configMaps.Patch(ctx, c.name, types.JSONPatchType, patch, metav1.PatchOptions{})
 	return err
