@@ -117,5 +117,7 @@ func (f writeFigures) count(t cluster.T, name string, ops []traffic.Op, silent, 
 // followsDoubt reports whether a patch came after one whose outcome is unknown. The reading
 // proxy breaks the connection of a write that it holds back, so the error does not say why.
 func followsDoubt(op traffic.Op, ops []traffic.Op) bool {
-	return op.Patch && slices.ContainsFunc(ops, func(earlier traffic.Op) bool { return earlier.Patch && earlier.Unknown && earlier.Start.Before(op.Start) })
+	return op.Patch && slices.ContainsFunc(ops, func(earlier traffic.Op) bool {
+		return earlier.Patch && earlier.Unknown && earlier.Start.Before(op.Start)
+	})
 }
