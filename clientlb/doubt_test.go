@@ -61,7 +61,7 @@ func TestAWebhookThatWasDownHoldsNothingUp(t *testing.T) {
 
 func TestAWriteWhoseConnectionEndsBeforeItIsAskedForGoesOn(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, r *rig) {
-		r.a.setBefore(func(w http.ResponseWriter, req *http.Request) bool {
+		r.a.setBefore(func(_ http.ResponseWriter, req *http.Request) bool {
 			if req.Method == http.MethodPost {
 				r.a.setBefore(nil)
 				go r.a.CloseClientConnections()

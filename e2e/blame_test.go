@@ -128,7 +128,8 @@ func TestAnswersThatAnyServerWouldGiveMoveNothing(t *testing.T) {
 	t.Run("an aggregated API that fails", func(t *testing.T) {
 		group := namespace + ".example.com"
 		host, port := backend(t, c, "api."+namespace+".svc", func(w http.ResponseWriter, r *http.Request) {
-			switch w.Header().Set("Content-Type", "application/json"); path.Base(r.URL.Path) {
+			w.Header().Set("Content-Type", "application/json")
+			switch path.Base(r.URL.Path) {
 			case "down":
 				w.WriteHeader(http.StatusServiceUnavailable)
 			case "busy":

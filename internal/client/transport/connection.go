@@ -73,7 +73,7 @@ func (c *connection) abort() {
 func unwrap(conn net.Conn) net.Conn {
 	if wrapper := reflect.Indirect(reflect.ValueOf(conn)); wrapper.Kind() == reflect.Struct {
 		if field := wrapper.FieldByName("Conn"); field.IsValid() && field.CanInterface() {
-			if inner, is := field.Interface().(net.Conn); is {
+			if inner, is := reflect.TypeAssert[net.Conn](field); is {
 				return inner
 			}
 		}

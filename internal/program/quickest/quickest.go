@@ -18,7 +18,8 @@ func Answer[S, T any](ctx context.Context, limit time.Duration, servers []S, ask
 	for i, server := range servers {
 		asking.Go(func() {
 			var answer T
-			if answer, problems[i] = ask(ctx, server); problems[i] == nil {
+			answer, problems[i] = ask(ctx, server)
+			if problems[i] == nil {
 				answers <- answer
 				cancel()
 			}
