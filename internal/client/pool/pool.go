@@ -201,7 +201,10 @@ func (p *Pool) publish() {
 	next := &view{affinity: cmp.Or(p.config.Affinity, p.snapshot.Affinity, balancer.AffinityClient)}
 	var endpoints []balancer.Endpoint
 	var withdrawn []*Server
-	best := balancer.Dead
+	best, rival := balancer.Dead, false
+	for _, s := range p.servers {
+		rival = rival || s.withdrawn == 0 && s.listing.member.Health <= balancer.Draining && s.record.Verdict().State == detector.Up
+	}
 	for _, hostPort := range slices.Sorted(maps.Keys(p.servers)) {
 		s := p.servers[hostPort]
 		if s.withdrawn != 0 {
@@ -209,7 +212,7 @@ func (p *Pool) publish() {
 			continue
 		}
 		e := s.listing.member.Endpoint
-		e.Health, e.Load = rank(e.Health, s.record.Verdict()), &s.Load
+		e.Health, e.Load = rank(e.Health, s.record.Verdict(), rival), &s.Load
 		best, endpoints, next.servers = min(best, e.Health), append(endpoints, e), append(next.servers, s)
 	}
 	next.picker = balancer.NewPicker(endpoints, next.affinity, p.config.Client)
@@ -221,7 +224,7 @@ func (p *Pool) publish() {
 	var before []*standing
 	for _, s := range next.ranked {
 		now := &standing{listing: s.listing, withdrawn: s.withdrawn != 0, verdict: s.record.Verdict()}
-		now.health = rank(now.member.Health, now.verdict)
+		now.health = rank(now.member.Health, now.verdict, rival)
 		now.action = now.choose(best)
 		if now.health >= balancer.Unhealthy && s.Health() < balancer.Unhealthy {
 			s.epoch.Add(1)

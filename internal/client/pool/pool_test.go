@@ -108,6 +108,21 @@ func TestWhatUsersAreTold(t *testing.T) {
 	}
 }
 
+func TestAServerSitsOutItsHoldOnlyWhileAnotherIsWell(t *testing.T) {
+	withUser(t, func(t *testing.T, p *Pool, u *user, _ *[]string) {
+		a, b := p.Servers()[0], p.Servers()[1]
+		b.Failed(detector.Unreachable, "refused")
+		time.Sleep(time.Second)
+		if b.Health() != balancer.Degraded {
+			t.Fatalf("a server that has just returned is %s", b.Health())
+		}
+		p.Update(members(balancer.Degraded, balancer.Healthy))
+		if p.Home() != b || a.Action() != detector.MoveReads {
+			t.Errorf("beside a slow server, the users were told %v: %+v", u.told(), p.Status())
+		}
+	})
+}
+
 func TestAWithdrawnServerIsForgottenOnceItIsUnused(t *testing.T) {
 	withUser(t, func(t *testing.T, p *Pool, u *user, _ *[]string) {
 		a := p.Home()
