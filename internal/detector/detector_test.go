@@ -145,6 +145,14 @@ func answers(fault Fault, delay time.Duration, which ...int) func(*world) {
 
 func event(e Event) func(*world) { return func(w *world) { w.report(0, e) } }
 
+func lostOn(which ...int) func(*world) {
+	return func(w *world) {
+		for _, i := range which {
+			w.report(i, Event{Kind: HedgeLost})
+		}
+	}
+}
+
 func served(stored bool) func(*world) {
 	return func(w *world) {
 		if t := &w.servers[0].Traffic; stored {
@@ -214,8 +222,16 @@ func TestVerdicts(t *testing.T) {
 			{answers(None, 0, 1), time.Second, ""},
 			{answers(None, 0, 0, 2), time.Minute, ""},
 		},
-		"a broken stream":         {{event(Event{Kind: Failed, Fault: Silent}), time.Minute, ""}},
-		"three lost hedges":       {{lost, 200 * ms, ""}, {lost, 200 * ms, ""}, {lost, 29 * time.Second, "a avoided/slow"}, {nil, 2 * time.Second, "a up"}},
+		"a broken stream":   {{event(Event{Kind: Failed, Fault: Silent}), time.Minute, ""}},
+		"three lost hedges": {{lost, 200 * ms, ""}, {lost, 200 * ms, ""}, {lost, 29 * time.Second, "a avoided/slow"}, {nil, 2 * time.Second, "a up"}},
+		"a slow server's hold ends when the last of the others is slower": {
+			{lostOn(1, 2), 200 * ms, ""},
+			{lostOn(1, 2), 200 * ms, ""},
+			{lostOn(1, 2), time.Second, "b avoided/slow, c avoided/slow"},
+			{lost, 200 * ms, ""},
+			{lost, 200 * ms, ""},
+			{lost, ms, "a avoided/slow, b up, c up"},
+		},
 		"three in one instant":    {{lost, ms, ""}, {lost, ms, ""}, {lost, time.Second, ""}},
 		"an answer between":       {{lost, 200 * ms, ""}, {lost, ms, ""}, {served(false), 200 * ms, ""}, {lost, time.Second, ""}},
 		"a cached answer between": {{lostStored, 200 * ms, ""}, {lostStored, ms, ""}, {served(false), 200 * ms, ""}, {lostStored, ms, "a avoided/slow"}},

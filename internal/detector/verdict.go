@@ -3,6 +3,7 @@ package detector
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -98,9 +99,16 @@ func (d *Detector) release(s *Server) {
 	s.until = max(s.until, d.now+s.flaps.Hold())
 }
 
+// avoidSlow also ends the others' holds if none is Up, since one of them has just shown that it is the quicker.
 func (d *Detector) avoidSlow(s *Server) {
-	if s.verdict.State <= Avoided {
-		s.verdict = Verdict{Avoided, Slow, "other servers keep answering far sooner"}
-		s.until, s.lost = max(s.until, d.now+slowHold), run{}
+	if s.verdict.State > Avoided {
+		return
 	}
+	if !slices.ContainsFunc(d.servers, func(other *Server) bool { return other != s && other.Spare && other.verdict.State == Up }) {
+		for _, other := range d.servers {
+			other.until = 0
+		}
+	}
+	s.verdict = Verdict{Avoided, Slow, "other servers keep answering far sooner"}
+	s.until, s.lost = max(s.until, d.now+slowHold), run{}
 }

@@ -103,11 +103,15 @@ func (m *Machine) shunned(s session.Server) bool {
 // follow is the whole rule for a write behind one in doubt: it is as stuck as it would be in plain client-go. It waits while the earlier
 // one's answer may come, and after that may go to the same server, and to no other. It reports whether it is waiting.
 func (m *Machine) follow(best *Attempt) (waiting bool) {
-	s := m.Ahead[0].Server
+	// Writes that were made at the same time may be in doubt on several servers. One that is down comes first, since it may not have heard of their end.
+	s := m.Ahead[len(m.Ahead)-1].Server
+	if i := slices.IndexFunc(m.Ahead, func(d *session.Doubt) bool { return m.shunned(d.Server) }); i >= 0 {
+		s = m.Ahead[i].Server
+	}
 	switch {
 	case best != nil && (best.Committed || best.Outcome >= Shed):
 		return false
-	case best == nil && !slices.ContainsFunc(m.Ahead, func(d *session.Doubt) bool { return d.Awaited || d.Server != s }):
+	case m.latestOn(s) == nil && !slices.ContainsFunc(m.Ahead, func(d *session.Doubt) bool { return d.Awaited }):
 		m.send(s, First)
 		return false
 	case m.reached(m.start.Add(holdFor)):

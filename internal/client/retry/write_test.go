@@ -61,7 +61,9 @@ func TestWritesBehindOneInDoubt(t *testing.T) {
 		"no other failure does":                               {"b has lost, patch -> send b", "b unsent, wait 1s -> return held behind b at 250ms"},
 		"it does not wait long for a server that is down":     {"b has lost, b always, b is dead, patch -> send b", "wait 1s -> cut b at 250ms", "b unsent -> return held behind b"},
 		"nor give it the body":                                {"b has lost, b is etcdless, patch -> send b", "b asks -> deny b"},
-		"it cannot follow two servers":                        {"a has lost, b has lost, patch", "wait 1s -> return held behind a at 250ms"},
+		"of two that work, it follows the latest":             {"a has lost, b has lost, patch -> send b"},
+		"one that is down must be settled first":              {"a has lost, b has lost, a is dead, patch -> send a", "a refused -> send b"},
+		"and else holds it":                                   {"a has lost, b has lost, a is dead, patch -> send a", "a unsent, wait 1s -> return held behind a at 250ms"},
 	}.run(t)
 }
 
