@@ -149,6 +149,29 @@ func TestWritesGoThroughAGatewayThatNeverAsks(t *testing.T) {
 	}
 }
 
+func TestServersThatTurnEveryWriteAwayLateGetLittleMoreLoad(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		var writes atomic.Int64
+		for _, f := range []*fake{r.a, r.b, r.c} {
+			f.setBefore(func(w http.ResponseWriter, req *http.Request) bool {
+				if req.Method == http.MethodPost {
+					writes.Add(1)
+					after(300*time.Millisecond, reply(410, ""))(w, req)
+				}
+				return req.Method != http.MethodPost
+			})
+		}
+		for range 100 {
+			_, _ = r.do(http.MethodPost, podsPath, strings.NewReader("body"))
+		}
+		// The detector's own are one in ten messages, one in 5 s, and a few at the start.
+		if pings := r.a.pinged() + r.b.pinged() + r.c.pinged(); writes.Load() > 104+4 || pings > 10+6+10 {
+			t.Errorf("100 writes cost %d requests and %d pings", writes.Load(), pings)
+		}
+	})
+}
+
 // serveWithoutAsking speaks HTTP/1.1, and knows nothing of 100 Continue.
 func serveWithoutAsking(listener net.Listener, refuses bool, bodies chan<- string) {
 	for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {

@@ -107,7 +107,7 @@ func (a *attempt) probe() {
 	case a.withheld.Swap(false):
 		// Over HTTP/1.1, net/http waits for the body before it reports that the connection is gone. So the write starts again.
 		if fault.Answered() {
-			a.setAsks(session.NeverAsks)
+			a.call.balancer.locked(func(now time.Time) { a.call.balancer.session.LearnAsks(now, a.server, session.NeverAsks) })
 		}
 		a.cancel(errConnDead)
 	}
@@ -115,14 +115,14 @@ func (a *attempt) probe() {
 
 // learnAsks takes the answer to a write that expected to be asked for its body.
 func (a *attempt) learnAsks(code int) {
-	// An apiserver may turn a write away before it reads the body.
-	if a.wasAsked.Load() {
-		a.setAsks(session.AlwaysAsks)
-	} else if code == http.StatusExpectationFailed || a.sent.Load() && code < http.StatusBadRequest {
-		a.setAsks(session.NeverAsks)
-	}
-}
-
-func (a *attempt) setAsks(asks session.Asks) {
-	a.call.balancer.locked(func(now time.Time) { a.call.balancer.session.LearnAsks(now, a.server, asks) })
+	b := a.call.balancer
+	b.locked(func(now time.Time) {
+		// An apiserver may turn a write away before it reads the body. That says nothing against one that has asked before.
+		excused := code >= http.StatusBadRequest && b.session.Asks(now, a.server) == session.AlwaysAsks
+		if a.wasAsked.Load() {
+			b.session.LearnAsks(now, a.server, session.AlwaysAsks)
+		} else if code == http.StatusExpectationFailed || a.sent.Load() && !excused {
+			b.session.LearnAsks(now, a.server, session.NeverAsks)
+		}
+	})
 }
