@@ -59,9 +59,10 @@ func TestHedges(t *testing.T) {
 		"a hedge that loses is paid for": {
 			"get, wait 210ms -> send a, hedge b at 200ms", "a 200 -> return a 200", "budget left -> 3",
 		},
-		"a hunch needs budget, and a verdict none":     {"budget spent, get -> send a", "wait 1m", "a is suspect -> hedge b"},
-		"a verdict refunds the hedge":                  {"get, wait 200ms -> send a, hedge b at 200ms", "a is suspect, budget left -> 4"},
-		"a hunch goes to no server worse than a drain": {"b is slow, c is draining, get -> send a", "wait 1m -> hedge c at 200ms"},
+		"a hunch needs budget, and a verdict none": {"budget spent, get -> send a", "wait 1m", "a is suspect -> hedge b"},
+		"a verdict refunds the hedge":              {"get, wait 200ms -> send a, hedge b at 200ms", "a is suspect, budget left -> 4"},
+		"a hunch goes to a degraded server last":   {"b is slow, c is draining, get -> send a", "wait 1m -> hedge c at 200ms, hedge b at 600ms"},
+		"and to none that is worse":                {"b is standby, c is suspect, get -> send a", "wait 1m"},
 		"a server that looks bad is hedged on a worse one": {
 			"only a b, a is unhealthy-but-kept, b is dead-but-kept, list -> send a", "wait 1s -> hedge b at 200ms",
 		},

@@ -48,8 +48,11 @@ func (m *Machine) hedge(best *Attempt) {
 		case m.Goal == Resume, m.Request.Class == apirequest.Stream, m.Request.Class == apirequest.List && !a.timed:
 			// It may be as slow everywhere. The ping will tell.
 			return
-		default:
+		case m.writes() && purpose == Hedge:
+			// A degraded server may have lost etcd, and would take the only body.
 			worst = min(worst, max(rank, balancer.Draining))
+		default:
+			worst = min(worst, max(rank, balancer.Degraded))
 		}
 	}
 	if s := m.untried(worst); s != nil && m.pay() {

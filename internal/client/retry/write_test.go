@@ -27,6 +27,7 @@ func TestWithheldWrites(t *testing.T) {
 	const ask = "a always, b always, c always, "
 	rows{
 		"the first server to ask gets the body":                                        {ask + "patch -> send a", "wait 250ms -> hedge b at 250ms", "b asks -> cut a", "a asks -> deny a", "a unsent, b 200 -> return b 200", "budget left -> 4"},
+		"a degraded one is not asked on a hunch":                                       {ask + "b is slow, c is slow, patch -> send a", "wait 1s"},
 		"a third is asked if two are silent":                                           {ask + "patch -> send a", "wait 1s -> hedge b at 250ms, hedge c at 600ms"},
 		"a hedge needs the budget or a verdict":                                        {ask + "budget spent, patch -> send a", "wait 1s", "a is suspect -> hedge b"},
 		"once it has the body, no other is asked":                                      {ask + "patch, a asks -> send a", "wait 1m, a is suspect", "a lost -> return a lost in doubt"},
