@@ -16,6 +16,8 @@ rules:
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 # For comparing the apiservers' public ServiceAccount keys. Every ServiceAccount may read them already.
 - {nonResourceURLs: [/openid/v1/jwks], verbs: [get]}
+# For telling when an apiserver's process started, so that apilb roll knows a new one.
+- {nonResourceURLs: [/metrics/slis], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

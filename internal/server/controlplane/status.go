@@ -37,7 +37,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 	found := c.surveyor.Latest()
 	resp.ProbeExempt = found.ProbeExempt()
 	for _, s := range resp.GetServers() {
-		s.Version, s.Differences = found.Version(s.GetAddress()), found.Differences(s.GetAddress(), "xds-server")
+		found.Describe(s)
 	}
 	c.mu.Lock()
 	resp.Replicas = c.replicas

@@ -8,6 +8,11 @@ import (
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
+// Describe fills in what a server told xds-server.
+func (s Survey) Describe(server *apilbv1.ServerStatus) {
+	server.Version, server.Differences = s.Version(server.GetAddress()), s.Differences(server.GetAddress(), "xds-server")
+}
+
 // Version returns a server's version, or "".
 func (s Survey) Version(hostPort string) string { return s.byAddress[hostPort].version }
 

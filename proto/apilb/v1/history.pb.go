@@ -391,7 +391,10 @@ type Failover struct {
 	From string `protobuf:"bytes,2,opt,name=from,proto3" json:"from,omitempty"`
 	To   string `protobuf:"bytes,3,opt,name=to,proto3" json:"to,omitempty"`
 	// One of a few fixed words, such as "silent".
-	Cause         string `protobuf:"bytes,4,opt,name=cause,proto3" json:"cause,omitempty"`
+	Cause string `protobuf:"bytes,4,opt,name=cause,proto3" json:"cause,omitempty"`
+	// The kind of request that the server failed and another did not, such as
+	// "create configmaps" or "get pods/log". It names no object. Empty for most causes.
+	Request       string `protobuf:"bytes,5,opt,name=request,proto3" json:"request,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -454,6 +457,13 @@ func (x *Failover) GetCause() string {
 	return ""
 }
 
+func (x *Failover) GetRequest() string {
+	if x != nil {
+		return x.Request
+	}
+	return ""
+}
+
 var File_apilb_v1_history_proto protoreflect.FileDescriptor
 
 const file_apilb_v1_history_proto_rawDesc = "" +
@@ -478,12 +488,13 @@ const file_apilb_v1_history_proto_rawDesc = "" +
 	"\n" +
 	"ClientNews\x12\x12\n" +
 	"\x04home\x18\x01 \x01(\tR\x04home\x120\n" +
-	"\tfailovers\x18\x02 \x03(\v2\x12.apilb.v1.FailoverR\tfailovers\"q\n" +
+	"\tfailovers\x18\x02 \x03(\v2\x12.apilb.v1.FailoverR\tfailovers\"\x8b\x01\n" +
 	"\bFailover\x12+\n" +
 	"\x03age\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x03age\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x03 \x01(\tR\x02to\x12\x14\n" +
-	"\x05cause\x18\x04 \x01(\tR\x05cause*\xd6\x02\n" +
+	"\x05cause\x18\x04 \x01(\tR\x05cause\x12\x18\n" +
+	"\arequest\x18\x05 \x01(\tR\arequest*\xd6\x02\n" +
 	"\n" +
 	"ChangeKind\x12\x1b\n" +
 	"\x17CHANGE_KIND_UNSPECIFIED\x10\x00\x12\x17\n" +

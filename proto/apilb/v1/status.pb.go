@@ -23,6 +23,78 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// ProblemKind says how a problem was found.
+type ProblemKind int32
+
+const (
+	ProblemKind_PROBLEM_KIND_UNSPECIFIED ProblemKind = 0
+	// A new connection fails its TLS handshake.
+	ProblemKind_PROBLEM_KIND_HANDSHAKE ProblemKind = 1
+	// It cannot reach an aggregated API.
+	ProblemKind_PROBLEM_KIND_AGGREGATED_API ProblemKind = 2
+	// It rejects credentials that another accepts.
+	ProblemKind_PROBLEM_KIND_CREDENTIALS ProblemKind = 3
+	// It fails one of the operator's own checks.
+	ProblemKind_PROBLEM_KIND_CHECK ProblemKind = 4
+	// Clients report that it fails what another server does. That changes no published health.
+	ProblemKind_PROBLEM_KIND_REPORTED ProblemKind = 5
+	// Its serving certificate is about to expire.
+	ProblemKind_PROBLEM_KIND_CERTIFICATE_EXPIRING ProblemKind = 6
+	// Its etcd is out of space, and takes no writes.
+	ProblemKind_PROBLEM_KIND_ETCD_FULL ProblemKind = 7
+)
+
+// Enum value maps for ProblemKind.
+var (
+	ProblemKind_name = map[int32]string{
+		0: "PROBLEM_KIND_UNSPECIFIED",
+		1: "PROBLEM_KIND_HANDSHAKE",
+		2: "PROBLEM_KIND_AGGREGATED_API",
+		3: "PROBLEM_KIND_CREDENTIALS",
+		4: "PROBLEM_KIND_CHECK",
+		5: "PROBLEM_KIND_REPORTED",
+		6: "PROBLEM_KIND_CERTIFICATE_EXPIRING",
+		7: "PROBLEM_KIND_ETCD_FULL",
+	}
+	ProblemKind_value = map[string]int32{
+		"PROBLEM_KIND_UNSPECIFIED":          0,
+		"PROBLEM_KIND_HANDSHAKE":            1,
+		"PROBLEM_KIND_AGGREGATED_API":       2,
+		"PROBLEM_KIND_CREDENTIALS":          3,
+		"PROBLEM_KIND_CHECK":                4,
+		"PROBLEM_KIND_REPORTED":             5,
+		"PROBLEM_KIND_CERTIFICATE_EXPIRING": 6,
+		"PROBLEM_KIND_ETCD_FULL":            7,
+	}
+)
+
+func (x ProblemKind) Enum() *ProblemKind {
+	p := new(ProblemKind)
+	*p = x
+	return p
+}
+
+func (x ProblemKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ProblemKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_apilb_v1_status_proto_enumTypes[0].Descriptor()
+}
+
+func (ProblemKind) Type() protoreflect.EnumType {
+	return &file_apilb_v1_status_proto_enumTypes[0]
+}
+
+func (x ProblemKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ProblemKind.Descriptor instead.
+func (ProblemKind) EnumDescriptor() ([]byte, []int) {
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{0}
+}
+
 // DifferenceKind says what differs.
 type DifferenceKind int32
 
@@ -34,6 +106,8 @@ const (
 	DifferenceKind_DIFFERENCE_KIND_CREDENTIALS DifferenceKind = 2
 	// The keys by which it verifies ServiceAccount tokens are not the commonest.
 	DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS DifferenceKind = 3
+	// The API group versions that it serves are not the commonest.
+	DifferenceKind_DIFFERENCE_KIND_API_GROUPS DifferenceKind = 4
 )
 
 // Enum value maps for DifferenceKind.
@@ -43,12 +117,14 @@ var (
 		1: "DIFFERENCE_KIND_VERSION",
 		2: "DIFFERENCE_KIND_CREDENTIALS",
 		3: "DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS",
+		4: "DIFFERENCE_KIND_API_GROUPS",
 	}
 	DifferenceKind_value = map[string]int32{
 		"DIFFERENCE_KIND_UNSPECIFIED":          0,
 		"DIFFERENCE_KIND_VERSION":              1,
 		"DIFFERENCE_KIND_CREDENTIALS":          2,
 		"DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS": 3,
+		"DIFFERENCE_KIND_API_GROUPS":           4,
 	}
 )
 
@@ -63,11 +139,11 @@ func (x DifferenceKind) String() string {
 }
 
 func (DifferenceKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_apilb_v1_status_proto_enumTypes[0].Descriptor()
+	return file_apilb_v1_status_proto_enumTypes[1].Descriptor()
 }
 
 func (DifferenceKind) Type() protoreflect.EnumType {
-	return &file_apilb_v1_status_proto_enumTypes[0]
+	return &file_apilb_v1_status_proto_enumTypes[1]
 }
 
 func (x DifferenceKind) Number() protoreflect.EnumNumber {
@@ -76,7 +152,7 @@ func (x DifferenceKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use DifferenceKind.Descriptor instead.
 func (DifferenceKind) EnumDescriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{0}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{1}
 }
 
 // Health is the probes' verdict on a server.
@@ -118,11 +194,11 @@ func (x Health) String() string {
 }
 
 func (Health) Descriptor() protoreflect.EnumDescriptor {
-	return file_apilb_v1_status_proto_enumTypes[1].Descriptor()
+	return file_apilb_v1_status_proto_enumTypes[2].Descriptor()
 }
 
 func (Health) Type() protoreflect.EnumType {
-	return &file_apilb_v1_status_proto_enumTypes[1]
+	return &file_apilb_v1_status_proto_enumTypes[2]
 }
 
 func (x Health) Number() protoreflect.EnumNumber {
@@ -131,7 +207,7 @@ func (x Health) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Health.Descriptor instead.
 func (Health) EnumDescriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{1}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{2}
 }
 
 type GetStatusRequest struct {
@@ -399,9 +475,22 @@ type ServerStatus struct {
 	// How the apiserver is unlike the others. This has no effect on its health.
 	Differences []*Difference `protobuf:"bytes,17,rep,name=differences,proto3" json:"differences,omitempty"`
 	// When it stopped being a member. Set only in lost_servers.
-	Lost          *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=lost,proto3" json:"lost,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Lost *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=lost,proto3" json:"lost,omitempty"`
+	// What the apiserver cannot do, though it may pass /readyz.
+	Problems []*Problem `protobuf:"bytes,19,rep,name=problems,proto3" json:"problems,omitempty"`
+	// Who drained it, and why. Empty if the drain does not say.
+	DrainOwner  string `protobuf:"bytes,20,opt,name=drain_owner,json=drainOwner,proto3" json:"drain_owner,omitempty"`
+	DrainReason string `protobuf:"bytes,21,opt,name=drain_reason,json=drainReason,proto3" json:"drain_reason,omitempty"`
+	// When the apiserver's process started, by its own clock. Unset if it has not told.
+	Started *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=started,proto3" json:"started,omitempty"`
+	// The IDs of the keys by which it verifies ServiceAccount tokens, sorted. Empty if it has not told.
+	ServiceAccountKeys []string `protobuf:"bytes,23,rep,name=service_account_keys,json=serviceAccountKeys,proto3" json:"service_account_keys,omitempty"`
+	// The API group versions that it serves, such as "batch/v1", sorted. Empty if it has not told.
+	ApiVersions []string `protobuf:"bytes,24,rep,name=api_versions,json=apiVersions,proto3" json:"api_versions,omitempty"`
+	// When its serving certificate expires. Unset if no handshake has shown it.
+	CertificateExpiry *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=certificate_expiry,json=certificateExpiry,proto3" json:"certificate_expiry,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *ServerStatus) Reset() {
@@ -560,6 +649,118 @@ func (x *ServerStatus) GetLost() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *ServerStatus) GetProblems() []*Problem {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetDrainOwner() string {
+	if x != nil {
+		return x.DrainOwner
+	}
+	return ""
+}
+
+func (x *ServerStatus) GetDrainReason() string {
+	if x != nil {
+		return x.DrainReason
+	}
+	return ""
+}
+
+func (x *ServerStatus) GetStarted() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Started
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetServiceAccountKeys() []string {
+	if x != nil {
+		return x.ServiceAccountKeys
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetApiVersions() []string {
+	if x != nil {
+		return x.ApiVersions
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetCertificateExpiry() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CertificateExpiry
+	}
+	return nil
+}
+
+// Problem is one thing that an apiserver cannot do.
+type Problem struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  ProblemKind            `protobuf:"varint,1,opt,name=kind,proto3,enum=apilb.v1.ProblemKind" json:"kind,omitempty"`
+	// What was found, for people to read. It stays the same while the problem lasts.
+	Detail string `protobuf:"bytes,2,opt,name=detail,proto3" json:"detail,omitempty"`
+	// Whether every server that could be asked has it. Such a problem moves no client.
+	Shared        bool `protobuf:"varint,3,opt,name=shared,proto3" json:"shared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Problem) Reset() {
+	*x = Problem{}
+	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Problem) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Problem) ProtoMessage() {}
+
+func (x *Problem) ProtoReflect() protoreflect.Message {
+	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Problem.ProtoReflect.Descriptor instead.
+func (*Problem) Descriptor() ([]byte, []int) {
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Problem) GetKind() ProblemKind {
+	if x != nil {
+		return x.Kind
+	}
+	return ProblemKind_PROBLEM_KIND_UNSPECIFIED
+}
+
+func (x *Problem) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
+}
+
+func (x *Problem) GetShared() bool {
+	if x != nil {
+		return x.Shared
+	}
+	return false
+}
+
 // Difference is one way in which an apiserver is unlike the others.
 type Difference struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -572,7 +773,7 @@ type Difference struct {
 
 func (x *Difference) Reset() {
 	*x = Difference{}
-	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	mi := &file_apilb_v1_status_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +785,7 @@ func (x *Difference) String() string {
 func (*Difference) ProtoMessage() {}
 
 func (x *Difference) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_status_proto_msgTypes[3]
+	mi := &file_apilb_v1_status_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +798,7 @@ func (x *Difference) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Difference.ProtoReflect.Descriptor instead.
 func (*Difference) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{3}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Difference) GetKind() DifferenceKind {
@@ -639,7 +840,7 @@ type ClientStatus struct {
 
 func (x *ClientStatus) Reset() {
 	*x = ClientStatus{}
-	mi := &file_apilb_v1_status_proto_msgTypes[4]
+	mi := &file_apilb_v1_status_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -651,7 +852,7 @@ func (x *ClientStatus) String() string {
 func (*ClientStatus) ProtoMessage() {}
 
 func (x *ClientStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_status_proto_msgTypes[4]
+	mi := &file_apilb_v1_status_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -664,7 +865,7 @@ func (x *ClientStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClientStatus.ProtoReflect.Descriptor instead.
 func (*ClientStatus) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{4}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ClientStatus) GetId() string {
@@ -737,7 +938,7 @@ type ClientLoad struct {
 
 func (x *ClientLoad) Reset() {
 	*x = ClientLoad{}
-	mi := &file_apilb_v1_status_proto_msgTypes[5]
+	mi := &file_apilb_v1_status_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -749,7 +950,7 @@ func (x *ClientLoad) String() string {
 func (*ClientLoad) ProtoMessage() {}
 
 func (x *ClientLoad) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_status_proto_msgTypes[5]
+	mi := &file_apilb_v1_status_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -762,7 +963,7 @@ func (x *ClientLoad) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClientLoad.ProtoReflect.Descriptor instead.
 func (*ClientLoad) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_status_proto_rawDescGZIP(), []int{5}
+	return file_apilb_v1_status_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ClientLoad) GetName() string {
@@ -820,7 +1021,7 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\flost_servers\x18\r \x03(\v2\x16.apilb.v1.ServerStatusR\vlostServers\x12*\n" +
 	"\ahistory\x18\x0e \x03(\v2\x10.apilb.v1.ChangeR\ahistory\x12\x1a\n" +
 	"\bwarnings\x18\x0f \x03(\tR\bwarningsB\x0f\n" +
-	"\r_probe_exempt\"\xf8\x04\n" +
+	"\r_probe_exempt\"\xc1\a\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -840,7 +1041,19 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\x06leader\x18\x0f \x01(\bR\x06leader\x12\x18\n" +
 	"\aversion\x18\x10 \x01(\tR\aversion\x126\n" +
 	"\vdifferences\x18\x11 \x03(\v2\x14.apilb.v1.DifferenceR\vdifferences\x12.\n" +
-	"\x04lost\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x04lost\"R\n" +
+	"\x04lost\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x04lost\x12-\n" +
+	"\bproblems\x18\x13 \x03(\v2\x11.apilb.v1.ProblemR\bproblems\x12\x1f\n" +
+	"\vdrain_owner\x18\x14 \x01(\tR\n" +
+	"drainOwner\x12!\n" +
+	"\fdrain_reason\x18\x15 \x01(\tR\vdrainReason\x124\n" +
+	"\astarted\x18\x16 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x120\n" +
+	"\x14service_account_keys\x18\x17 \x03(\tR\x12serviceAccountKeys\x12!\n" +
+	"\fapi_versions\x18\x18 \x03(\tR\vapiVersions\x12I\n" +
+	"\x12certificate_expiry\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\x11certificateExpiry\"d\n" +
+	"\aProblem\x12)\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x15.apilb.v1.ProblemKindR\x04kind\x12\x16\n" +
+	"\x06detail\x18\x02 \x01(\tR\x06detail\x12\x16\n" +
+	"\x06shared\x18\x03 \x01(\bR\x06shared\"R\n" +
 	"\n" +
 	"Difference\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.apilb.v1.DifferenceKindR\x04kind\x12\x16\n" +
@@ -860,12 +1073,22 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\frequest_rate\x18\x02 \x01(\x01R\vrequestRate\x12,\n" +
 	"\x12requests_in_flight\x18\x03 \x01(\x04R\x10requestsInFlight\x12!\n" +
-	"\fopen_streams\x18\x04 \x01(\x04R\vopenStreams*\x99\x01\n" +
+	"\fopen_streams\x18\x04 \x01(\x04R\vopenStreams*\xfc\x01\n" +
+	"\vProblemKind\x12\x1c\n" +
+	"\x18PROBLEM_KIND_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16PROBLEM_KIND_HANDSHAKE\x10\x01\x12\x1f\n" +
+	"\x1bPROBLEM_KIND_AGGREGATED_API\x10\x02\x12\x1c\n" +
+	"\x18PROBLEM_KIND_CREDENTIALS\x10\x03\x12\x16\n" +
+	"\x12PROBLEM_KIND_CHECK\x10\x04\x12\x19\n" +
+	"\x15PROBLEM_KIND_REPORTED\x10\x05\x12%\n" +
+	"!PROBLEM_KIND_CERTIFICATE_EXPIRING\x10\x06\x12\x1a\n" +
+	"\x16PROBLEM_KIND_ETCD_FULL\x10\a*\xb9\x01\n" +
 	"\x0eDifferenceKind\x12\x1f\n" +
 	"\x1bDIFFERENCE_KIND_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17DIFFERENCE_KIND_VERSION\x10\x01\x12\x1f\n" +
 	"\x1bDIFFERENCE_KIND_CREDENTIALS\x10\x02\x12(\n" +
-	"$DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS\x10\x03*_\n" +
+	"$DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS\x10\x03\x12\x1e\n" +
+	"\x1aDIFFERENCE_KIND_API_GROUPS\x10\x04*_\n" +
 	"\x06Health\x12\x16\n" +
 	"\x12HEALTH_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eHEALTH_HEALTHY\x10\x01\x12\x13\n" +
@@ -886,45 +1109,51 @@ func file_apilb_v1_status_proto_rawDescGZIP() []byte {
 	return file_apilb_v1_status_proto_rawDescData
 }
 
-var file_apilb_v1_status_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_apilb_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_apilb_v1_status_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_apilb_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_apilb_v1_status_proto_goTypes = []any{
-	(DifferenceKind)(0),           // 0: apilb.v1.DifferenceKind
-	(Health)(0),                   // 1: apilb.v1.Health
-	(*GetStatusRequest)(nil),      // 2: apilb.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 3: apilb.v1.GetStatusResponse
-	(*ServerStatus)(nil),          // 4: apilb.v1.ServerStatus
-	(*Difference)(nil),            // 5: apilb.v1.Difference
-	(*ClientStatus)(nil),          // 6: apilb.v1.ClientStatus
-	(*ClientLoad)(nil),            // 7: apilb.v1.ClientLoad
-	(Affinity)(0),                 // 8: apilb.v1.Affinity
-	(*Change)(nil),                // 9: apilb.v1.Change
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
+	(ProblemKind)(0),              // 0: apilb.v1.ProblemKind
+	(DifferenceKind)(0),           // 1: apilb.v1.DifferenceKind
+	(Health)(0),                   // 2: apilb.v1.Health
+	(*GetStatusRequest)(nil),      // 3: apilb.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),     // 4: apilb.v1.GetStatusResponse
+	(*ServerStatus)(nil),          // 5: apilb.v1.ServerStatus
+	(*Problem)(nil),               // 6: apilb.v1.Problem
+	(*Difference)(nil),            // 7: apilb.v1.Difference
+	(*ClientStatus)(nil),          // 8: apilb.v1.ClientStatus
+	(*ClientLoad)(nil),            // 9: apilb.v1.ClientLoad
+	(Affinity)(0),                 // 10: apilb.v1.Affinity
+	(*Change)(nil),                // 11: apilb.v1.Change
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 13: google.protobuf.Duration
 }
 var file_apilb_v1_status_proto_depIdxs = []int32{
-	8,  // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
-	4,  // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
-	6,  // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
-	4,  // 3: apilb.v1.GetStatusResponse.etcd_members:type_name -> apilb.v1.ServerStatus
-	4,  // 4: apilb.v1.GetStatusResponse.lost_servers:type_name -> apilb.v1.ServerStatus
-	9,  // 5: apilb.v1.GetStatusResponse.history:type_name -> apilb.v1.Change
-	1,  // 6: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
-	10, // 7: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
-	11, // 8: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
-	5,  // 9: apilb.v1.ServerStatus.differences:type_name -> apilb.v1.Difference
-	10, // 10: apilb.v1.ServerStatus.lost:type_name -> google.protobuf.Timestamp
-	0,  // 11: apilb.v1.Difference.kind:type_name -> apilb.v1.DifferenceKind
-	8,  // 12: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
-	10, // 13: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
-	7,  // 14: apilb.v1.ClientStatus.servers:type_name -> apilb.v1.ClientLoad
-	2,  // 15: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
-	3,  // 16: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
-	16, // [16:17] is the sub-list for method output_type
-	15, // [15:16] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	10, // 0: apilb.v1.GetStatusResponse.affinity:type_name -> apilb.v1.Affinity
+	5,  // 1: apilb.v1.GetStatusResponse.servers:type_name -> apilb.v1.ServerStatus
+	8,  // 2: apilb.v1.GetStatusResponse.clients:type_name -> apilb.v1.ClientStatus
+	5,  // 3: apilb.v1.GetStatusResponse.etcd_members:type_name -> apilb.v1.ServerStatus
+	5,  // 4: apilb.v1.GetStatusResponse.lost_servers:type_name -> apilb.v1.ServerStatus
+	11, // 5: apilb.v1.GetStatusResponse.history:type_name -> apilb.v1.Change
+	2,  // 6: apilb.v1.ServerStatus.health:type_name -> apilb.v1.Health
+	12, // 7: apilb.v1.ServerStatus.since:type_name -> google.protobuf.Timestamp
+	13, // 8: apilb.v1.ServerStatus.latency:type_name -> google.protobuf.Duration
+	7,  // 9: apilb.v1.ServerStatus.differences:type_name -> apilb.v1.Difference
+	12, // 10: apilb.v1.ServerStatus.lost:type_name -> google.protobuf.Timestamp
+	6,  // 11: apilb.v1.ServerStatus.problems:type_name -> apilb.v1.Problem
+	12, // 12: apilb.v1.ServerStatus.started:type_name -> google.protobuf.Timestamp
+	12, // 13: apilb.v1.ServerStatus.certificate_expiry:type_name -> google.protobuf.Timestamp
+	0,  // 14: apilb.v1.Problem.kind:type_name -> apilb.v1.ProblemKind
+	1,  // 15: apilb.v1.Difference.kind:type_name -> apilb.v1.DifferenceKind
+	10, // 16: apilb.v1.ClientStatus.affinity:type_name -> apilb.v1.Affinity
+	12, // 17: apilb.v1.ClientStatus.connected:type_name -> google.protobuf.Timestamp
+	9,  // 18: apilb.v1.ClientStatus.servers:type_name -> apilb.v1.ClientLoad
+	3,  // 19: apilb.v1.StatusService.GetStatus:input_type -> apilb.v1.GetStatusRequest
+	4,  // 20: apilb.v1.StatusService.GetStatus:output_type -> apilb.v1.GetStatusResponse
+	20, // [20:21] is the sub-list for method output_type
+	19, // [19:20] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_apilb_v1_status_proto_init() }
@@ -940,8 +1169,8 @@ func file_apilb_v1_status_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_apilb_v1_status_proto_rawDesc), len(file_apilb_v1_status_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   6,
+			NumEnums:      3,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
