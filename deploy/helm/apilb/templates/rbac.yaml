@@ -13,6 +13,8 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 # For --token-audience.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+# For telling when an apiserver's process started, so that apilb roll knows a new one.
+- {nonResourceURLs: [/metrics/slis], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
