@@ -89,8 +89,16 @@ func (s *Server) Forgotten() bool { return s.forgotten.Load() }
 // Stream is the limit of a user that is long-lived, and so does not count as load.
 const Stream time.Duration = 0
 
-// Begin registers a user until End. It is overdue after the limit.
+// Begin registers a request until End. It is overdue after the limit.
 func (s *Server) Begin(u User, limit time.Duration) {
+	s.issued.Add(1)
+	s.register(u, limit)
+}
+
+// BeginConnection registers a stream that is no request, but carries any number of them unseen.
+func (s *Server) BeginConnection(u User) { s.register(u, Stream) }
+
+func (s *Server) register(u User, limit time.Duration) {
 	s.mu.Lock()
 	next := use{user: u, since: s.pool.now()}
 	if limit == Stream {
@@ -102,12 +110,11 @@ func (s *Server) Begin(u User, limit time.Duration) {
 	}
 	s.mu.Unlock()
 	s.used.Store(int64(next.since))
-	s.issued.Add(1)
 	s.pool.recentPinger.keep(u, next.since)
 	s.pool.stir()
 }
 
-// End undoes Begin. Further calls do nothing.
+// End undoes Begin or BeginConnection. Further calls do nothing.
 func (s *Server) End(u User) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

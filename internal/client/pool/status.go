@@ -21,7 +21,7 @@ type Status struct {
 	Latency    time.Duration
 	// Withdrawn servers are no longer picked, but may still have users.
 	Withdrawn bool
-	// Issued counts all users so far. InFlight and Streams count those still open.
+	// Issued counts all requests so far. InFlight and Streams count the users that are open.
 	Issued, InFlight, Streams int64
 	// Pings counts the checks made.
 	Pings int64

@@ -7,7 +7,6 @@ import (
 	"io"
 	"time"
 
-	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
@@ -19,7 +18,7 @@ func (l *link) open(ctx context.Context, hello []byte, timeout time.Duration) (e
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	l.abort = cancel
-	l.server.Begin(l, pool.Stream)
+	l.server.BeginConnection(l)
 	defer func() {
 		if err == nil {
 			return

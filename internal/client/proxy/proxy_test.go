@@ -116,6 +116,14 @@ func TestPassesAHungServerAndPassesHalfClosesOn(t *testing.T) {
 	r.expectEcho(conn)
 }
 
+func TestAConnectionIsAStreamAndNoRequest(t *testing.T) {
+	r := start(t, backend(t, "a", balancer.Healthy))
+	r.greet()
+	if s := r.Pool.Status()[0]; s.Streams != 1 || s.Issued != 0 {
+		t.Errorf("got %+v", s)
+	}
+}
+
 func TestAPushClosesConnections(t *testing.T) {
 	a, b := backend(t, "a", balancer.Healthy), backend(t, "b", balancer.Draining)
 	r := start(t, a, b)

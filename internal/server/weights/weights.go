@@ -39,7 +39,7 @@ type Weight struct {
 	HashWeight uint32
 }
 
-// Report is one client's request rate to one server.
+// Report is one client's load on one server, in requests a second or what stands in for them.
 type Report struct {
 	Server string
 	Rate   float64

@@ -31,9 +31,11 @@ type Load struct {
 	Cluster string
 	// Address is the server's, as published.
 	Address string
-	// Rate is in requests a second. A sidecar sees no requests, so each of its
-	// open connections counts as one a second.
+	// Rate is in requests a second. It leaves out those that a sidecar passes through, which nobody can count.
 	Rate float64
+	// Demand is what weights even out. It is the rate or, since that may be only a
+	// part of a sidecar's load, one for each request and connection that a sidecar has open.
+	Demand float64
 	// InFlight counts open requests, and Streams open watches and connections.
 	InFlight, Streams uint64
 }
@@ -116,7 +118,7 @@ func (s *Server) StreamLoadStats(g lrsv3.LoadReportingService_StreamLoadStatsSer
 				err = g.Send(response)
 			}
 		}
-		r.last.Store(&report{origin: from, home: home, expires: time.Now().Add(3 * interval), loads: parseReport(req, identity.Sidecar(), s.state.Load())})
+		r.last.Store(&report{origin: from, home: home, expires: time.Now().Add(3 * interval), loads: parseReport(req, identity, s.state.Load())})
 	}
 	return s.endOf(g, err)
 }
@@ -133,7 +135,7 @@ func entries(req *lrsv3.LoadStatsRequest) int {
 
 // parseReport keeps one entry for each known server, so that a client cannot
 // pass for many, or make the server remember addresses of its own invention.
-func parseReport(req *lrsv3.LoadStatsRequest, sidecar bool, s *state) []Load {
+func parseReport(req *lrsv3.LoadStatsRequest, client xdsnode.Identity, s *state) []Load {
 	var loads []Load
 	for _, stats := range req.GetClusterStats() {
 		index := clusterIndex(stats.GetClusterName())
@@ -143,7 +145,7 @@ func parseReport(req *lrsv3.LoadStatsRequest, sidecar bool, s *state) []Load {
 		seconds := max(stats.GetLoadReportInterval().AsDuration(), time.Second).Seconds()
 		for _, group := range stats.GetUpstreamLocalityStats() {
 			for _, endpoint := range group.GetUpstreamEndpointStats() {
-				load := parseLoad(endpoint, sidecar, seconds)
+				load := parseLoad(endpoint, client, seconds)
 				load.Cluster = clusterNames[index]
 				known := slices.ContainsFunc(s.clusters[index].snapshot.Members, func(m snapshot.Member) bool { return m.Address == load.Address })
 				if known && !slices.ContainsFunc(loads, func(l Load) bool { return l.Cluster == load.Cluster && l.Address == load.Address }) {
@@ -155,7 +157,7 @@ func parseReport(req *lrsv3.LoadStatsRequest, sidecar bool, s *state) []Load {
 	return loads
 }
 
-func parseLoad(stats *endpointv3.UpstreamEndpointStats, sidecar bool, seconds float64) Load {
+func parseLoad(stats *endpointv3.UpstreamEndpointStats, client xdsnode.Identity, seconds float64) Load {
 	var load Load
 	load.Address, _ = xdsproto.ParseAddress(stats.GetAddress().GetSocketAddress())
 	open := min(stats.GetTotalRequestsInProgress(), maxOpen)
@@ -166,9 +168,13 @@ func parseLoad(stats *endpointv3.UpstreamEndpointStats, sidecar bool, seconds fl
 			load.Streams = uint64(min(value, float64(open)))
 		}
 	}
-	if sidecar {
-		load.Streams, load.Rate = open, float64(open)
+	if client.Kind == xdsnode.KindEnvoy {
+		// Its tcp_proxy reports each connection as a request.
+		load.Streams, load.Rate = open, 0
 	}
-	load.InFlight = open - load.Streams
+	load.InFlight, load.Demand = open-load.Streams, load.Rate
+	if client.Sidecar() {
+		load.Demand = float64(open)
+	}
 	return load
 }
