@@ -195,7 +195,7 @@ func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affi
 		p.observed = now
 		var reports []weights.Report
 		for _, load := range p.plane.XDS.Loads(p.name) {
-			reports = append(reports, weights.Report{Server: names[load.Address], Rate: load.Rate})
+			reports = append(reports, weights.Report{Server: names[load.Address], Rate: load.Demand})
 		}
 		p.weights.Observe(now, reports)
 		identities := p.plane.XDS.Identities(p.name)

@@ -461,7 +461,7 @@ type ServerStatus struct {
 	Weight uint32 `protobuf:"varint,10,opt,name=weight,proto3" json:"weight,omitempty"`
 	// The usual time of the probe's consistent read.
 	Latency *durationpb.Duration `protobuf:"bytes,11,opt,name=latency,proto3" json:"latency,omitempty"`
-	// Requests a second. A sidecar's connection counts as one request.
+	// Requests a second, without those that a sidecar passes through unread.
 	RequestRate float64 `protobuf:"fixed64,12,opt,name=request_rate,json=requestRate,proto3" json:"request_rate,omitempty"`
 	// Requests in flight, without watches.
 	RequestsInFlight uint64 `protobuf:"varint,13,opt,name=requests_in_flight,json=requestsInFlight,proto3" json:"requests_in_flight,omitempty"`
