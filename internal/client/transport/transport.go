@@ -6,6 +6,7 @@
 package transport
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -45,11 +46,13 @@ type Options struct {
 	Log             logr.Logger
 	// MinVersion, if set, rules out older servers.
 	MinVersion *version.Version
+	// Counters, if set, are the ones to add to. Several balancers may share them.
+	Counters *Counters
 }
 
 // Balancer holds what all of one caller's transports share. Several may share a pool.
 type Balancer struct {
-	Counters Counters
+	Counters *Counters
 
 	pool    *pool.Pool
 	origin  trust.Origin
@@ -73,6 +76,8 @@ type Balancer struct {
 // New returns a balancer for requests that are addressed to origin.
 func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 	return &Balancer{
+		Counters: cmp.Or(options.Counters, &Counters{}),
+
 		pool: p, origin: origin, options: options, discovery: random(), opening: make(semaphore, maxOpening),
 		session: session.Session{AllowStaleReads: options.AllowStaleReads}, routes: map[http.RoundTripper]weak.Pointer[route]{},
 	}
