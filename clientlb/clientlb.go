@@ -116,7 +116,7 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 	poolConfig.OnFailover = b.metrics.Failover
 	b.client = client.New(client.Config{
 		Origin: origin, Pool: poolConfig, XDS: xds, Kind: "clientlb",
-		Transport: transport.Options{AllowStaleReads: options.AllowStaleReads, MinVersion: minVersion},
+		Transport: transport.Options{AllowStaleReads: options.AllowStaleReads, MinVersion: minVersion, Counters: &b.metrics.Counters},
 	})
 	b.config = b.client.Transport.Config(cluster.Config)
 	b.client.Follow(context.WithoutCancel(ctx), statefile.New(options.StateFile, origin.String(), poolConfig.Log))

@@ -80,7 +80,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	if authority != nil {
 		r := reader.Start(reader.Config{
 			Pool: c.Pool, TLS: p.TLS.Clone(), Credentials: p.Credentials, Authority: authority,
-			Identities: identity.Follow(config.Identities, config.Log), NeverOlderFor: config.NeverOlderFor, Log: config.Log,
+			Identities: identity.Follow(config.Identities, config.Log), NeverOlderFor: config.NeverOlderFor, Counters: &observed.Counters, Log: config.Log,
 		})
 		defer r.Close()
 		p.Own, p.OwnName = r.Take, servingca.Name

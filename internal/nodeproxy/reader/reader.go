@@ -17,6 +17,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/gateway"
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/nodeproxy/identity"
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
@@ -43,6 +44,8 @@ type Config struct {
 	Identities  *identity.Set
 	// NeverOlderFor names programs, as their User-Agent does, that are kept from apiservers older than themselves.
 	NeverOlderFor []string
+	// Counters, if set, add up those of all callers, the forgotten ones too.
+	Counters *transport.Counters
 	// Dial is nil for TCP.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	Log  logr.Logger

@@ -21,6 +21,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/gateway"
 	"github.com/apilb/apilb/internal/client/pool"
+	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/nodeproxy/identity"
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
@@ -122,6 +123,7 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 		config := Config{
 			Pool: p, TLS: ca.Config(nil), Authority: must(servingca.Open(dir)), Identities: identity.Follow(paths, logr.Discard()),
 			NeverOlderFor: []string{"kube-scheduler"}, Dial: r.machine.Dial, Log: logr.Discard(), Credentials: trust.FollowCA(r.caFile),
+			Counters: &transport.Counters{},
 		}
 		config.TLS.ServerName = trust.SharedName
 		r.roots.AppendCertsFromPEM(must(servingca.ReadCA(filepath.Join(dir, "ca.crt"))))

@@ -45,7 +45,7 @@ func newSession(config Config, c caller, unsent func(error)) *session {
 	upgrades.DisableKeepAlives = true
 	// Requests are addressed to this until the balancer has picked a server. It is never dialled.
 	origin := trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name, Credentials: config.Credentials}
-	s.balancer = transport.New(config.Pool, origin, transport.Options{MinVersion: c.minVersion(), Log: config.Log})
+	s.balancer = transport.New(config.Pool, origin, transport.Options{MinVersion: c.minVersion(), Counters: config.Counters, Log: config.Log})
 	s.forwarder = sync.OnceValue(func() http.Handler {
 		balance := s.balancer.Config(&rest.Config{}).WrapTransport
 		return gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades), unsent)

@@ -38,6 +38,24 @@ func TestAForgottenCallersConnectionIsClosedAfterARotation(t *testing.T) {
 	})
 }
 
+func TestCountsAddUpOverCallersAndOutliveThem(t *testing.T) {
+	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, req *http.Request) {
+		if server == "home" {
+			<-req.Context().Done()
+		}
+		describe(server, w, req)
+	}, func(r *rig) {
+		r.client(alice).expect(http.MethodGet, "200 other")
+		for i := range maxIdle + 1 {
+			r.sessions.release(r.sessions.acquire(caller{major: 2, minor: uint(i)}))
+		}
+		r.client(bob).expect(http.MethodGet, "200 other")
+		if got := r.config.Counters.Hedges.Load(); got != 2 {
+			r.t.Errorf("%d hedges were counted, of 2", got)
+		}
+	})
+}
+
 // It runs on the real clock, since the simulated one stops while a goroutine waits for a mutex.
 func TestANewCallersReadOfTheCAHoldsUpNoKnownCaller(t *testing.T) {
 	var slow atomic.Bool
