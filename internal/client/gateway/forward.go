@@ -31,13 +31,13 @@ type forwarder struct {
 func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper, unsent func(error)) http.Handler {
 	f := &forwarder{unsent: unsent}
 	f.others = httputil.ReverseProxy{
-		Transport: transports{plain, upgrades, target.Path}, BufferPool: largeBuffers, ErrorLog: Quiet,
-		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) { f.fail(w, classify(r, target.Path), err) },
+		Transport: transports{plain, upgrades}, BufferPool: largeBuffers, ErrorLog: Quiet,
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) { f.fail(w, classOf(r), err) },
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(target)
 			// The apiserver reads no trailers.
 			r.Out.URL.RawQuery, r.Out.Trailer = r.In.URL.RawQuery, nil
-			chooseEncoding(r.Out.Header, classify(r.In, "").Proxied())
+			chooseEncoding(r.Out.Header, classOf(r.In).Proxied())
 		},
 	}
 	f.watches = f.others
@@ -46,11 +46,12 @@ func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper, unsent fun
 }
 
 func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	r = classified(r)
 	switch {
 	case r.Method == http.MethodConnect || !httpguts.ValidHeaderFieldName(r.Method):
 		// HTTP/2 lets any method in. net/http would refuse to send it, and that would count against the server.
 		Refuse(w, http.StatusMethodNotAllowed, errors.New("apilb: the Kubernetes API has no such method"))
-	case classify(r, "").Class == apirequest.Watch:
+	case classOf(r).Class == apirequest.Watch:
 		f.watches.ServeHTTP(w, r)
 	default:
 		limitUpload(w, r)
@@ -69,24 +70,16 @@ func chooseEncoding(header http.Header, proxied bool) {
 	}
 }
 
-// classify goes by the method and the URL alone, whose path may start with a prefix.
-func classify(r *http.Request, prefix string) *apirequest.Request {
-	return new(apirequest.Classify(&http.Request{Method: r.Method, URL: r.URL}, strings.TrimPrefix(r.URL.Path, prefix)))
-}
-
 // transports chooses how a request is sent.
-type transports struct {
-	plain, upgrades http.RoundTripper
-	prefix          string
-}
+type transports struct{ plain, upgrades http.RoundTripper }
 
 func (t transports) RoundTrip(req *http.Request) (*http.Response, error) {
 	switch {
 	case req.Header.Get("Upgrade") != "":
 		return t.upgrades.RoundTrip(req)
-	case req.Method == http.MethodGet || req.Method == http.MethodHead || classify(req, t.prefix).Proxied():
+	case req.Method == http.MethodGet || req.Method == http.MethodHead || classOf(req).Proxied():
 		return t.plain.RoundTrip(req)
 	default:
-		return write(t.plain, req, classify(req, t.prefix))
+		return write(t.plain, req)
 	}
 }

@@ -66,6 +66,19 @@ func TestAFailureMakesClientGoDoWhatTheErrorWould(t *testing.T) {
 	}
 }
 
+func TestATargetsPrefixDoesNotHideWhatARequestIs(t *testing.T) {
+	var sent string
+	f := NewForwarder(&url.URL{Scheme: "https", Host: "gateway", Path: "/clusters/c"}, roundTripFunc(func(req *http.Request) (*http.Response, error) {
+		sent = req.URL.Path
+		return nil, syscall.ECONNREFUSED
+	}), nil, func(error) {})
+	w := httptest.NewRecorder()
+	f.ServeHTTP(w, httptest.NewRequest("GET", pods+"?watch=true", nil))
+	if sent != "/clusters/c"+pods || w.Code != http.StatusTooManyRequests {
+		t.Errorf("a watch went to %s, and got %d", sent, w.Code)
+	}
+}
+
 func TestAWriteThatWasNeverSentBreaksItsConnection(t *testing.T) {
 	for _, cause := range []error{syscall.ECONNREFUSED, transport.ErrHeld} {
 		var logged error

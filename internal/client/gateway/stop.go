@@ -12,7 +12,8 @@ import (
 // EndWatches ends each watch cleanly once stopping has ended. A reflector resumes after that, where a reset would make it list.
 func EndWatches(stopping context.Context, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if classify(r, "").Class != apirequest.Watch {
+		r = classified(r)
+		if classOf(r).Class != apirequest.Watch {
 			next.ServeHTTP(w, r)
 			return
 		}

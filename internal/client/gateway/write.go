@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/wire"
 )
 
@@ -31,18 +30,18 @@ var held = semaphore.NewWeighted(maxHeldInAll)
 
 // limitUpload keeps a stalled body from taking memory for good. The deadline has no effect once the body has been read.
 func limitUpload(w http.ResponseWriter, r *http.Request) {
-	if r.ContentLength != 0 && r.ContentLength <= maxHeld && classify(r, "").NeedsBody() {
+	if r.ContentLength != 0 && r.ContentLength <= maxHeld && classOf(r).NeedsBody() {
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(uploadTimeout)) // net/http's servers all support it.
 	}
 }
 
 // write holds a request's body, so that the balancer can offer it to a second server, and an
 // object in answer, so that one which breaks off is still reported as a Status. Past the limits, both are streamed.
-func write(next http.RoundTripper, req *http.Request, r *apirequest.Request) (*http.Response, error) {
+func write(next http.RoundTripper, req *http.Request) (*http.Response, error) {
 	// ReverseProxy would pass on the 100 Continue that the balancer asks for.
 	httptrace.ContextClientTrace(req.Context()).Got1xxResponse = nil
 	req = req.WithContext(req.Context())
-	if req.ContentLength != 0 && req.ContentLength <= maxHeld && r.NeedsBody() {
+	if req.ContentLength != 0 && req.ContentLength <= maxHeld && classOf(req).NeedsBody() {
 		release, err := hold(req)
 		defer release()
 		if err != nil {
