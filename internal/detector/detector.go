@@ -81,6 +81,7 @@ func (d *Detector) Step(now Time, servers []*Server, events []Event) (pings []Pi
 	for _, s := range servers {
 		d.judge(s)
 	}
+	d.excuse()
 	for _, s := range servers {
 		// With nowhere else to go, a ping could change nothing.
 		if len(servers) > 1 || s.verdict.State == Down {

@@ -44,7 +44,7 @@ type flight struct {
 func newWorld(stream time.Duration, rtt time.Duration) *world {
 	w := &world{Detector: New(1), now: time.Hour}
 	for i := range w.scripts {
-		w.servers, w.scripts[i].rtt = append(w.servers, &Server{Listed: true, Spare: true}), rtt
+		w.servers, w.scripts[i].rtt = append(w.servers, &Server{Listed: true, Sound: true, Spare: true}), rtt
 	}
 	w.servers[0].Traffic.OpenSince, w.scripts[0].stream = w.now, stream
 	w.run(3 * time.Minute)
@@ -231,6 +231,12 @@ func TestVerdicts(t *testing.T) {
 			{lost, 200 * ms, ""},
 			{lost, 200 * ms, ""},
 			{lost, ms, "a avoided/slow, b up, c up"},
+		},
+		"a hold is lifted while no other is well": {
+			{refused, time.Second, "a down/unreachable"},
+			{answers(None, 0, 0), 800 * ms, "a avoided"},
+			{func(w *world) { w.servers[1].Sound, w.servers[2].Sound, w.due = false, false, w.now }, ms, "a up"},
+			{func(w *world) { w.servers[1].Sound, w.due = true, w.now }, ms, "a avoided"},
 		},
 		"three in one instant":    {{lost, ms, ""}, {lost, ms, ""}, {lost, time.Second, ""}},
 		"an answer between":       {{lost, 200 * ms, ""}, {lost, ms, ""}, {served(false), 200 * ms, ""}, {lost, time.Second, ""}},

@@ -125,14 +125,17 @@ type Traffic struct {
 // caller sets the exported fields before each step.
 type Server struct {
 	Traffic Traffic
-	// Listed servers may take the work of another. Spare ones are healthy too, and are kept connected.
-	Listed, Spare bool
+	// Listed servers may take the work of another. Of those, the control plane finds no fault
+	// with the Sound ones. Spare ones are not drained either, and are kept connected.
+	Listed, Sound, Spare bool
 
 	verdict Verdict
 	// until is when an Avoided server is Up again.
 	until Time
-	flaps Flaps
-	rtt   Median
+	// excused means that it need not sit out that time for now.
+	excused bool
+	flaps   Flaps
+	rtt     Median
 
 	probes [Redial + 1]probe
 	// heard is Traffic.Heard, with the answers to pings.
@@ -153,7 +156,12 @@ type Server struct {
 }
 
 // Verdict returns the result of the last step.
-func (s *Server) Verdict() Verdict { return s.verdict }
+func (s *Server) Verdict() Verdict {
+	if s.excused {
+		return Verdict{}
+	}
+	return s.verdict
+}
 
 // RTT returns the usual time of a Live ping, or zero before the first.
 func (s *Server) RTT() time.Duration { return s.rtt.Value() }

@@ -99,6 +99,14 @@ func (d *Detector) release(s *Server) {
 	s.until = max(s.until, d.now+s.flaps.Hold())
 }
 
+// excuse lifts the holds of servers that have recovered, for as long as no other is well.
+func (d *Detector) excuse() {
+	rival := slices.ContainsFunc(d.servers, func(s *Server) bool { return s.Sound && s.verdict.State == Up })
+	for _, s := range d.servers {
+		s.excused = !rival && s.verdict.State == Avoided && s.verdict.Fault != Slow
+	}
+}
+
 // avoidSlow also ends the others' holds if none is Up, since one of them has just shown that it is the quicker.
 func (d *Detector) avoidSlow(s *Server) {
 	if s.verdict.State > Avoided {

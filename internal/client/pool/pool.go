@@ -136,7 +136,8 @@ func (p *Pool) relist() {
 	listings := p.listings()
 	for hostPort, s := range p.servers {
 		if listings[hostPort] == nil {
-			s.withdrawn, s.record.Listed, s.record.Spare = cmp.Or(s.withdrawn, p.now()), false, false
+			s.withdrawn = cmp.Or(s.withdrawn, p.now())
+			s.record.Listed, s.record.Sound, s.record.Spare = false, false, false
 		}
 	}
 	for hostPort, l := range listings {
@@ -148,7 +149,7 @@ func (p *Pool) relist() {
 			p.servers[hostPort] = s
 		}
 		s.listing, s.withdrawn = *l, 0
-		s.record.Listed, s.record.Spare = true, l.member.Health == balancer.Healthy
+		s.record.Listed, s.record.Sound, s.record.Spare = true, l.member.Health <= balancer.Draining, l.member.Health == balancer.Healthy
 	}
 }
 
@@ -201,18 +202,17 @@ func (p *Pool) publish() {
 	next := &view{affinity: cmp.Or(p.config.Affinity, p.snapshot.Affinity, balancer.AffinityClient)}
 	var endpoints []balancer.Endpoint
 	var withdrawn []*Server
-	best, rival := balancer.Dead, false
-	for _, s := range p.servers {
-		rival = rival || s.withdrawn == 0 && s.listing.member.Health <= balancer.Draining && s.record.Verdict().State == detector.Up
-	}
+	best, standings := balancer.Dead, make(map[*Server]*standing, len(p.servers))
 	for _, hostPort := range slices.Sorted(maps.Keys(p.servers)) {
 		s := p.servers[hostPort]
-		if s.withdrawn != 0 {
+		now := &standing{listing: s.listing, withdrawn: s.withdrawn != 0, verdict: s.record.Verdict()}
+		now.health, standings[s] = rank(now.member.Health, now.verdict), now
+		if now.withdrawn {
 			withdrawn = append(withdrawn, s)
 			continue
 		}
-		e := s.listing.member.Endpoint
-		e.Health, e.Load = rank(e.Health, s.record.Verdict(), rival), &s.Load
+		e := now.member.Endpoint
+		e.Health, e.Load = now.health, &s.Load
 		best, endpoints, next.servers = min(best, e.Health), append(endpoints, e), append(next.servers, s)
 	}
 	next.picker = balancer.NewPicker(endpoints, next.affinity, p.config.Client)
@@ -223,8 +223,7 @@ func (p *Pool) publish() {
 
 	var before []*standing
 	for _, s := range next.ranked {
-		now := &standing{listing: s.listing, withdrawn: s.withdrawn != 0, verdict: s.record.Verdict()}
-		now.health = rank(now.member.Health, now.verdict, rival)
+		now := standings[s]
 		now.action = now.choose(best)
 		if now.health >= balancer.Unhealthy && s.Health() < balancer.Unhealthy {
 			s.epoch.Add(1)

@@ -14,11 +14,10 @@ type standing struct {
 	action    detector.Action
 }
 
-// rank merges the control plane's word with the client's verdict. A server that has recovered
-// sits out its hold only while it has a rival: one that works, and has nothing against it.
-func rank(pushed balancer.Health, v detector.Verdict, rival bool) balancer.Health {
+// rank merges the control plane's word with the client's verdict.
+func rank(pushed balancer.Health, v detector.Verdict) balancer.Health {
 	switch {
-	case v.State == detector.Up, v.State == detector.Avoided && v.Fault != detector.Slow && !rival:
+	case v.State == detector.Up:
 		return pushed
 	case v.State == detector.Avoided:
 		return max(pushed, balancer.Degraded)
