@@ -56,6 +56,8 @@ type Cluster struct {
 	adminToken string
 	flags      []string
 	linked     bool
+	// keys is nil except after StartWithDependencies.
+	keys *keyring
 }
 
 // APIServer is one kube-apiserver.
@@ -67,17 +69,24 @@ type APIServer struct {
 	EtcdLink *Link
 	// Admin talks to this server alone.
 	Admin kubernetes.Interface
+
+	cluster  *Cluster
+	certFile string
+	// dependencies is nil except after StartWithDependencies.
+	dependencies *dependencies
 }
 
 // Start runs a cluster until the test ends. The flags go to every apiserver.
-func Start(t T, servers int, flags ...string) *Cluster { return start(t, servers, true, flags) }
+func Start(t T, servers int, flags ...string) *Cluster {
+	return start(t, &Cluster{linked: true}, servers, flags)
+}
 
 // StartUnlinked is Start for a test with a fleet of clients, and no faults of etcd. A link runs in
 // this process, where it would wait its turn among the clients, and etcd would seem lost whenever they are busy.
-func StartUnlinked(t T, servers int) *Cluster { return start(t, servers, false, nil) }
+func StartUnlinked(t T, servers int) *Cluster { return start(t, &Cluster{}, servers, nil) }
 
-func start(t T, servers int, linked bool, flags []string) *Cluster {
-	c := &Cluster{t: t, linked: linked, dir: Dir(t), CA: testpki.NewCA("kubernetes"), Token: rand.Text(), adminToken: rand.Text()}
+func start(t T, c *Cluster, servers int, flags []string) *Cluster {
+	c.t, c.dir, c.CA, c.Token, c.adminToken = t, Dir(t), testpki.NewCA("kubernetes"), rand.Text(), rand.Text()
 	c.Etcd = StartEtcd(t, 1, nil)
 	c.CAFile, _ = c.CA.Write(c.dir, "ca")
 	_, signer := testpki.NewCA("service-accounts").Write(c.dir, "sa")
@@ -112,7 +121,7 @@ func (c *Cluster) launch(t T) *APIServer {
 	n := int(launched.Add(1))
 	Must(t, Expect(n <= maxServers, "one run can start only %d apiservers", maxServers))
 	name, ip, advertised := fmt.Sprintf("apiserver-%d", n), IP(10+n), fmt.Sprintf("192.0.2.%d", 10+n)
-	s := &APIServer{IP: ip, Address: ip + ":6443", Advertised: advertised + ":6443"}
+	s := &APIServer{IP: ip, Address: ip + ":6443", Advertised: advertised + ":6443", cluster: c}
 	owner, etcd := OwnedBy(c.t, t), c.Etcd.Members[0].Address
 	if c.linked {
 		s.EtcdLink = NewLink(owner, Address(IP(2)), etcd)
@@ -120,10 +129,15 @@ func (c *Cluster) launch(t T) *APIServer {
 	}
 	// As with kubeadm, the certificate has the server's own address and the shared names.
 	cert, key := c.CA.Issue(name, ip, advertised, "kubernetes", "kubernetes.default", SharedName).Write(c.dir, name)
-	s.Process = Spawn(owner, name, append([]string{
+	s.certFile = cert
+	var own []string
+	if c.keys != nil {
+		s.dependencies, own = c.startDependencies(owner, len(c.Servers))
+	}
+	s.Process = Spawn(owner, name, slices.Concat([]string{
 		Program(t, programs.APIServer), "--bind-address=" + ip, "--advertise-address=" + advertised,
 		"--etcd-servers=http://" + etcd, "--tls-cert-file=" + cert, "--tls-private-key-file=" + key,
-	}, c.flags...)...)
+	}, c.flags, own)...)
 	config := c.Config(s.Address)
 	config.BearerToken, config.Timeout, config.NextProtos = c.adminToken, 20*time.Second, []string{"http/1.1"}
 	s.Admin = kubernetes.NewForConfigOrDie(config)

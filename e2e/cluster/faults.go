@@ -31,6 +31,19 @@ func fault(name string, inject func(t T, s *APIServer) func()) Fault {
 	}}
 }
 
+// InjectAll starts the fault on each of the servers. What it returns ends it on all.
+func (f Fault) InjectAll(t T, servers ...*APIServer) (heal func()) {
+	var heals []func()
+	for _, s := range servers {
+		heals = append(heals, f.Inject(t, s))
+	}
+	return func() {
+		for _, heal := range heals {
+			heal()
+		}
+	}
+}
+
 // The faults. Only BlackHole and Pause need a network namespace and nftables.
 var (
 	Kill = fault("kill", func(t T, s *APIServer) func() {

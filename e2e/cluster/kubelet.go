@@ -19,6 +19,9 @@ import (
 	"k8s.io/cri-streaming/pkg/streaming/remotecommand"
 )
 
+// kubeletIP is where every kubelet listens.
+const kubeletIP = "127.0.0.1"
+
 // Kubelet stands in for a node, with the real server side of the streaming
 // protocols and no container runtime. Exec prints its command and then echoes,
 // attach echoes, a log counts lines, and a forwarded port leads where the test says.
@@ -36,11 +39,11 @@ type Kubelet struct {
 func (c *Cluster) Kubelet(t T) *Kubelet {
 	k := &Kubelet{cluster: c, Namespace: c.Namespace(t)}
 	server := httptest.NewUnstartedServer(k.routes())
-	server.TLS = c.CA.Config(c.CA.Issue("system:node:"+k.Namespace, "127.0.0.1"))
+	server.TLS = c.CA.Config(c.CA.Issue("system:node:"+k.Namespace, kubeletIP))
 	server.StartTLS()
 	t.Cleanup(func() { server.CloseClientConnections(); server.Close() })
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: k.Namespace}}
-	node.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "127.0.0.1"}}
+	node.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: kubeletIP}}
 	node.Status.DaemonEndpoints.KubeletEndpoint.Port = int32(netip.MustParseAddrPort(server.Listener.Addr().String()).Port())
 	_, err := c.Servers[0].Admin.CoreV1().Nodes().Create(t.Context(), node, metav1.CreateOptions{})
 	Must(t, err)

@@ -17,14 +17,35 @@ type Link struct {
 	cut     atomic.Bool
 	// cutSender, if set, cuts only the connections of one etcd member.
 	cutSender atomic.Pointer[string]
+	// cutResource, if set, cuts only the connections that an apiserver uses for one resource.
+	cutResource atomic.Pointer[string]
 }
+
+// purpose is what a connection has shown of itself.
+type purpose struct{ member, resource atomic.Pointer[string] }
 
 // sender finds which etcd member made a connection. All of them dial from the same address.
 var sender = regexp.MustCompile(`X-Server-From: (\w+)`)
 
-func (l *Link) holds(from *string) bool {
-	cut := l.cutSender.Load()
-	return l.cut.Load() || cut != nil && from != nil && *cut == *from
+// storageKey finds the resource in a request to etcd. An apiserver has a connection for each.
+var storageKey = regexp.MustCompile(`/registry/([a-z0-9.-]+)`)
+
+func (p *purpose) learn(data []byte) {
+	if bytes.HasPrefix(data, []byte("GET /raft")) || bytes.HasPrefix(data, []byte("POST /raft")) {
+		if match := sender.FindSubmatch(data); match != nil {
+			p.member.Store(new(string(match[1])))
+		}
+	}
+	if p.resource.Load() == nil {
+		if match := storageKey.FindSubmatch(data); match != nil {
+			p.resource.Store(new(string(match[1])))
+		}
+	}
+}
+
+func (l *Link) holds(p *purpose) bool {
+	same := func(a, b *string) bool { return a != nil && b != nil && *a == *b }
+	return l.cut.Load() || same(l.cutSender.Load(), p.member.Load()) || same(l.cutResource.Load(), p.resource.Load())
 }
 
 // NewLink forwards from one address to another until the test ends.
@@ -52,9 +73,9 @@ func NewLink(t T, from, to string) *Link {
 			}
 			ctx, end := context.WithCancel(ctx)
 			context.AfterFunc(ctx, func() { near.Close(); far.Close() })
-			var member atomic.Pointer[string]
-			running.Go(func() { defer end(); l.pump(ctx, far, near, &atomic.Int64{}, &member) })
-			running.Go(func() { defer end(); l.pump(ctx, near, far, &l.delay, &member) })
+			var p purpose
+			running.Go(func() { defer end(); l.pump(ctx, far, near, &atomic.Int64{}, &p) })
+			running.Go(func() { defer end(); l.pump(ctx, near, far, &l.delay, &p) })
 		}
 	})
 	return l
@@ -72,7 +93,13 @@ func (l *Link) Cut() (heal func()) {
 	return func() { l.cut.Store(false) }
 }
 
-func (l *Link) pump(ctx context.Context, to, from net.Conn, delay *atomic.Int64, member *atomic.Pointer[string]) {
+// CutResource is Cut for the connections of one resource, as etcd's keys name it. New ones are held too.
+func (l *Link) CutResource(resource string) (heal func()) {
+	l.cutResource.Store(&resource)
+	return func() { l.cutResource.Store(nil) }
+}
+
+func (l *Link) pump(ctx context.Context, to, from net.Conn, delay *atomic.Int64, p *purpose) {
 	type chunk struct {
 		data []byte
 		due  time.Time
@@ -94,12 +121,8 @@ func (l *Link) pump(ctx context.Context, to, from net.Conn, delay *atomic.Int64,
 	}()
 	for c := range chunks {
 		time.Sleep(time.Until(c.due))
-		if bytes.HasPrefix(c.data, []byte("GET /raft")) || bytes.HasPrefix(c.data, []byte("POST /raft")) {
-			if match := sender.FindSubmatch(c.data); match != nil {
-				member.Store(new(string(match[1])))
-			}
-		}
-		for l.holds(member.Load()) && ctx.Err() == nil {
+		p.learn(c.data)
+		for l.holds(p) && ctx.Err() == nil {
 			time.Sleep(10 * time.Millisecond)
 		}
 		if _, err := to.Write(c.data); err != nil {
