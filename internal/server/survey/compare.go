@@ -4,6 +4,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
@@ -11,6 +15,11 @@ import (
 // Describe fills in what a server told xds-server.
 func (s Survey) Describe(server *apilbv1.ServerStatus) {
 	server.Version, server.Differences = s.Version(server.GetAddress()), s.Differences(server.GetAddress(), "xds-server")
+	own := s.byAddress[server.GetAddress()]
+	server.ServiceAccountKeys, server.ApiVersions = slices.Clone(own.keys), slices.Clone(own.apis)
+	if !own.started.IsZero() {
+		server.Started = timestamppb.New(own.started)
+	}
 }
 
 // Version returns a server's version, or "".
@@ -39,10 +48,25 @@ func (s Survey) Differences(hostPort, caller string) []*apilbv1.Difference {
 	if n := tally(s, func(f facts) answer { return f.accepts })[yes]; own.accepts == no && n > 0 {
 		add(apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS, fmt.Sprintf("rejects %s's credentials, accepted by %d of %d", caller, n, all))
 	}
-	if _, n := rival(own.keys, tally(s, keysOf)); n > 0 {
+	if _, n := rival(keysOf(own), tally(s, keysOf)); n > 0 {
 		add(apilbv1.DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS, fmt.Sprintf("has other ServiceAccount keys than %d of %d", n, all))
 	}
+	if other, n := rival(apisOf(own), tally(s, apisOf)); n > 0 {
+		add(apilbv1.DifferenceKind_DIFFERENCE_KIND_API_GROUPS, fmt.Sprintf("%s, unlike %d of %d", contrast(own.apis, strings.Fields(other)), n, all))
+	}
 	return found
+}
+
+// contrast says how one server's API group versions differ from another's.
+func contrast(own, other []string) string {
+	var clauses []string
+	if lacks := sets.New(other...).Delete(own...); len(lacks) > 0 {
+		clauses = append(clauses, "does not serve "+strings.Join(sets.List(lacks), ", "))
+	}
+	if extra := sets.New(own...).Delete(other...); len(extra) > 0 {
+		clauses = append(clauses, "serves "+strings.Join(sets.List(extra), ", "))
+	}
+	return strings.Join(clauses, " and ")
 }
 
 // Complete reports whether several servers answered, and each told enough to show a kind of difference.
@@ -50,7 +74,8 @@ func (s Survey) Complete(kind apilbv1.DifferenceKind) bool {
 	for _, f := range s.byAddress {
 		if kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_VERSION && f.version == "" ||
 			kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS && f.accepts != yes ||
-			kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS && f.keys == "" {
+			kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS && len(f.keys) == 0 ||
+			kind == apilbv1.DifferenceKind_DIFFERENCE_KIND_API_GROUPS && len(f.apis) == 0 {
 			return false
 		}
 	}
@@ -58,7 +83,8 @@ func (s Survey) Complete(kind apilbv1.DifferenceKind) bool {
 }
 
 func versionOf(f facts) string { return f.version }
-func keysOf(f facts) string    { return f.keys }
+func keysOf(f facts) string    { return strings.Join(f.keys, " ") }
+func apisOf(f facts) string    { return strings.Join(f.apis, " ") }
 
 // tally counts the servers that told each value.
 func tally[V comparable](s Survey, value func(facts) V) map[V]int {

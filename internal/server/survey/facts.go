@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -25,8 +26,12 @@ const (
 	// keysPath lists the public keys by which a server verifies ServiceAccount tokens. So a caller
 	// who has only a certificate can still tell that a server would reject others' tokens.
 	keysPath = "/openid/v1/jwks"
-	timeout  = 3 * time.Second
-	maxBody  = 1 << 20
+	// startedPath is small, unlike /metrics, and has startedHeader too.
+	startedPath   = "/metrics/slis"
+	startedHeader = "Process-Start-Time-Unix"
+
+	timeout = 3 * time.Second
+	maxBody = 1 << 20
 )
 
 // answer is a yes or a no, if the server gave one.
@@ -48,8 +53,10 @@ func answerOf(holds bool) answer {
 // facts are what one server told. A zero field is one that it did not.
 type facts struct {
 	version string
-	// keys are the IDs of its ServiceAccount keys, sorted and joined.
-	keys string
+	// started is when the process started that told all the rest.
+	started time.Time
+	// keys are the IDs of its ServiceAccount keys, and apis its built-in API group versions. Both are sorted.
+	keys, apis []string
 	// accepts is of the caller's credentials, and exempt of the probe's read.
 	accepts, exempt answer
 }
@@ -84,10 +91,19 @@ func ask(get func(path string) reply) facts {
 	case 0:
 		return facts{}
 	}
+	first := startedIn(get(startedPath))
 	f := facts{accepts: yes, version: versionIn(get("/version")), keys: keysIn(get(keysPath))}
 	// Every cluster exempts /readyz. Comparing with it needs no leave to read the priority levels.
 	if read := get(health.ReadPath); read.status != 0 && read.status != http.StatusUnauthorized {
 		f.exempt = answerOf(read.priorityLevel == live.priorityLevel)
+	}
+	f.apis = apisIn(get(apisPath))
+	// The answers are known to be of one process only if it was there before and after them.
+	switch last := startedIn(get(startedPath)); {
+	case first.Equal(last):
+		f.started = first
+	case !first.IsZero() && !last.IsZero():
+		return facts{}
 	}
 	return f
 }
@@ -97,6 +113,8 @@ type reply struct {
 	status int
 	// priorityLevel is empty if priority and fairness is off.
 	priorityLevel string
+	// started is the text of startedHeader.
+	started string
 	// body is nil unless the status is 200.
 	body []byte
 }
@@ -107,7 +125,10 @@ func get(ctx context.Context, direct *health.Direct, hostPort, path string) repl
 		return reply{}
 	}
 	defer resp.Body.Close()
-	r := reply{status: resp.StatusCode, priorityLevel: resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedPriorityLevelConfigurationUID)}
+	r := reply{
+		status: resp.StatusCode, started: resp.Header.Get(startedHeader),
+		priorityLevel: resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedPriorityLevelConfigurationUID),
+	}
 	if body, err := io.ReadAll(io.LimitReader(resp.Body, maxBody)); err == nil && r.status == http.StatusOK {
 		r.body = body
 	}
@@ -126,19 +147,27 @@ func versionIn(r reply) string {
 	return v.GitVersion
 }
 
-func keysIn(r reply) string {
+func startedIn(r reply) time.Time {
+	seconds, err := strconv.ParseUint(r.started, 10, 36)
+	if err != nil {
+		return time.Time{}
+	}
+	return time.Unix(int64(seconds), 0) //nolint:gosec // It has 36 bits.
+}
+
+func keysIn(r reply) []string {
 	var set struct {
 		Keys []struct {
 			ID string `json:"kid"`
 		} `json:"keys"`
 	}
 	if json.Unmarshal(r.body, &set) != nil {
-		return ""
+		return nil
 	}
 	var ids []string
 	for _, key := range set.Keys {
 		ids = append(ids, key.ID)
 	}
 	slices.Sort(ids)
-	return strings.Join(slices.Compact(ids), " ")
+	return slices.Compact(ids)
 }

@@ -2,11 +2,14 @@ package survey
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/http"
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/apilb/apilb/internal/server/health"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -15,7 +18,9 @@ import (
 // server is an apiserver's answers. The zero value is like the others.
 type server struct {
 	version, keys, readLevel string
-	rejects, hidesKeys       bool
+	// apis are the paths in its index, beside the core group's.
+	apis               string
+	rejects, hidesKeys bool
 }
 
 func (s server) get(path string) reply {
@@ -28,6 +33,14 @@ func (s server) get(path string) reply {
 		return reply{status: http.StatusForbidden}
 	case path == keysPath:
 		return reply{status: http.StatusOK, body: []byte(cmp.Or(s.keys, `{"keys":[{"kid":"a"},{"kid":"b"}]}`))}
+	case path == startedPath:
+		return reply{status: http.StatusOK, started: "1700000000"}
+	case path == apisPath:
+		index := `{"paths":{"version":{},"api":{},"apis/batch":{},"openid/v1/jwks":{},"api/v1":{"serverRelativeURL":"/openapi/v3/api/v1"}`
+		for path := range strings.FieldsSeq(cmp.Or(s.apis, "batch/v1")) {
+			index += `,"apis/` + path + `":{}`
+		}
+		return reply{status: http.StatusOK, body: []byte(index + "}}")}
 	case path == health.ReadPath:
 		return reply{status: http.StatusOK, priorityLevel: cmp.Or(s.readLevel, "exempt")}
 	}
@@ -62,6 +75,8 @@ func TestWhoIsNamed(t *testing.T) {
 		{[]server{rejects, rejects}, nil},
 		{[]server{{}, {}, {keys: `{"keys":[{"kid":"a"}]}`}}, []string{"2 has other ServiceAccount keys than 2 of 3"}},
 		{[]server{{}, {keys: `{"keys":[{"kid":"b"},{"kid":"a"},{"kid":"b"}]}`}, {hidesKeys: true}}, nil},
+		{[]server{{}, {}, {apis: "batch/v2 apiextensions.k8s.io/v1"}}, []string{"2 does not serve batch/v1 and serves apiextensions.k8s.io/v1, batch/v2, unlike 2 of 3"}},
+		{[]server{{}, {}, {apis: "batch/v1 example.com/v1 metrics.k8s.io/v1beta1 gateway.networking.k8s.io/v1"}}, nil},
 	} {
 		s := surveyOf(test.servers...)
 		var got []string
@@ -91,4 +106,65 @@ func TestOneQueueIsEnoughToDelayTheProbe(t *testing.T) {
 	if !*surveyOf(server{}, server{rejects: true}).ProbeExempt() || *surveyOf(server{}, server{readLevel: "workload-low"}).ProbeExempt() {
 		t.Error("the probe is exempt if, and only if, it has the priority level of /readyz wherever it is let in")
 	}
+}
+
+func TestDescribe(t *testing.T) {
+	got := &apilbv1.ServerStatus{Address: "0"}
+	surveyOf(server{}).Describe(got)
+	if got.GetStarted().GetSeconds() != 1700000000 || !slices.Equal(got.GetServiceAccountKeys(), []string{"a", "b"}) || !slices.Equal(got.GetApiVersions(), []string{"batch/v1", "v1"}) {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestAStartTimeVouchesForEveryAnswer(t *testing.T) {
+	for _, test := range []struct {
+		starts      []string
+		told, dated bool
+	}{
+		{[]string{"100", "100"}, true, true},
+		{[]string{"100", "105"}, false, false},
+		{[]string{"", "105"}, true, false},
+		{[]string{"100", ""}, true, false},
+		{[]string{"soon", "soon"}, true, false},
+	} {
+		next := test.starts
+		f := ask(func(path string) reply {
+			r := server{}.get(path)
+			if path == startedPath {
+				r.started, next = next[0], next[1:]
+			}
+			return r
+		})
+		if (f.version != "") != test.told || f.started.IsZero() == test.dated {
+			t.Errorf("the start times %q gave %+v", test.starts, f)
+		}
+	}
+}
+
+func TestAServerThatLeftIsNotDescribedByAnOlderSurvey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := NewSurveyor(nil)
+		s.take = func(context.Context, []string) Survey {
+			time.Sleep(time.Second)
+			return surveyOf(server{}, server{})
+		}
+		ctx, stop := context.WithCancel(t.Context())
+		go s.Run(ctx)
+		expect := func(after time.Duration, when string, known bool) {
+			time.Sleep(after)
+			synctest.Wait()
+			if latest := s.Latest(); latest.Version("0") == "" || (latest.Version("1") != "") != known {
+				t.Errorf("%s: got %+v", when, latest)
+			}
+		}
+		s.Set([]string{"0", "1"})
+		expect(time.Second+interval, "as the second survey begins", true)
+		s.Set([]string{"0"})
+		s.Set([]string{"0", "1"})
+		expect(0, "once it has left and returned", false)
+		expect(time.Second, "after a survey that began before it left", false)
+		expect(time.Second, "after the next", true)
+		stop()
+		time.Sleep(time.Second)
+	})
 }

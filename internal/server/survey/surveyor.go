@@ -2,6 +2,7 @@ package survey
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -13,27 +14,32 @@ const interval = 5 * time.Second
 
 // Surveyor keeps a recent survey of a changing set of servers. It is safe for concurrent use.
 type Surveyor struct {
-	direct *health.Direct
-	wake   chan struct{}
+	take func(context.Context, []string) Survey
+	wake chan struct{}
 
 	mu        sync.Mutex
 	addresses []string
-	latest    Survey
+	// steady are the addresses that have stayed since the last survey began.
+	steady []string
+	latest Survey
 }
 
 // NewSurveyor returns a surveyor with no servers.
 func NewSurveyor(direct *health.Direct) *Surveyor {
-	return &Surveyor{direct: direct, wake: make(chan struct{}, 1)}
+	take := func(ctx context.Context, addresses []string) Survey { return Take(ctx, direct, addresses) }
+	return &Surveyor{take: take, wake: make(chan struct{}, 1)}
 }
 
 // Set names the servers to ask. If they have changed, they are asked at once. It does not wait.
+// What a server has told is dropped when it leaves, since it may return as another process.
 func (s *Surveyor) Set(addresses []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if slices.Equal(addresses, s.addresses) {
 		return
 	}
-	s.addresses = addresses
+	s.addresses, s.latest = addresses, s.latest.only(addresses)
+	s.steady = slices.DeleteFunc(s.steady, func(hostPort string) bool { return !slices.Contains(addresses, hostPort) })
 	select {
 	case s.wake <- struct{}{}:
 	default:
@@ -58,10 +64,18 @@ func (s *Surveyor) Run(ctx context.Context) {
 		}
 		s.mu.Lock()
 		addresses := s.addresses
+		s.steady = slices.Clone(addresses)
 		s.mu.Unlock()
-		latest := Take(ctx, s.direct, addresses)
+		latest := s.take(ctx, addresses)
 		s.mu.Lock()
-		s.latest = latest
+		s.latest = latest.only(s.steady)
 		s.mu.Unlock()
 	}
+}
+
+// only returns a copy with no servers but those given.
+func (s Survey) only(addresses []string) Survey {
+	kept := maps.Clone(s.byAddress)
+	maps.DeleteFunc(kept, func(hostPort string, _ facts) bool { return !slices.Contains(addresses, hostPort) })
+	return Survey{kept}
 }
