@@ -11,9 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/util/retry"
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/kube"
@@ -22,6 +20,14 @@ import (
 
 // FromConfigMap reads the policy in a ConfigMap. One with no data asks for nothing.
 func FromConfigMap(cm *corev1.ConfigMap) (Policy, error) {
+	p, err := parseData(cm)
+	if err == nil {
+		p.Records, _ = recordsIn(cm) // A drain must take effect even if its record cannot be read.
+	}
+	return p, err
+}
+
+func parseData(cm *corev1.ConfigMap) (Policy, error) {
 	text, found := cm.Data[Key]
 	if !found && len(cm.Data)+len(cm.BinaryData) == 0 {
 		return Policy{}, nil
@@ -82,49 +88,4 @@ func warn(ctx context.Context, client kubernetes.Interface, cm *corev1.ConfigMap
 	if err != nil && !apierrors.IsAlreadyExists(err) {
 		klog.FromContext(ctx).Error(err, "Cannot record an Event for the invalid policy")
 	}
-}
-
-// Edit changes the policy, and creates the ConfigMap if need be. If someone
-// else writes first, it calls change again on their result, so no edit is lost.
-// It never overwrites a policy that it cannot read.
-func Edit(ctx context.Context, client kubernetes.Interface, namespace string, change func(*Policy) error) error {
-	configMaps := client.CoreV1().ConfigMaps(namespace)
-	raced := func(err error) bool { return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) }
-	return retry.OnError(wait.Backoff{Steps: 30, Duration: 20 * time.Millisecond, Factor: 1.1, Jitter: 3}, raced, func() error {
-		cm, err := configMaps.Get(ctx, Name, metav1.GetOptions{})
-		missing := apierrors.IsNotFound(err)
-		if missing {
-			cm = &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: Name, Labels: map[string]string{"app.kubernetes.io/name": "apilb"}}}
-		} else if err != nil {
-			return err
-		}
-		p, err := FromConfigMap(cm)
-		if err != nil {
-			return fmt.Errorf("%w; mend it first, with: kubectl -n %s edit configmap %s", err, namespace, Name)
-		}
-		if p.Servers == nil {
-			p.Servers = map[string]Server{}
-		}
-		before, _ := p.Marshal()
-		if err := change(&p); err != nil {
-			return err
-		}
-		text, err := p.Marshal()
-		if err != nil || text == before {
-			return err
-		}
-		if cm.Data == nil {
-			cm.Data = map[string]string{}
-		}
-		cm.Data[Key] = text
-		delete(cm.BinaryData, Key)
-		if !missing {
-			_, err = configMaps.Update(ctx, cm, metav1.UpdateOptions{})
-			return err
-		}
-		return kube.CreateIn(ctx, client, namespace, func() error {
-			_, err := configMaps.Create(ctx, cm, metav1.CreateOptions{})
-			return err
-		})
-	})
 }

@@ -39,6 +39,8 @@ type Policy struct {
 	Affinity balancer.Affinity `json:"affinity,omitempty"`
 	// Servers are keyed by advertised address, by host alone, or by node name.
 	Servers map[string]Server `json:"servers,omitempty"`
+	// Records are no part of the policy's text, so Parse and Marshal leave them out.
+	Records Records `json:"-"`
 }
 
 // Server is what the policy says of one server.

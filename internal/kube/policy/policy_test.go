@@ -34,6 +34,7 @@ func TestInvalidPolicies(t *testing.T) {
 		`add the line "version: 1"`:        "affinity: none",
 		"reads version 1":                  "version: 2",
 		`unknown field "servers[a].drian"`: "version: 1\nservers: {a: {drian: true}}",
+		`unknown field "records"`:          "version: 1\nrecords: {}",
 		"drain it":                         "version: 1\nservers: {a: {weight: 0}}",
 		"must be a whole number":           "version: 1\nservers: {a: {weight: 1.5}}",
 		"listed twice":                     "version: 1\nservers: {a: {}, A: {}}",
