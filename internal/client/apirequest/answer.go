@@ -16,8 +16,10 @@ type Source uint8
 const (
 	// OwnStorage answers are final. Unless they are from a watch cache, they show that the server's etcd works.
 	OwnStorage Source = iota + 1
-	// AnyServer would give the answer. It is a webhook's, a pod's or an aggregated API's, or touched no storage.
+	// AnyServer would give the answer. It is a pod's or an aggregated API's, or touched no storage.
 	AnyServer
+	// Admission denied the request, with a status of its own choice. That is final: a server that cannot reach a fail-open webhook would admit it.
+	Admission
 	// OwnCaches make a denial one server's alone: it may lag, or be of another version.
 	OwnCaches
 	// OwnLoad makes a server turn a request away unread, as does its shutdown.
@@ -38,12 +40,14 @@ func (r *Request) SourceOf(resp *http.Response, body []byte) Source {
 	}
 	namesObject := status.Details != nil && status.Details.Name != ""
 	switch {
-	case r.Proxied(), len(resp.Header[perServer]) > 1:
+	case r.Proxied():
+		return AnyServer
+	case strings.HasPrefix(status.Message, `admission webhook "`), strings.Contains(status.Message, "forbidden: ValidatingAdmissionPolicy '"):
+		return Admission
+	case len(resp.Header[perServer]) > 1:
 		return AnyServer
 	case code >= http.StatusInternalServerError:
 		return Unclear
-	case strings.Contains(status.Message, "admission webhook "):
-		return AnyServer
 	case code == http.StatusTooManyRequests && r.Subresource != "eviction" && status.Code == 0:
 		// The filters that shed load answer in plain text. A Status is from a handler, such as a cache that is starting.
 		return OwnLoad
@@ -51,7 +55,7 @@ func (r *Request) SourceOf(resp *http.Response, body []byte) Source {
 		return AnyServer
 	case code == http.StatusForbidden && r.Class == Write && !strings.Contains(status.Message, "forbidden: User "):
 		// It is admission's, and not the authorizer's. It depends on the object, and may follow an effect.
-		return AnyServer
+		return Admission
 	case code == http.StatusUnauthorized, code == http.StatusForbidden, code == http.StatusNotFound && !namesObject:
 		return OwnCaches
 	case code < http.StatusBadRequest, code == http.StatusNotFound, code == http.StatusConflict:

@@ -3,7 +3,6 @@ package apirequest
 import (
 	"net/http"
 	"slices"
-	"strings"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -51,12 +50,6 @@ func (r *Request) Conditional(body Body) bool {
 	default:
 		return body.Decode(&options) && options.Preconditions != nil && options.Preconditions.UID != nil && *options.Preconditions.UID != ""
 	}
-}
-
-// StoredNothing reports whether a 5xx shows that the write was stopped before storage.
-func StoredNothing(answer Body) bool {
-	var status metav1.Status
-	return answer.Decode(&status) && strings.Contains(status.Message, "failed calling webhook")
 }
 
 // WrittenVersion returns the version that a write made, from its successful answer, or "" if that does not say.

@@ -21,15 +21,15 @@ type Failover struct {
 	Time time.Time
 	// From is that server, and To the one that the client prefers now. Each is the address that the control plane gave, if it gave one.
 	From, To string
-	// Cause is one of a few fixed words.
-	Cause string
+	// Cause is one of a few fixed words. Request is the kind that the server failed, if the cause is about one.
+	Cause, Request string
 }
 
 // departure is a failover as the log tells it.
 type departure struct {
-	from, to      *standing
-	cause, detail string
-	users         int
+	from, to               *standing
+	cause, detail, request string
+	users                  int
 }
 
 func (s *standing) address() string { return cmp.Or(s.member.Address, s.target.HostPort) }
@@ -46,13 +46,15 @@ func (p *Pool) announce(s *Server, was *standing) {
 	if was.action == detector.Keep && now.action != detector.Keep && inUse && !starting && p.ctx.Err() == nil {
 		cause, detail := now.cause()
 		// Work leaves a server only for a better one, so there is a home.
-		p.recordFailover(departure{now, p.Home().standing.Load(), cause, detail, len(users)})
+		p.recordFailover(departure{now, p.Home().standing.Load(), cause, detail, "", len(users)})
 	}
 }
 
 // CallerLeft records the failover of one caller, with so many users, from a server that may be good for the others.
-func (p *Pool) CallerLeft(from, to *Server, cause, detail string, users int) {
-	p.do(func() { p.recordFailover(departure{from.standing.Load(), to.standing.Load(), cause, detail, users}) })
+func (p *Pool) CallerLeft(from, to *Server, cause, detail, request string, users int) {
+	p.do(func() {
+		p.recordFailover(departure{from.standing.Load(), to.standing.Load(), cause, detail, request, users})
+	})
 }
 
 func (p *Pool) recordFailover(d departure) {
@@ -60,7 +62,7 @@ func (p *Pool) recordFailover(d departure) {
 		p.config.OnFailover(d.from.target.HostPort, d.cause)
 	}
 	p.recentMu.Lock()
-	p.recent = append(p.recent[max(len(p.recent)-maxFailovers+1, 0):], Failover{Time: time.Now(), From: d.from.address(), To: d.to.address(), Cause: d.cause})
+	p.recent = append(p.recent[max(len(p.recent)-maxFailovers+1, 0):], Failover{Time: time.Now(), From: d.from.address(), To: d.to.address(), Cause: d.cause, Request: d.request})
 	p.recentMu.Unlock()
 	select {
 	case p.failovers <- d:

@@ -52,6 +52,8 @@ type Ending struct {
 	Outcome Outcome
 	// Stage is the one that denied it.
 	Stage apirequest.Stage
+	// Obstacle is set if it Failed before it could have any effect.
+	Obstacle apirequest.Obstacle
 	// Last means that the request cannot be sent again, as when its body is used up.
 	Last bool
 }
@@ -84,7 +86,7 @@ type Attempt struct {
 	Usual time.Duration
 	// Withhold means that a write's body is to wait until the server asks for it.
 	Withhold bool
-	// Committed is true once a write may take effect. The driver clears it if the server is known to have ignored the request.
+	// Committed is true once a write may take effect. It is cleared if the server is known to have ignored the request, or to have met an obstacle.
 	Committed bool
 	Ending
 
@@ -117,17 +119,19 @@ func (a *Attempt) condemned(action detector.Action) bool {
 }
 
 // EndingOf sorts a whole answer.
-func EndingOf(req *apirequest.Request, code int, source apirequest.Source) Ending {
+func EndingOf(req *apirequest.Request, code int, source apirequest.Source, body apirequest.Body) Ending {
 	switch {
 	case code < http.StatusBadRequest:
 		return Ending{Outcome: Succeeded}
 	case source == apirequest.OwnCaches:
 		return Ending{Outcome: Denied, Stage: apirequest.DeniedAt(code)}
+	case source == apirequest.Admission:
+		return Ending{Outcome: Answered}
 	case req.Class == apirequest.Stream && req.Resource == "":
 		// A failing /readyz is the answer, and no reason to ask elsewhere.
 		return Ending{Outcome: Answered}
 	case code >= http.StatusInternalServerError:
-		return Ending{Outcome: Failed}
+		return Ending{Outcome: Failed, Obstacle: req.ObstacleIn(body.Message())}
 	case code == http.StatusTooManyRequests && (req.Class != apirequest.Write || source == apirequest.OwnLoad):
 		return Ending{Outcome: Shed}
 	}

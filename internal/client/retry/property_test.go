@@ -84,7 +84,7 @@ func TestTroubleEverywhereAddsLittleLoad(t *testing.T) {
 			w.start(oneOf(random, []string{"get", "cached", "list", "log", "watch", "create", "update"}))
 			// A write that has its connection is never moved for free.
 			w.commit(w.attempts[0])
-			w.playOut(random, []string{"lost", "reset", "429", "500"}, nil)
+			w.playOut(random, []string{"lost", "reset", "429", "500", "webhook"}, nil)
 			attempts += len(w.attempts)
 		}
 		if attempts <= n || attempts > n+n*4/100+burst {

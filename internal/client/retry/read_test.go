@@ -152,7 +152,7 @@ func TestEndingOf(t *testing.T) {
 		"a write that was shed":       {write, 429, apirequest.OwnLoad, "429"},
 		"a handler's 429 of a write":  {write, 429, apirequest.AnyServer, "409"},
 	} {
-		got := retry.EndingOf(row.req, row.code, row.source)
+		got := retry.EndingOf(row.req, row.code, row.source, apirequest.Body{})
 		if got != endings[row.want] {
 			t.Errorf("%s: got %+v, want %+v", name, got, endings[row.want])
 		}

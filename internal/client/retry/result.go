@@ -6,6 +6,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/session"
+	"github.com/apilb/apilb/pkg/balancer"
 )
 
 // Result is the end of a call.
@@ -66,6 +67,9 @@ func (m *Machine) finish(best *Attempt) Step {
 		if best.Outcome >= Denied && m.Goal == Answer && m.result.Unavailable == nil && (best.Outcome == Succeeded || !m.Request.Connects()) {
 			m.learnDecision(best)
 		}
+		if m.Goal == Answer {
+			m.learnFailures(best)
+		}
 	}
 	return Step{Result: m.result}
 }
@@ -82,6 +86,21 @@ func (m *Machine) learnLatency(winner *Attempt) {
 		}
 	}
 	m.session.LearnLatency(m.Kind, m.result.Took-winner.Server.RTT(), len(m.result.Outrun) > 0 && !m.writes())
+}
+
+func (m *Machine) learnFailures(best *Attempt) {
+	var failed []session.Failure
+	for _, a := range m.attempts {
+		// A server that the pool has found out meanwhile is the pool's to bring back.
+		if a.Outcome == Failed && a.Server.Health() < balancer.Unhealthy {
+			failed = append(failed, session.Failure{Server: a.Server, Obstacle: a.Obstacle})
+		}
+	}
+	var served session.Server
+	if best.Outcome >= Answered {
+		served = best.Server
+	}
+	m.session.LearnFailures(m.now, m.Request, m.Subject, failed, served)
 }
 
 func (m *Machine) learnDecision(winner *Attempt) {

@@ -124,7 +124,7 @@ func (m *Machine) End(now time.Time, a *Attempt, e Ending) {
 		e.Outcome = Dropped
 	}
 	// A transport without hooks is committed before it dials.
-	a.Committed = a.Committed && e.Outcome != Unsent && e.Outcome != Refused
+	a.Committed = a.Committed && e.Outcome != Unsent && e.Outcome != Refused && e.Obstacle == apirequest.NoObstacle
 	a.Ending, a.ended = e, now
 	m.settleAhead(a)
 	if a.Purpose == Copy && e.Last {

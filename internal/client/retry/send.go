@@ -82,10 +82,10 @@ func (m *Machine) repeat(best *Attempt) (waiting bool) {
 		m.send(s, purpose)
 		return false
 	}
-	if !untried || !best.Outcome.broken() {
+	if !untried || !best.Outcome.broken() && best.Outcome != Failed {
 		return false
 	}
-	// A server that dies breaks more calls at once than the budget pays for. They wait for the verdict, or for a refund.
+	// One bad server may fail more calls at once than the budget pays for. They wait for the verdict, or for a refund.
 	hope := m.any(Lost) || m.paid == 0 && m.session.Budget.Pending()
 	if !hope || m.reached(m.attempts[len(m.attempts)-1].ended.Add(detector.Stalled)) {
 		return false

@@ -48,6 +48,7 @@ var endings = map[string]retry.Ending{
 	"declined": {Outcome: retry.Declined},
 	"429":      {Outcome: retry.Shed},
 	"500":      {Outcome: retry.Failed},
+	"webhook":  {Outcome: retry.Failed, Obstacle: apirequest.Webhook},
 	"401":      {Outcome: retry.Denied, Stage: apirequest.Authentication},
 	"403":      {Outcome: retry.Denied, Stage: apirequest.Authorization},
 	"404":      {Outcome: retry.Denied, Stage: apirequest.Routing},
@@ -155,6 +156,8 @@ func (w *world) happenTo(s *testservers.Server, words []string) {
 		w.session.LearnEtcdUp(s)
 	case words[0] == "is":
 		s.Become(words[1])
+	case words[0] == "restarts":
+		s.Restarts++
 	case words[0] == "leaves":
 		s.Gone = true
 	default:
@@ -256,6 +259,11 @@ func (w *world) step() {
 	case step.Result != nil:
 		w.note("return %s", describe(step.Result))
 		w.machine.Close(true)
+		for _, avoided := range w.session.TakeAvoidances() {
+			if avoided.Request != "" {
+				w.note("leave %v (%s: %s)", avoided.Server, avoided.Cause, avoided.Request)
+			}
+		}
 	case !step.WakeAt.IsZero() && !step.WakeAt.After(w.now):
 		w.t.Fatalf("it asks for a step in the past, after %q", w.actions)
 	case step.WakeAt.IsZero() && len(w.running()) == 0:
@@ -279,7 +287,7 @@ func describe(r *retry.Result) (text string) {
 		return fmt.Sprint(r.Unavailable, " unavailable")
 	}
 	for word, e := range endings {
-		if r.Attempt != nil && e.Outcome == r.Attempt.Outcome && (e.Outcome != retry.Denied || e.Stage == r.Attempt.Stage) {
+		if r.Attempt != nil && e.Outcome == r.Attempt.Outcome && e.Obstacle == r.Attempt.Obstacle && (e.Outcome != retry.Denied || e.Stage == r.Attempt.Stage) {
 			text = fmt.Sprint(r.Attempt.Server, " ", word)
 		}
 	}

@@ -12,6 +12,8 @@ import (
 const (
 	// This many 429s in a row, or a 401 that another server overrules, keep a caller away for avoidFor.
 	shedStrikes, avoidFor = 3, 30 * time.Second
+	// A server that half works is tried again after avoidFor. Each further time that it fails within twice maxAvoid doubles that, up to maxAvoid.
+	maxAvoid = 8 * time.Minute
 	// tooOldFor is how long a server that is too old is passed over. It may be upgraded at any time.
 	tooOldFor = 10 * time.Second
 	// TooOld is the rank of such a server, below all that may be used.
@@ -23,13 +25,16 @@ type Avoidance struct {
 	Server Server
 	// Cause is one of a few fixed words, and Detail is for people.
 	Cause, Detail string
-	rank          balancer.Health
-	until         time.Time
+	// Request is the kind that the server failed, if the cause is about one.
+	Request string
+	rank    balancer.Health
+	lasts   time.Duration
+	until   time.Time
 }
 
-// Avoided returns what the caller holds against the server now, if anything.
+// Avoided returns what the caller holds against the server now, if anything. Nothing is held against one that may have restarted since.
 func (s *Session) Avoided(now time.Time, server Server) (_ Avoidance, avoided bool) {
-	if p := s.peers[server]; p != nil && now.Before(p.hold.until) {
+	if p := s.peers[server]; p != nil && now.Before(p.hold.until) && p.epoch == server.Epoch() {
 		return p.hold, true
 	}
 	return Avoidance{}, false
@@ -69,7 +74,7 @@ func (s *Session) LearnSource(now time.Time, server Server, source apirequest.So
 	p.sheds++
 	if p.sheds >= shedStrikes {
 		p.sheds = 0
-		s.avoid(now, server, "shedding", "it keeps answering 429")
+		s.avoid(now, Avoidance{Server: server, Cause: "shedding", Detail: "it keeps answering 429", lasts: avoidFor})
 	}
 }
 
@@ -77,24 +82,37 @@ func (s *Session) LearnSource(now time.Time, server Server, source apirequest.So
 // took these credentials before, they have run out, and it is only the first to know.
 func (s *Session) LearnRejection(now time.Time, server Server, subject Subject) {
 	if s.peer(server).process.user != subject[apirequest.Authentication] {
-		s.avoid(now, server, "rejecting", "it rejects credentials that another server accepts")
+		s.avoid(now, Avoidance{Server: server, Cause: "rejecting", Detail: "it rejects credentials that another server accepts", lasts: avoidFor})
 	}
 }
 
 // LearnTooOld takes a server that is older than the caller may use.
 func (s *Session) LearnTooOld(now time.Time, server Server) {
-	s.peer(server).hold = Avoidance{server, "too_old", "it is older than this client may use", TooOld, now.Add(tooOldFor)}
+	s.peer(server).hold = Avoidance{Server: server, Cause: "too_old", Detail: "it is older than this client may use", rank: TooOld, until: now.Add(tooOldFor)}
 }
 
-func (s *Session) avoid(now time.Time, server Server, cause, detail string) {
-	hold := Avoidance{server, cause, detail, balancer.Degraded, now.Add(avoidFor)}
-	if _, already := s.Avoided(now, server); !already {
+// avoidHalfWorking keeps the caller away for longer each time, since no ping shows that such a server is well again.
+func (s *Session) avoidHalfWorking(now time.Time, server Server, req *apirequest.Request, cause, detail string) {
+	last, lasts := s.peer(server).hold, avoidFor
+	if now.Before(last.until) {
+		return
+	}
+	if now.Sub(last.until) < 2*maxAvoid {
+		lasts = min(max(2*last.lasts, avoidFor), maxAvoid)
+	}
+	s.avoid(now, Avoidance{Server: server, Cause: cause, Detail: detail + ": " + req.Describe(), Request: req.Describe(), lasts: lasts})
+}
+
+func (s *Session) avoid(now time.Time, hold Avoidance) {
+	p := s.peer(hold.Server)
+	hold.rank, hold.until = balancer.Degraded, now.Add(hold.lasts)
+	if !now.Before(p.hold.until) {
 		s.avoidances = append(s.avoidances, hold)
 	}
-	s.peer(server).hold = hold
+	p.hold = hold
 }
 
-// TakeAvoidances returns the servers that the caller has begun to avoid since the last call, for shedding or rejecting it.
+// TakeAvoidances returns the servers that the caller has begun to avoid since the last call.
 func (s *Session) TakeAvoidances() []Avoidance {
 	taken := s.avoidances
 	s.avoidances = nil

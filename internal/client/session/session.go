@@ -1,5 +1,5 @@
 // Package session holds what is true for one caller: the newest versions that it has
-// seen, who allowed it what, who sheds or rejects it, its writes in doubt, and what it may still spend. It has
+// seen, who allowed it what, who sheds, rejects or fails it, its writes in doubt, and what it may still spend. It has
 // no clock, lock, goroutine or I/O, and is not safe for concurrent use.
 // docs/request-path.md has its rules.
 package session
@@ -49,6 +49,7 @@ type Session struct {
 	resources recent[string, *resource]
 	// etcdDownUntil is when the last finding that no server has etcd runs out.
 	etcdDownUntil time.Time
+	comparisons
 	denials
 	doubts
 	latencies
@@ -65,6 +66,9 @@ type peer struct {
 	lateUntil time.Time
 	asks      Asks
 	asksAt    time.Time
+	// These outlast a connection, which a server may end every few seconds.
+	failures recent[operation, failures]
+	progress recent[cache, *progress]
 
 	epoch   uint64
 	process *process
@@ -89,8 +93,11 @@ func (s *Session) peer(server Server) *peer {
 		p = &peer{}
 		s.peers[server] = p
 	}
-	if epoch := server.Epoch(); p.process == nil || p.epoch != epoch {
-		p.epoch, p.process = epoch, &process{}
+	if epoch := server.Epoch(); p.epoch != epoch {
+		p.epoch, p.process, p.hold, p.failures = epoch, nil, Avoidance{}, recent[operation, failures]{}
+	}
+	if p.process == nil {
+		p.process = &process{}
 	}
 	return p
 }
@@ -105,7 +112,8 @@ type resource struct {
 	// lost holds when each version was found to be ahead of etcd.
 	lost recent[uint64, time.Time]
 	// backends are by API version.
-	backends recent[string, knownBackend]
+	backends   recent[string, knownBackend]
+	comparison comparison
 }
 
 func (s *Session) resource(req *apirequest.Request) *resource {

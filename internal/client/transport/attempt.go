@@ -43,15 +43,15 @@ type attempt struct {
 	withheld, wasAsked atomic.Bool
 	// pinned is a committed write's connection, until it is answered.
 	pinned atomic.Pointer[connection]
-	// detach, if set, lets a write outlive its call. outcome tells how a write ended.
-	detach  func() bool
-	outcome chan retry.Outcome
+	// detach, if set, lets a write outlive its call. ending tells how a write ended.
+	detach func() bool
+	ending chan retry.Ending
 }
 
 func (c *call) newAttempt(ctx context.Context, p *path, plan *retry.Attempt) *attempt {
 	a := &attempt{Attempt: plan, call: c, server: p.server, path: p, start: time.Now()}
 	if c.Class == apirequest.Write {
-		a.outcome = make(chan retry.Outcome, 1)
+		a.ending = make(chan retry.Ending, 1)
 	}
 	if c.Class != apirequest.Write || !c.NeedsBody() {
 		a.ctx, a.cancel = context.WithCancelCause(ctx)

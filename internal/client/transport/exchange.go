@@ -80,8 +80,8 @@ func (x *exchange) make(a *attempt) {
 	var late bool
 	x.step(func(now time.Time) {
 		late = x.result != nil
-		if a.outcome != nil {
-			a.outcome <- r.Outcome
+		if a.ending != nil {
+			a.ending <- r.Ending
 		}
 		if !late {
 			x.replies[a.ID] = r

@@ -78,3 +78,5 @@ func (l *leg) Heard() time.Time {
 	}
 	return time.Time{}
 }
+
+func (l *leg) Pending() bool { return len(l.frames) > 0 }

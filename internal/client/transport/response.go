@@ -32,7 +32,7 @@ func (a *attempt) send(query url.Values) reply {
 	r := reply{resp: resp}
 	a.pinned.Swap(nil).unpin(true)
 	switch {
-	case c.upgrader || resp.StatusCode == http.StatusSwitchingProtocols:
+	case c.upgrader && resp.StatusCode < http.StatusInternalServerError, resp.StatusCode == http.StatusSwitchingProtocols:
 		// The session is the caller's alone.
 		defer a.end()
 	case !c.readsHead(resp):
@@ -52,7 +52,7 @@ func (a *attempt) send(query url.Values) reply {
 		}
 	}
 	r.source = c.SourceOf(resp, r.head)
-	r.Ending = retry.EndingOf(&c.Request, resp.StatusCode, r.source)
+	r.Ending = retry.EndingOf(&c.Request, resp.StatusCode, r.source, r.content())
 	a.learn(r, query)
 	if r.Outcome >= retry.Shed && r.Outcome <= retry.Denied && c.Class != apirequest.Write && a.starting() {
 		r.Outcome = retry.Declined

@@ -45,6 +45,6 @@ func (b *Balancer) leave(avoided session.Avoidance) {
 		}
 	}
 	if to := b.Home(); to != from && to != nil && from.Action() == detector.Keep {
-		b.pool.CallerLeft(from, to, avoided.Cause, avoided.Detail, users)
+		b.pool.CallerLeft(from, to, avoided.Cause, avoided.Detail, avoided.Request, users)
 	}
 }

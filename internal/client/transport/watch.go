@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"errors"
@@ -33,9 +32,9 @@ type watchBody struct {
 	format wire.Format
 	// machine is guarded by the balancer's lock.
 	machine *watch.Machine
-	// bookmarks brings the result of each fetch.
-	bookmarks chan frame
-	timer     *time.Timer
+	// fetched brings the result of each fetch.
+	fetched chan frame
+	timer   *time.Timer
 
 	// pending is the rest of an event, and gone the last that said that a server cannot resume.
 	pending, gone []byte
@@ -43,7 +42,7 @@ type watchBody struct {
 }
 
 func (c *call) watch(plan session.Read) reply {
-	w := &watchBody{call: c, bookmarks: make(chan frame, 1)}
+	w := &watchBody{call: c, fetched: make(chan frame, 1)}
 	w.ctx, w.cancel = context.WithCancelCause(c.req.Context())
 	w.machine = watch.New(time.Now(), &c.balancer.session, watch.Config{
 		Request: &c.Request, Query: plan.Query(true), Servers: c, Random: random(), Table: strings.Contains(c.req.Header.Get("Accept"), "as=Table"),
@@ -153,7 +152,9 @@ func (w *watchBody) step() error {
 			w.tell(func(time.Time) { w.machine.Warmed() })
 		}()
 	case watch.FetchBookmark:
-		go w.fetchBookmark(l.attempt.path, action.Query)
+		go func() { w.fetched <- w.fetchBookmark(l.attempt.path, action.Query) }()
+	case watch.Compare:
+		go func() { w.fetched <- w.compare(l.attempt, w.pathTo(pooled(action.Server)), action.Query) }()
 	case watch.End:
 		w.end(l, action)
 	}
@@ -171,9 +172,9 @@ func (w *watchBody) wait(l *leg, until time.Time) {
 	select {
 	case f := <-l.frames:
 		w.receive(f)
-	case f := <-w.bookmarks:
+	case f := <-w.fetched:
 		w.balancer.locked(func(now time.Time) {
-			if w.machine.Bookmark(now, f.Event) {
+			if w.machine.Fetched(now, f.Event) {
 				w.pending = f.data
 			}
 		})
@@ -246,24 +247,4 @@ func (w *watchBody) readRevision(p *path) {
 	w.tell(func(now time.Time) {
 		w.machine.ReadRevision(now, watch.Revision{Server: p.server, Asked: asked, Etcd: etcd, Final: errors.Is(err, errFinal)})
 	})
-}
-
-// fetchBookmark goes to the watch's own server, and not by a pick, which would never give one that has been withdrawn.
-func (w *watchBody) fetchBookmark(p *path, query url.Values) {
-	var first frame
-	defer func() { w.bookmarks <- first }()
-	release := w.balancer.opening.acquire(w.ctx, nil, detector.Quiet)
-	if w.Listable() {
-		_, _ = w.revision(w.ctx, p) // If it fails, the bookmark is only older.
-	}
-	ctx, cancel := context.WithTimeout(w.ctx, 2*lookupTimeout)
-	defer cancel()
-	a := w.newAttempt(ctx, p, &retry.Attempt{Usual: lookupTimeout})
-	a.begin()
-	r := a.send(query)
-	release()
-	defer r.discard()
-	if r.code() == http.StatusOK && apirequest.FormatOf(r.resp.Header) == w.format {
-		first = nextFrame(w.format, w.format.Frames(bufio.NewReader(r.resp.Body)))
-	}
 }

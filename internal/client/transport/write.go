@@ -77,10 +77,10 @@ func (a *attempt) write() reply {
 	if expects && r.code() == http.StatusExpectationFailed && !a.sent.Load() {
 		r.Outcome = retry.Dropped
 	}
-	r.Last = c.body.usedUp() || c.upgrader && a.sent.Load()
-	if r.Outcome == retry.Failed && apirequest.StoredNothing(r.content()) {
-		r.Outcome = retry.Answered
+	if obstacle := c.obstacleToWebSocket(r); obstacle != apirequest.NoObstacle {
+		r.Ending = retry.Ending{Outcome: retry.Failed, Obstacle: obstacle}
 	}
+	r.Last = c.body.usedUp() || c.upgrader && a.sent.Load() && r.Obstacle == apirequest.NoObstacle
 	if a.Purpose == retry.Copy && r.code() == http.StatusConflict {
 		return a.settleRenewal(r)
 	}
@@ -151,19 +151,19 @@ func (a *attempt) holdLaterWrites(harmless bool) {
 			doubt.Awaited = true
 		})
 	}
-	settle := func(outcome retry.Outcome) {
+	settle := func(ending retry.Ending) {
 		b.locked(func(time.Time) {
 			doubt.Awaited = false
 			b.session.LearnWrite(&c.Request, "")
-			if outcome > retry.Failed || outcome == retry.Shed {
+			if ending.Outcome > retry.Failed || ending.Outcome == retry.Shed || ending.Obstacle != apirequest.NoObstacle {
 				doubt.Settle()
 			}
 		})
 	}
 	select {
-	case outcome := <-a.outcome:
+	case ending := <-a.ending:
 		if doubt != nil {
-			settle(outcome)
+			settle(ending)
 		}
 		return
 	default:
@@ -180,7 +180,7 @@ func (a *attempt) holdLaterWrites(harmless bool) {
 		ctx, cancel := context.WithTimeout(b.pool.Context(), session.DoubtFor)
 		defer cancel()
 		defer context.AfterFunc(ctx, a.end)()
-		settle(<-a.outcome)
+		settle(<-a.ending)
 	}()
 }
 

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
+	"github.com/apilb/apilb/internal/client/session"
 	"github.com/apilb/apilb/internal/client/wire"
 	"github.com/apilb/apilb/internal/detector"
 )
@@ -15,31 +16,47 @@ const bookmarkSeconds = "4"
 // started after the last event cannot resume it, and regular bookmarks come only once a minute.
 type bookmarks struct {
 	wanted, fetching bool
-	// from is the version that the bookmark is being fetched from.
-	from string
+	from             source
 	// warmAt is when the other servers' caches next need a look, and target the last version that they were found to need.
 	warmAt time.Time
 	target uint64
+}
+
+// source is where a short watch beside the leg starts from.
+type source struct {
+	verb    Verb
+	server  session.Server
+	leg     *leg
+	version string
 }
 
 func (m *Machine) fetchBookmark() *Action {
 	if !m.wanted || m.fetching || !m.cursor.resumable() {
 		return nil
 	}
-	m.wanted, m.fetching, m.from = false, true, m.cursor.version
-	query := m.cursor.query(m.now)
-	query.Set("timeoutSeconds", bookmarkSeconds)
-	return &Action{Verb: FetchBookmark, Query: query}
+	m.wanted = false
+	return m.fetch(FetchBookmark, m.leg.Server())
 }
 
-// Bookmark takes the first event that FetchBookmark brought, or the zero value, and reports whether the caller is to get it.
-// It counts only if the watch is still where it was fetched from.
-func (m *Machine) Bookmark(now time.Time, e wire.Event) (deliver bool) {
+// fetch asks for the next event, or else a bookmark.
+func (m *Machine) fetch(verb Verb, server session.Server) *Action {
+	m.fetching, m.from = true, source{verb, server, m.leg, m.cursor.version}
+	query := m.cursor.query(m.now)
+	query.Set("timeoutSeconds", bookmarkSeconds)
+	return &Action{Verb: verb, Server: server, Query: query}
+}
+
+// Fetched takes the first event that FetchBookmark or Compare brought, or the zero value, and reports whether the
+// caller is to get it. Only a bookmark is passed on, and only if the watch is still where it was fetched from.
+func (m *Machine) Fetched(now time.Time, e wire.Event) (deliver bool) {
 	m.fetching = false
-	if e.Type != "BOOKMARK" || m.from != m.cursor.version || e.Version == m.from {
+	if m.from.verb == Compare {
+		m.compared(now, e)
+	}
+	if e.Type != "BOOKMARK" || m.from.version != m.cursor.version || e.Version == m.from.version {
 		return false
 	}
-	if !m.moveAt.IsZero() {
+	if !m.moveAt.IsZero() && m.from.verb == FetchBookmark {
 		m.moveAt = now
 	}
 	return m.follow(now, e)

@@ -153,7 +153,8 @@ func (m *Machine) move() *Action {
 	if _, avoided := m.session.Avoided(m.now, from); avoided && m.session.Rank(m.now, from) > best {
 		action = max(action, detector.Leave)
 	}
-	if action == detector.Keep && best >= balancer.Unhealthy {
+	_, homeAvoided := m.session.Avoided(m.now, home)
+	if action == detector.Keep && best >= balancer.Unhealthy || homeAvoided && m.session.Rank(m.now, from) <= best {
 		m.moveAt = time.Time{}
 		return nil
 	}

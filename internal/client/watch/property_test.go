@@ -55,8 +55,8 @@ func (h *history) act() {
 		h.pass(h.Receive, event("BOOKMARK", l.at))
 	case draw < 8 && h.fetching:
 		// It is from before any change that followed the start of the fetch.
-		from, _ := strconv.ParseUint(h.from, 10, 64)
-		h.pass(h.Bookmark, event("BOOKMARK", from/10*10+9))
+		from, _ := strconv.ParseUint(h.from.version, 10, 64)
+		h.pass(h.Fetched, oneOf(h.random, event("BOOKMARK", from/10*10+9), event("MODIFIED", from/10*10+10)))
 	case draw < 10 && !h.leg.started:
 		say("ERROR", "410")
 	case draw < 11:
@@ -77,7 +77,7 @@ func TestRandomWatchesMissAndRepeatNothing(t *testing.T) {
 	var moves int
 	for seed := range uint64(1000) {
 		h := &history{world: newWorld(t), random: rand.New(rand.NewPCG(seed, 0))}
-		h.began = h.clock
+		h.began, h.compares = h.clock, true
 		h.note("(seed %d)", seed)
 		h.happen([]string{"watch", oneOf(h.random, "plain", "table", "reflector", "listable", "custom")})
 		opens := 0

@@ -25,6 +25,8 @@ type Leg interface {
 	Server() session.Server
 	// Heard returns when its connection last brought anything, or zero if no ping could take that connection.
 	Heard() time.Time
+	// Pending reports whether it has brought something that the machine has yet to be given, as when the caller reads slowly.
+	Pending() bool
 }
 
 // leg is the machine's record of one.
@@ -36,6 +38,7 @@ type leg struct {
 	// ended is Running until it has.
 	ended retry.Outcome
 	checks
+	missed missed
 }
 
 // Verb is what the driver is to do.
@@ -58,8 +61,11 @@ const (
 	ReadRevision
 	// WarmCaches starts those of the Cold servers in the background, and is answered by Warmed.
 	WarmCaches
-	// FetchBookmark asks the present server for one in the background, with Query, and is answered by Bookmark.
+	// FetchBookmark asks the present server for one in the background, with Query, and is answered by Fetched.
 	FetchBookmark
+	// Compare does the same on another Server. Any event but a bookmark is given to Fetched only once the present leg's
+	// connection has then answered a ping, so that what is merely on its way is not missed.
+	Compare
 	// End the watch, and log the Cause if there is one. If Gone, first pass on the event that said that it cannot resume.
 	End
 )
@@ -72,6 +78,7 @@ type Action struct {
 	// PingFirst means that a server which is held to be bad must pass a ping before it is given the watch.
 	PingFirst bool
 	Leg       Leg
+	Server    session.Server
 	Query     url.Values
 	Cold      []session.Server
 	Cause     string
@@ -107,6 +114,7 @@ type Machine struct {
 	end *Action
 	mover
 	bookmarks
+	pace pace
 
 	// These belong to the present step.
 	now, wakeAt time.Time
@@ -128,7 +136,7 @@ func (m *Machine) Step(now time.Time) Action {
 	m.now, m.wakeAt = now, time.Time{}
 	for _, rule := range []func(*Machine) *Action{
 		(*Machine).endTrial, (*Machine).finish, (*Machine).replace, (*Machine).move,
-		(*Machine).fetchBookmark, (*Machine).compareWithEtcd, (*Machine).warmCaches, (*Machine).checkConnection,
+		(*Machine).fetchBookmark, (*Machine).compareWithEtcd, (*Machine).warmCaches, (*Machine).checkConnection, (*Machine).checkCache,
 	} {
 		if action := rule(m); action != nil {
 			return *action
@@ -166,6 +174,12 @@ func (m *Machine) Receive(now time.Time, e wire.Event) (deliver bool) {
 		return false
 	}
 	deliver = m.follow(now, e)
+	if e.Type != "ERROR" && m.cursor.resumable() {
+		m.session.LearnProgress(now, m.leg.Server(), m.config.Request, apirequest.Revision(e.Version))
+		if e.Type != "BOOKMARK" {
+			m.pace.note(now)
+		}
+	}
 	if first && m.config.Table && m.delivered.IsZero() {
 		// The columns came with a bookmark, which has been dropped.
 		m.leg.ended = retry.Dropped
@@ -175,6 +189,10 @@ func (m *Machine) Receive(now time.Time, e wire.Event) (deliver bool) {
 
 // follow moves the cursor past an event, and reports whether the caller is to get it.
 func (m *Machine) follow(now time.Time, e wire.Event) (deliver bool) {
+	if e.Type == "BOOKMARK" && apirequest.Revision(e.Version) < apirequest.Revision(m.cursor.version) {
+		// One from another server has overtaken it.
+		return false
+	}
 	if e.Type != "ERROR" {
 		stuck := !m.cursor.resumable()
 		if e.Type != "BOOKMARK" || stuck {

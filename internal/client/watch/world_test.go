@@ -35,10 +35,12 @@ type fakeLeg struct {
 	server *testservers.Server
 	heard  time.Time
 	// at is the version of the last event that it has sent, or else the one that it was opened from.
-	at uint64
+	at      uint64
+	pending bool
 }
 
 func (l *fakeLeg) Server() session.Server { return l.server }
+func (l *fakeLeg) Pending() bool          { return l.pending }
 func (l *fakeLeg) Heard() time.Time       { return l.heard }
 
 // world drives one watch as the transport does, with servers a, b and c in that order of preference. Its part of any spread is half.
@@ -51,6 +53,8 @@ type world struct {
 	clock, began, asked time.Time
 	// last is the action that the driver is busy with: Wait, Open, CheckStopping or End.
 	last Action
+	// compares is true if the script answers comparisons. Otherwise they find nothing.
+	compares bool
 	// actions lists what the machine has asked for in the present line.
 	actions []string
 }
@@ -94,6 +98,12 @@ func (w *world) happen(words []string) {
 		}
 		w.wait(d)
 		return
+	case "comparing":
+		w.compares = true
+	case "unread", "read":
+		w.present().pending = verb == "unread"
+	case "neighbour":
+		w.neighbour(words[1], apirequest.Revision(last))
 	case "alone":
 		w.servers = w.servers[:1]
 	case "opened":
@@ -111,7 +121,7 @@ func (w *world) happen(words []string) {
 		code, _ := strconv.Atoi(last)
 		w.pass(w.Receive, wire.Event{Type: verb, Code: code})
 	case "fetched":
-		w.pass(w.Bookmark, wire.Event{Type: words[1], Version: last})
+		w.pass(w.Fetched, wire.Event{Type: words[1], Version: last})
 	case "eof", "lost", "reset":
 		w.Ended(endings[verb])
 	case "heard":
@@ -143,6 +153,22 @@ func (w *world) happenTo(s *testservers.Server, word string) {
 		s.Restarts++
 	default:
 		s.Become(word)
+	}
+}
+
+// neighbour is another of the caller's watches of the resource, on the same server.
+func (w *world) neighbour(does string, version uint64) {
+	switch req, own := w.config.Request, w.present().server; does {
+	case "gets":
+		w.session.LearnProgress(w.clock, own, req, version)
+	case "compares":
+		w.session.BeginComparison(w.clock, own, req, w.servers)
+	case "finds":
+		w.session.LearnComparison(w.clock, req, version)
+	case "spends":
+		for w.session.PayEarlyComparison() {
+			continue
+		}
 	}
 }
 
@@ -229,6 +255,12 @@ func (w *world) describe(a Action) {
 		w.note("warm %s", testservers.Names(a.Cold))
 	case FetchBookmark:
 		w.note("fetch from %s for %ss", a.Query.Get("resourceVersion"), a.Query.Get("timeoutSeconds"))
+	case Compare:
+		if w.compares {
+			w.note("compare %v from %s", a.Server, a.Query.Get("resourceVersion"))
+		} else {
+			w.Fetched(w.clock, wire.Event{})
+		}
 	case End:
 		w.note("end%s%s", map[bool]string{true: " gone"}[a.Gone], map[string]string{Stuck: " stuck", Restored: " restored"}[a.Cause])
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
+	"github.com/apilb/apilb/internal/xds/xdsproto"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
@@ -38,7 +39,7 @@ func (o *outbox) send() []*apilbv1.Failover {
 	}
 	var all []*apilbv1.Failover
 	for _, f := range o.failovers {
-		all = append(all, &apilbv1.Failover{Age: durationpb.New(time.Since(f.Time)), From: f.From, To: f.To, Cause: f.Cause})
+		all = append(all, &apilbv1.Failover{Age: durationpb.New(time.Since(f.Time)), From: f.From, To: f.To, Cause: f.Cause, Request: xdsproto.Text(f.Request)})
 	}
 	o.sent = len(all)
 	return all
