@@ -5,6 +5,7 @@ import (
 	"context"
 	"net"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -63,7 +64,7 @@ func TestManyWatchesOpenAndMoveOverFewConnections(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		r := newRig(t, clientlb.Options{})
 		dials, ok := r.countDials(), reply(200, object("5"))
-		r.setAll(watchesOr(after(20*time.Millisecond, then(event("ADDED", "6"), hang)), ok))
+		r.setAll(watchesOr(after(2*time.Second, reply(200, event("BOOKMARK", "5"))), ok))
 		r.a.set(watchesOr(then("", hang), ok))
 		events := r.watchMany(watches)
 		// Each server has a connection for pings too.
@@ -72,6 +73,7 @@ func TestManyWatchesOpenAndMoveOverFewConnections(t *testing.T) {
 			t.Errorf("opening them and two quiet minutes took %d connections and %d requests", n, sent)
 		}
 
+		r.setAll(watchesOr(after(20*time.Millisecond, then(event("ADDED", "6"), hang)), ok))
 		r.a.set(hang)
 		r.a.setReady(hang)
 		var writes sync.WaitGroup
@@ -87,7 +89,7 @@ func TestManyWatchesOpenAndMoveOverFewConnections(t *testing.T) {
 		}
 		writes.Wait()
 		if events.Load() != watches || dials.Load() > needed+2 || len(r.logged("Failing over")) != 1 {
-			t.Errorf("after 3 s, %d watches have moved, over %d connections, and the log has %q", events.Load(), dials.Load(), r.logged(""))
+			t.Errorf("after 3 s, %d watches have moved, over %d connections, and the log has %.900s", events.Load(), dials.Load(), strings.Join(r.logged(""), "\n"))
 		}
 	})
 }

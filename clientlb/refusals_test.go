@@ -314,7 +314,8 @@ func TestAServerThatLacksAWatchedResourceIsSeldomAsked(t *testing.T) {
 		})
 		r.client.Timeout = 0
 		r.expect("/apis/example.com/v1/things?watch=1&resourceVersion=5", event("ADDED", "6"))
-		if asked := len(r.b.seen()); asked == 0 || asked > 12 {
+		// About ten would start its cache, and five are its turn at the comparisons.
+		if asked := len(r.b.seen()); asked == 0 || asked > 17 {
 			t.Errorf("it was asked %d times in ten minutes", asked)
 		}
 	})

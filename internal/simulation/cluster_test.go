@@ -92,9 +92,11 @@ type apiserver struct {
 	born    time.Time
 	// stalled is when its etcd answers again, in Unix nanoseconds, and etcdTime how long an answer takes.
 	stalled, etcdTime atomic.Int64
-	checks            []*etcdCheck
-	pings             atomic.Int64
-	counter           *counter
+	// stuck is true once its watches get no more events.
+	stuck   atomic.Bool
+	checks  []*etcdCheck
+	pings   atomic.Int64
+	counter *counter
 }
 
 // etcdCheck is a part of /readyz. It asks etcd once a second at most, waits
@@ -190,6 +192,10 @@ func (s *apiserver) watch(w http.ResponseWriter, r *http.Request, version int) {
 		}
 		version += step
 		if !sleep(r.Context(), time.Until(madeAt(s.born, version))) || kind != "BOOKMARK" && !s.askEtcd(r.Context()) {
+			return
+		}
+		if s.stuck.Load() {
+			<-r.Context().Done()
 			return
 		}
 		// All that happened during a wait for etcd comes together.

@@ -126,6 +126,13 @@ func TestASilentServer(t *testing.T) {
 	})
 }
 
+func TestAStuckCache(t *testing.T) {
+	eachProfile(t, func(t *testing.T, p profile) {
+		busy, watching := suffer(t, p, 10*time.Second, func(c *cluster, _ []*client) { c.servers[0].stuck.Store(true) })
+		expect(t, "latest event", 2600*ms+6*p.rtt(), slices.Concat(busy, watching), stalest)
+	})
+}
+
 func TestTwoSilentServers(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
 		busy, _ := suffer(t, p, 10*time.Second, func(c *cluster, _ []*client) {
