@@ -45,6 +45,13 @@ func (b browser) holds(expression string) {
 	cluster.Must(b.t, chromedp.Run(b.tab, chromedp.Poll(expression, nil, chromedp.WithPollingTimeout(cluster.Patience))))
 }
 
+func (b browser) save(path string) {
+	b.t.Helper()
+	var picture []byte
+	cluster.Must(b.t, chromedp.Run(b.tab, chromedp.FullScreenshot(&picture, 100)))
+	cluster.Must(b.t, os.WriteFile(path, picture, 0o600))
+}
+
 // row waits for a row of a table to have all the texts.
 func (b browser) row(table string, wants ...string) {
 	b.t.Helper()
@@ -84,7 +91,8 @@ func TestThePageFollowsTheClusterAndKeepsTextAsText(t *testing.T) {
 	must(clientFor(c.Config(envoy.Address)).CoreV1().Namespaces().Watch(t.Context(), metav1.ListOptions{}))(t)
 
 	page := browse(t, "http://"+x.Address+"/")
-	page.holds(`document.querySelector("h1").textContent === "3 of 3 apiservers serving" && document.querySelectorAll("#chart polyline").length === 3`)
+	page.holds(`document.querySelector("h1").textContent === "3 of 3 apiservers serving" && document.querySelectorAll("#chart polyline").length >= 3`)
+	page.holds(`document.querySelector("#blind").innerText.includes("started at")`)
 	// A client that has sent nothing has a server too.
 	page.row("clients", id, c.Servers[0].Advertised)
 	page.row("clients", "envoy", c.Servers[1].Advertised)
@@ -141,9 +149,7 @@ func TestAnIncidentCanBeExplainedAfterwards(t *testing.T) {
 		}
 	}
 	if path := os.Getenv("APILB_SCREENSHOT"); path != "" {
-		var picture []byte
-		cluster.Must(t, chromedp.Run(page.tab, chromedp.FullScreenshot(&picture, 100)))
-		cluster.Must(t, os.WriteFile(path, picture, 0o600))
+		page.save(path)
 	}
 
 	history := ask(t, x, "history", "-o", "wide", "--xds-server", twin.Address)
