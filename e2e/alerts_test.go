@@ -26,14 +26,18 @@ import (
 // shippedRules returns the rules with other waits, and the alerts' names.
 func shippedRules(t *testing.T, shorten func(time.Duration) time.Duration) (rules string, alerts []string) {
 	t.Helper()
-	rules = regexp.MustCompile(`for: \w+`).ReplaceAllStringFunc(string(must(os.ReadFile("../deploy/monitoring/alerts.yaml"))(t)), func(line string) string {
-		return fmt.Sprintf("for: %dms", shorten(must(time.ParseDuration(strings.TrimPrefix(line, "for: ")))(t)).Milliseconds())
+	rules = regexp.MustCompile(`(for|interval): \w+`).ReplaceAllStringFunc(string(read(t, "deploy/monitoring/alerts.yaml")), func(line string) string {
+		key, wait, _ := strings.Cut(line, ": ")
+		return fmt.Sprintf("%s: %dms", key, shorten(must(time.ParseDuration(wait))(t)).Milliseconds())
 	})
 	for _, m := range regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(rules, -1) {
 		alerts = append(alerts, m[1])
 	}
 	return rules, alerts
 }
+
+// notCertificate leaves out the alert that the test cluster always deserves, since its certificates last a day.
+const notCertificate = `alertname!="ApilbServerCertificateExpiring"`
 
 func TestEachAlertFiresForItsFault(t *testing.T) {
 	c := shared(t)
@@ -53,7 +57,7 @@ func TestEachAlertFiresForItsFault(t *testing.T) {
 	}
 	quiet := func() {
 		t.Helper()
-		prometheus.AwaitData(t, `absent(ALERTS) and on () apilb_server_healthy`)
+		prometheus.AwaitData(t, "absent(ALERTS{"+notCertificate+"}) and on () apilb_server_healthy")
 	}
 	fires("ApilbControlPlaneDown", nil)
 	x := c.XDS(t, "--metrics-bind-address="+first)
@@ -98,7 +102,12 @@ func TestEachAlertFiresForItsFault(t *testing.T) {
 	fires("ApilbNoSpareServer", nil)
 	fires("ApilbServerLost", hung)
 	fires("ApilbServerLost", killed)
-	prometheus.AwaitData(t, "absent("+firing("ApilbServerUnhealthy", nil)+")")
+	fires("ApilbMostServersDown", nil)
+	prometheus.AwaitData(t, "absent("+firing("ApilbServerUnhealthy", nil)+" or "+firing("ApilbOutage", nil)+")")
+	resume := c.Servers[0].Hang()
+	fires("ApilbOutage", nil)
+	resume()
+	prometheus.AwaitData(t, "absent("+firing("ApilbOutage", nil)+")")
 
 	// A server on the operator's own list stays a member.
 	x.Kill()
@@ -108,8 +117,8 @@ func TestEachAlertFiresForItsFault(t *testing.T) {
 
 	runbooks := string(must(os.ReadFile("../docs/operations.md"))(t))
 	for _, alert := range alerts {
-		if !fired[alert] || !strings.Contains(runbooks, "| `"+alert+"` |") {
-			t.Errorf("%s needs a fault in this test, and a runbook", alert)
+		if !fired[alert] && !toldOf(alert) || !strings.Contains(runbooks, "| `"+alert+"` |") {
+			t.Errorf("%s needs a fault in this test or a story, and a runbook", alert)
 		}
 	}
 }
@@ -123,12 +132,45 @@ func TestNoAlertFiresDuringARoll(t *testing.T) {
 	// Prometheus saw each server down, so the silence means something.
 	prometheus.AwaitData(t, "sum(max_over_time(apilb_server_lost[1h])) == 3 and sum(apilb_server_healthy) == 3")
 	// Restarts here are short, so the alert for a loss must not even begin to wait.
-	for _, alerts := range []string{`ALERTS{alertstate="firing"}`, `ALERTS{alertname="ApilbServerLost"}`} {
+	for _, alerts := range []string{`ALERTS{alertstate="firing",` + notCertificate + "}", `ALERTS{alertname="ApilbServerLost"}`} {
 		if got := must(prometheus.Query(t, "last_over_time("+alerts+"[1h])"))(t); len(got) > 0 {
 			t.Errorf("got %v", got)
 		}
 	}
 	t.Log("\n" + ask(t, x, "history"))
+}
+
+func TestAProxyIsScrapedByItsNodeAndCountsRequests(t *testing.T) {
+	c := shared(t)
+	x, ip, nodes := c.XDS(t), cluster.IP(3), c.Servers[1].Admin.CoreV1().Nodes()
+	proxy := c.ReadingProxy(t, "--xds-server", x.Address, "--id", c.IDFor(0, true, c.Servers[0]), "--metrics-bind-address", ip+":7446")
+	must(nodes.Create(t.Context(), &corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: "scraped"}, Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: ip}}},
+	}, metav1.CreateOptions{}))(t)
+	defer func() { cluster.Must(t, nodes.Delete(t.Context(), "scraped", metav1.DeleteOptions{})) }()
+	rules, _ := shippedRules(t, func(time.Duration) time.Duration { return time.Second })
+	// Prometheus is in no pod here, and other tests' Nodes have addresses that are not ours to scrape.
+	prometheus := cluster.RunPrometheus(t, rules, strings.NewReplacer("30s", "500ms", "- role: node",
+		fmt.Sprintf("- {role: node, kubeconfig_file: %q, selectors: [{role: node, field: metadata.name=scraped}]}", c.KubeconfigFor(t, c.Servers[1], c.Token)),
+	).Replace(string(read(t, "deploy/monitoring/scrape-proxies.yaml"))))
+
+	reading := clientFor(proxy.Config()).CoreV1().Namespaces()
+	for range 5 {
+		must(reading.Watch(t.Context(), metav1.ListOptions{}))(t)
+	}
+	must(clientFor(c.Config(proxy.Address)).CoreV1().Namespaces().Watch(t.Context(), metav1.ListOptions{}))(t)
+	prometheus.AwaitData(t, `sum(apilb_client_requests_total{job="apilb-proxy",instance="scraped"}) >= 5`)
+	x.AwaitStatus(t, "counts open watches as streams, and not as requests", func(s *status) bool {
+		home := server(s, c.Servers[0])
+		return home.GetOpenStreams() == 6 && home.GetRequestRate() == 0
+	})
+	x.AwaitStatus(t, "counts the requests that the proxy reads", func(s *status) bool {
+		must(reading.Get(t.Context(), "default", metav1.GetOptions{}))(t)
+		return server(s, c.Servers[0]).GetRequestRate() > 0
+	})
+
+	proxy.Kill()
+	prometheus.AwaitData(t, `ALERTS{alertstate="firing",alertname="ApilbProxyDown",instance="scraped"}`)
 }
 
 func TestEveryQueryOfTheDashboardReturnsData(t *testing.T) {

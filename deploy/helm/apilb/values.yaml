@@ -56,6 +56,7 @@ monitoring:
   serviceMonitor:
     enabled: false
     labels: {}
+    # Defaults to 15s, which is often enough for an outage to alert within a minute.
     interval: ""
   prometheusRule:
     enabled: false

@@ -8,3 +8,5 @@ spec:
     matchLabels: {app.kubernetes.io/name: xds-server}
   endpoints:
   - port: metrics
+    # Often enough for an outage to alert within a minute.
+    interval: 15s

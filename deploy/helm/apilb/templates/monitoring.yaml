@@ -12,9 +12,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: xds-server}
   endpoints:
   - port: metrics
-    {{- with $monitoring.serviceMonitor.interval }}
-    interval: {{ quote . }}
-    {{- end }}
+    interval: {{ $monitoring.serviceMonitor.interval | default "15s" | quote }}
 {{- end }}
 {{- if ($monitoring.prometheusRule).enabled }}
 ---
