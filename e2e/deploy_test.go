@@ -93,7 +93,10 @@ func TestManifests(t *testing.T) {
 			metrics := must(fetch(http.DefaultClient, "http://127.0.0.1:18002/metrics"))(t)
 			for _, file := range []string{"alerts.yaml", "dashboard.json"} {
 				for _, name := range regexp.MustCompile(`apilb_(server|xds|policy|write)_\w+`).FindAll(must(os.ReadFile("../deploy/monitoring/"+file))(t), -1) {
-					contains(t, metrics, "# TYPE "+string(name)+" ")
+					// These have no series until a server has the finding, or has been surveyed.
+					if !regexp.MustCompile(`^apilb_server_(problem|differs|certificate_)`).Match(name) {
+						contains(t, metrics, "# TYPE "+string(name)+" ")
+					}
 				}
 			}
 		})
