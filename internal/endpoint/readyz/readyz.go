@@ -2,6 +2,7 @@
 package readyz
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"net/http"
@@ -22,12 +23,30 @@ const MaxBody = 16 << 10
 // lacks, and few have more than two further etcds, such as one for events.
 var etcdChecks = []string{"etcd", "etcd-readiness", "etcd-override-0", "etcd-override-readiness-0", "etcd-override-1", "etcd-override-readiness-1"}
 
-// Path returns the path and query that put a question, without the given checks. Only Ready waits for etcd.
+// kmsChecks name those that ask a KMS plugin. No ping includes them, for two reasons. A server repeats
+// a pass for KMSPassLife, so a fault that all share would seem to be that of each in turn. And if a ping gave
+// up on a slow plugin, the server would repeat that as a failure to everyone.
+var kmsChecks = []string{"kms-providers", "kms-provider-0", "kms-provider-1", "kms-provider-2", "kms-provider-3"}
+
+// KMSPassLife is how long a server repeats a pass of its KMS checks without asking the plugin.
+const KMSPassLife = 20 * time.Second
+
+// Path returns the path and query that put a question, without the given checks. Only Ready waits for etcd, and none for KMS.
 func Path(q detector.Question, without ...string) string {
 	if q != detector.Ready {
 		without = slices.Concat(without, etcdChecks)
 	}
-	return (&url.URL{Path: "/readyz", RawQuery: url.Values{"exclude": without}.Encode()}).String()
+	return excluding(slices.Concat(without, kmsChecks))
+}
+
+// KMSPath returns the path and query that include the checks of KMS. FailsKMS reads the answer.
+func KMSPath() string { return excluding(etcdChecks) }
+
+// FailsKMS reports whether the body of an answer names a failed check of KMS.
+func FailsKMS(body []byte) bool { return bytes.Contains(body, []byte("[-]kms-provider")) }
+
+func excluding(checks []string) string {
+	return (&url.URL{Path: "/readyz", RawQuery: url.Values{"exclude": checks}.Encode()}).String()
 }
 
 var failedCheck = regexp.MustCompile(`(?m)^\[-\]([\w./-]{1,64}) failed`)

@@ -3,6 +3,8 @@ package readyz
 import (
 	"io"
 	"net/http"
+	"net/url"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -53,11 +55,31 @@ func TestAClusterThatAlwaysForbidsIsNotStarting(t *testing.T) {
 	})
 }
 
-func TestOnlyReadyWaitsForEtcd(t *testing.T) {
-	if got := Path(detector.Ready) + " " + Path(detector.Ready, "shutdown"); got != "/readyz /readyz?exclude=shutdown" {
-		t.Errorf("got %s", got)
+func TestWhatEachQuestionLeavesOut(t *testing.T) {
+	for path, want := range map[string]string{
+		Path(detector.Live):              "etcd kms-providers kms-provider-0",
+		Path(detector.Ready):             "kms-providers kms-provider-0",
+		Path(detector.Ready, "shutdown"): "shutdown kms-providers kms-provider-0",
+		KMSPath():                        "etcd",
+	} {
+		query, err := url.ParseQuery(strings.TrimPrefix(path, "/readyz?"))
+		got := slices.DeleteFunc([]string{"shutdown", "etcd", "kms-providers", "kms-provider-0"}, func(check string) bool {
+			return !slices.Contains(query["exclude"], check)
+		})
+		if err != nil || strings.Join(got, " ") != want {
+			t.Errorf("%s leaves out %q (%v), want %q", path, got, err, want)
+		}
 	}
-	if got := Path(detector.Live); !strings.HasPrefix(got, "/readyz?exclude=etcd&exclude=etcd-readiness&") {
-		t.Errorf("got %s", got)
+}
+
+func TestFailsKMS(t *testing.T) {
+	for body, want := range map[string]bool{
+		"[+]ping ok\n[-]kms-provider-0 failed: reason withheld\n":    true,
+		"[-]kms-providers failed: reason withheld\n":                 true,
+		"[+]kms-providers ok\n[-]shutdown failed: reason withheld\n": false,
+	} {
+		if FailsKMS([]byte(body)) != want {
+			t.Errorf("%q: want %v", body, want)
+		}
 	}
 }

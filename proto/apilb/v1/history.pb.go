@@ -38,7 +38,7 @@ const (
 	ChangeKind_CHANGE_KIND_UNHEALTHY ChangeKind = 5
 	// The server stopped being a member, and is missed.
 	ChangeKind_CHANGE_KIND_LOST ChangeKind = 6
-	// The server stopped being a member while it was drained.
+	// The server stopped being a member while it was drained. With no server, the replica stopped.
 	ChangeKind_CHANGE_KIND_STOPPED ChangeKind = 7
 	// The server is no longer expected: it was replaced, forgotten, or taken off a list.
 	ChangeKind_CHANGE_KIND_REMOVED   ChangeKind = 8
@@ -48,6 +48,14 @@ const (
 	ChangeKind_CHANGE_KIND_POLICY ChangeKind = 11
 	// Clients report that they left the server.
 	ChangeKind_CHANGE_KIND_FAILOVER ChangeKind = 12
+	// The server has a new Problem.
+	ChangeKind_CHANGE_KIND_PROBLEM ChangeKind = 13
+	// The server has a new Difference.
+	ChangeKind_CHANGE_KIND_DIFFERS ChangeKind = 14
+	// A Problem or a Difference has ended.
+	ChangeKind_CHANGE_KIND_RESOLVED ChangeKind = 15
+	// Fewer apiservers are serving, or some are after none was.
+	ChangeKind_CHANGE_KIND_SERVING ChangeKind = 16
 )
 
 // Enum value maps for ChangeKind.
@@ -66,6 +74,10 @@ var (
 		10: "CHANGE_KIND_UNDRAINED",
 		11: "CHANGE_KIND_POLICY",
 		12: "CHANGE_KIND_FAILOVER",
+		13: "CHANGE_KIND_PROBLEM",
+		14: "CHANGE_KIND_DIFFERS",
+		15: "CHANGE_KIND_RESOLVED",
+		16: "CHANGE_KIND_SERVING",
 	}
 	ChangeKind_value = map[string]int32{
 		"CHANGE_KIND_UNSPECIFIED": 0,
@@ -81,6 +93,10 @@ var (
 		"CHANGE_KIND_UNDRAINED":   10,
 		"CHANGE_KIND_POLICY":      11,
 		"CHANGE_KIND_FAILOVER":    12,
+		"CHANGE_KIND_PROBLEM":     13,
+		"CHANGE_KIND_DIFFERS":     14,
+		"CHANGE_KIND_RESOLVED":    15,
+		"CHANGE_KIND_SERVING":     16,
 	}
 )
 
@@ -214,7 +230,7 @@ type Move struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The client's ID.
 	Client string `protobuf:"bytes,1,opt,name=client,proto3" json:"client,omitempty"`
-	// The name of the server that it preferred afterwards. Empty if that is no member.
+	// The name of the server that it preferred afterwards. Empty if that is no member, or did not work.
 	To            string `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -269,8 +285,11 @@ type SavedHistory struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Version uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	// The cluster that it is about.
-	Owner         string    `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
-	Changes       []*Change `protobuf:"bytes,3,rep,name=changes,proto3" json:"changes,omitempty"`
+	Owner   string    `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
+	Changes []*Change `protobuf:"bytes,3,rep,name=changes,proto3" json:"changes,omitempty"`
+	// How the servers were. A replica that writes this also keeps the file's
+	// time of modification current, which so tells when it last ran.
+	Servers       []*SavedHealth `protobuf:"bytes,4,rep,name=servers,proto3" json:"servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -326,6 +345,83 @@ func (x *SavedHistory) GetChanges() []*Change {
 	return nil
 }
 
+func (x *SavedHistory) GetServers() []*SavedHealth {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
+}
+
+// SavedHealth is the health that a server had when its replica last ran.
+type SavedHealth struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Cluster string                 `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	Server  string                 `protobuf:"bytes,2,opt,name=server,proto3" json:"server,omitempty"`
+	// HEALTHY, DEGRADED or UNHEALTHY.
+	Health        ChangeKind             `protobuf:"varint,3,opt,name=health,proto3,enum=apilb.v1.ChangeKind" json:"health,omitempty"`
+	Since         *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SavedHealth) Reset() {
+	*x = SavedHealth{}
+	mi := &file_apilb_v1_history_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SavedHealth) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SavedHealth) ProtoMessage() {}
+
+func (x *SavedHealth) ProtoReflect() protoreflect.Message {
+	mi := &file_apilb_v1_history_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SavedHealth.ProtoReflect.Descriptor instead.
+func (*SavedHealth) Descriptor() ([]byte, []int) {
+	return file_apilb_v1_history_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SavedHealth) GetCluster() string {
+	if x != nil {
+		return x.Cluster
+	}
+	return ""
+}
+
+func (x *SavedHealth) GetServer() string {
+	if x != nil {
+		return x.Server
+	}
+	return ""
+}
+
+func (x *SavedHealth) GetHealth() ChangeKind {
+	if x != nil {
+		return x.Health
+	}
+	return ChangeKind_CHANGE_KIND_UNSPECIFIED
+}
+
+func (x *SavedHealth) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
 // ClientNews is what a load report has no field for. It travels as JSON in the
 // report's node metadata, under the key "apilb.news", when there is some. The
 // server acknowledges a report that has failovers by repeating its LoadStatsResponse.
@@ -340,7 +436,7 @@ type ClientNews struct {
 
 func (x *ClientNews) Reset() {
 	*x = ClientNews{}
-	mi := &file_apilb_v1_history_proto_msgTypes[3]
+	mi := &file_apilb_v1_history_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -352,7 +448,7 @@ func (x *ClientNews) String() string {
 func (*ClientNews) ProtoMessage() {}
 
 func (x *ClientNews) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_history_proto_msgTypes[3]
+	mi := &file_apilb_v1_history_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -365,7 +461,7 @@ func (x *ClientNews) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClientNews.ProtoReflect.Descriptor instead.
 func (*ClientNews) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_history_proto_rawDescGZIP(), []int{3}
+	return file_apilb_v1_history_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ClientNews) GetHome() string {
@@ -401,7 +497,7 @@ type Failover struct {
 
 func (x *Failover) Reset() {
 	*x = Failover{}
-	mi := &file_apilb_v1_history_proto_msgTypes[4]
+	mi := &file_apilb_v1_history_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -413,7 +509,7 @@ func (x *Failover) String() string {
 func (*Failover) ProtoMessage() {}
 
 func (x *Failover) ProtoReflect() protoreflect.Message {
-	mi := &file_apilb_v1_history_proto_msgTypes[4]
+	mi := &file_apilb_v1_history_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -426,7 +522,7 @@ func (x *Failover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failover.ProtoReflect.Descriptor instead.
 func (*Failover) Descriptor() ([]byte, []int) {
-	return file_apilb_v1_history_proto_rawDescGZIP(), []int{4}
+	return file_apilb_v1_history_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Failover) GetAge() *durationpb.Duration {
@@ -480,11 +576,17 @@ const file_apilb_v1_history_proto_rawDesc = "" +
 	"move_count\x18\a \x01(\rR\tmoveCount\".\n" +
 	"\x04Move\x12\x16\n" +
 	"\x06client\x18\x01 \x01(\tR\x06client\x12\x0e\n" +
-	"\x02to\x18\x02 \x01(\tR\x02to\"j\n" +
+	"\x02to\x18\x02 \x01(\tR\x02to\"\x9b\x01\n" +
 	"\fSavedHistory\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12*\n" +
-	"\achanges\x18\x03 \x03(\v2\x10.apilb.v1.ChangeR\achanges\"R\n" +
+	"\achanges\x18\x03 \x03(\v2\x10.apilb.v1.ChangeR\achanges\x12/\n" +
+	"\aservers\x18\x04 \x03(\v2\x15.apilb.v1.SavedHealthR\aservers\"\x9f\x01\n" +
+	"\vSavedHealth\x12\x18\n" +
+	"\acluster\x18\x01 \x01(\tR\acluster\x12\x16\n" +
+	"\x06server\x18\x02 \x01(\tR\x06server\x12,\n" +
+	"\x06health\x18\x03 \x01(\x0e2\x14.apilb.v1.ChangeKindR\x06health\x120\n" +
+	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"R\n" +
 	"\n" +
 	"ClientNews\x12\x12\n" +
 	"\x04home\x18\x01 \x01(\tR\x04home\x120\n" +
@@ -494,7 +596,7 @@ const file_apilb_v1_history_proto_rawDesc = "" +
 	"\x04from\x18\x02 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x03 \x01(\tR\x02to\x12\x14\n" +
 	"\x05cause\x18\x04 \x01(\tR\x05cause\x12\x18\n" +
-	"\arequest\x18\x05 \x01(\tR\arequest*\xd6\x02\n" +
+	"\arequest\x18\x05 \x01(\tR\arequest*\xbb\x03\n" +
 	"\n" +
 	"ChangeKind\x12\x1b\n" +
 	"\x17CHANGE_KIND_UNSPECIFIED\x10\x00\x12\x17\n" +
@@ -510,7 +612,11 @@ const file_apilb_v1_history_proto_rawDesc = "" +
 	"\x15CHANGE_KIND_UNDRAINED\x10\n" +
 	"\x12\x16\n" +
 	"\x12CHANGE_KIND_POLICY\x10\v\x12\x18\n" +
-	"\x14CHANGE_KIND_FAILOVER\x10\fB7Z5github.com/apilb/apilb/proto/apilb/v1;apilbv1b\x06proto3"
+	"\x14CHANGE_KIND_FAILOVER\x10\f\x12\x17\n" +
+	"\x13CHANGE_KIND_PROBLEM\x10\r\x12\x17\n" +
+	"\x13CHANGE_KIND_DIFFERS\x10\x0e\x12\x18\n" +
+	"\x14CHANGE_KIND_RESOLVED\x10\x0f\x12\x17\n" +
+	"\x13CHANGE_KIND_SERVING\x10\x10B7Z5github.com/apilb/apilb/proto/apilb/v1;apilbv1b\x06proto3"
 
 var (
 	file_apilb_v1_history_proto_rawDescOnce sync.Once
@@ -525,29 +631,33 @@ func file_apilb_v1_history_proto_rawDescGZIP() []byte {
 }
 
 var file_apilb_v1_history_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_apilb_v1_history_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_apilb_v1_history_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_apilb_v1_history_proto_goTypes = []any{
 	(ChangeKind)(0),               // 0: apilb.v1.ChangeKind
 	(*Change)(nil),                // 1: apilb.v1.Change
 	(*Move)(nil),                  // 2: apilb.v1.Move
 	(*SavedHistory)(nil),          // 3: apilb.v1.SavedHistory
-	(*ClientNews)(nil),            // 4: apilb.v1.ClientNews
-	(*Failover)(nil),              // 5: apilb.v1.Failover
-	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
+	(*SavedHealth)(nil),           // 4: apilb.v1.SavedHealth
+	(*ClientNews)(nil),            // 5: apilb.v1.ClientNews
+	(*Failover)(nil),              // 6: apilb.v1.Failover
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 8: google.protobuf.Duration
 }
 var file_apilb_v1_history_proto_depIdxs = []int32{
-	6, // 0: apilb.v1.Change.time:type_name -> google.protobuf.Timestamp
+	7, // 0: apilb.v1.Change.time:type_name -> google.protobuf.Timestamp
 	0, // 1: apilb.v1.Change.kind:type_name -> apilb.v1.ChangeKind
 	2, // 2: apilb.v1.Change.moves:type_name -> apilb.v1.Move
 	1, // 3: apilb.v1.SavedHistory.changes:type_name -> apilb.v1.Change
-	5, // 4: apilb.v1.ClientNews.failovers:type_name -> apilb.v1.Failover
-	7, // 5: apilb.v1.Failover.age:type_name -> google.protobuf.Duration
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	4, // 4: apilb.v1.SavedHistory.servers:type_name -> apilb.v1.SavedHealth
+	0, // 5: apilb.v1.SavedHealth.health:type_name -> apilb.v1.ChangeKind
+	7, // 6: apilb.v1.SavedHealth.since:type_name -> google.protobuf.Timestamp
+	6, // 7: apilb.v1.ClientNews.failovers:type_name -> apilb.v1.Failover
+	8, // 8: apilb.v1.Failover.age:type_name -> google.protobuf.Duration
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_apilb_v1_history_proto_init() }
@@ -561,7 +671,7 @@ func file_apilb_v1_history_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_apilb_v1_history_proto_rawDesc), len(file_apilb_v1_history_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

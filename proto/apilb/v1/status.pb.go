@@ -32,9 +32,9 @@ const (
 	ProblemKind_PROBLEM_KIND_HANDSHAKE ProblemKind = 1
 	// It cannot reach an aggregated API.
 	ProblemKind_PROBLEM_KIND_AGGREGATED_API ProblemKind = 2
-	// It rejects credentials that another accepts.
+	// It rejects xds-server's credentials.
 	ProblemKind_PROBLEM_KIND_CREDENTIALS ProblemKind = 3
-	// It fails one of the operator's own checks.
+	// It fails one of the operator's own checks, or its own check of KMS.
 	ProblemKind_PROBLEM_KIND_CHECK ProblemKind = 4
 	// Clients report that it fails what another server does. That changes no published health.
 	ProblemKind_PROBLEM_KIND_REPORTED ProblemKind = 5
@@ -161,7 +161,7 @@ type Health int32
 const (
 	Health_HEALTH_UNSPECIFIED Health = 0
 	Health_HEALTH_HEALTHY     Health = 1
-	// It works, but far more slowly than its peers.
+	// It works, but far more slowly than its peers, or it alone has a Problem.
 	Health_HEALTH_DEGRADED Health = 2
 	// It is dead, hung, unready or cut off from etcd.
 	Health_HEALTH_UNHEALTHY Health = 3
