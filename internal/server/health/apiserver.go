@@ -7,10 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
@@ -31,7 +33,9 @@ const ReadPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/ku
 type Direct struct {
 	transport http.RoundTripper
 	route     *trust.Route
-	readyz    readyz.Reader
+	readyz    *readyz.Reader
+	origin    trust.Origin
+	config    *rest.Config
 }
 
 // NewDirect returns a client for the config's cluster.
@@ -48,11 +52,15 @@ func NewDirectFrom(origin trust.Origin, config *rest.Config) (*Direct, error) {
 	if !origin.Verified() {
 		return nil, trust.ErrUnverifiable
 	}
+	d := &Direct{readyz: &readyz.Reader{}, origin: origin, config: config}
 	config = rest.CopyConfig(config)
 	// A probe that times out on HTTP/1.1 takes its connection with it. On
 	// HTTP/2 the next probes would go down the same dead one.
 	config.NextProtos = []string{"http/1.1"}
-	d := &Direct{}
+	if config.Dial == nil {
+		// client-go shares one transport, and so its connections, among configs that have no dialer.
+		config.Dial = (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext
+	}
 	config.WrapTransport = clientgotransport.Wrappers(func(next http.RoundTripper) http.RoundTripper {
 		d.route = origin.Route(next)
 		return advertised{d.route}
@@ -61,6 +69,9 @@ func NewDirectFrom(origin trust.Origin, config *rest.Config) (*Direct, error) {
 	d.transport, err = rest.TransportFor(config)
 	return d, err
 }
+
+// Separate returns a client like d that has connections of its own.
+func (d *Direct) Separate() (*Direct, error) { return NewDirectFrom(d.origin, d.config) }
 
 // Proxy returns the host and port of the proxy through which a server is asked, or "".
 func (d *Direct) Proxy(hostPort string) string {
@@ -80,6 +91,11 @@ func (d *Direct) Get(ctx context.Context, hostPort, path string) (*http.Response
 	if err != nil {
 		return nil, err
 	}
+	return d.RoundTrip(req)
+}
+
+// RoundTrip sends a request to the server at its URL's host.
+func (d *Direct) RoundTrip(req *http.Request) (*http.Response, error) {
 	return d.transport.RoundTrip(req)
 }
 
@@ -94,9 +110,11 @@ func (d *Direct) Ask(ctx context.Context, hostPort string, q detector.Question) 
 	return Result{Failure: detail, Certain: fault == detector.Unready}, nil
 }
 
-// Checks returns the checks for apiservers. /readyz repeats its last word on etcd and
+// Checks returns the basic checks for apiservers. /readyz repeats its last word on etcd and
 // cannot tell a slow one. So it is asked without etcd, and the second check is a consistent read.
 func (d *Direct) Checks(log logr.Logger) []Check {
+	// With a connection each, they need no new handshake, which a server whose certificate has expired would fail.
+	pings, reads := d.separateOrSame(), d.separateOrSame()
 	var warn, warnOfProxy sync.Once
 	live := func(ctx context.Context, hostPort string) Result {
 		if proxy := d.Proxy(hostPort); proxy != "" {
@@ -104,11 +122,11 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 				log.Info("Probing through a proxy, whose faults will count as the server's; list all the apiservers in NO_PROXY", "server", hostPort, "proxy", proxy)
 			})
 		}
-		result, _ := d.Ask(ctx, hostPort, detector.Live)
+		result, _ := pings.Ask(ctx, hostPort, detector.Live)
 		return result
 	}
 	read := func(ctx context.Context, hostPort string) Result {
-		resp, err := d.Get(ctx, hostPort, ReadPath)
+		resp, err := reads.Get(ctx, hostPort, ReadPath)
 		if err != nil {
 			return FailureOf(err)
 		}
@@ -126,11 +144,21 @@ func (d *Direct) Checks(log logr.Logger) []Check {
 					"server", hostPort, "status", status)
 			})
 		}
-		result, _ := d.Ask(ctx, hostPort, detector.Ready)
+		result, _ := reads.Ask(ctx, hostPort, detector.Ready)
 		result.Untimed = true
 		return result
 	}
 	return []Check{{Name: "/readyz", Run: live}, {Name: "a read from etcd", Timed: true, Run: read}}
+}
+
+// separateOrSame falls back on d if the config's files have become unreadable since d was made.
+func (d *Direct) separateOrSame() *Direct {
+	separate, err := d.Separate()
+	if err != nil {
+		return d
+	}
+	separate.readyz = d.readyz
+	return separate
 }
 
 // FailureOf describes an error in reaching a server, in words that stay the same from one try to the next.
@@ -140,11 +168,11 @@ func FailureOf(err error) Result {
 	invalid, isInvalid := errors.AsType[x509.CertificateInvalidError](err)
 	switch {
 	case isMisnamed:
-		return Result{Failure: "its certificate lacks the name " + cmp.Or(misnamed.Host, trust.SharedName), Certain: true}
+		return Result{Failure: "its certificate lacks the name " + cmp.Or(misnamed.Host, trust.SharedName), Certain: true, Untrusted: true}
 	case isInvalid && invalid.Reason == x509.Expired:
-		return Result{Failure: "its certificate has expired, or a clock is wrong", Certain: true}
+		return Result{Failure: "its certificate has expired, or a clock is wrong", Certain: true, Untrusted: true}
 	case trust.BadCertificate(err):
-		return Result{Failure: "its certificate is not from a CA that the prober has", Certain: true}
+		return Result{Failure: "its certificate is not from a CA that the prober has", Certain: true, Untrusted: true}
 	case proxied:
 		return Result{Failure: "not reached through the proxy " + proxy.Proxy + "; see HTTPS_PROXY and NO_PROXY"}
 	case errors.Is(err, syscall.ECONNREFUSED):

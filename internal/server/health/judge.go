@@ -39,13 +39,19 @@ type Verdict struct {
 	Latency, Work time.Duration
 	// Leader is what the last answer that spoke of it said.
 	Leader bool
+	// Failing is since when a basic check has been overdue or failing, whether or not that has changed Health yet. It is zero if none is.
+	Failing time.Time
+	// Problems are in the order of the checks. They must not be modified.
+	Problems []Problem
+	// Certificate is the last that a functional check saw.
+	Certificate Validity
 }
 
 // Judge turns check results into damped verdicts. It does no I/O, reads no
 // clock, and is not safe for concurrent use.
 type Judge struct {
-	checks  []Check
-	members map[string]*member
+	checks, functional []Check
+	members            map[string]*member
 	// clock counts only the time that this process has run, as of last.
 	clock detector.Time
 	last  time.Time
@@ -65,6 +71,11 @@ type member struct {
 	flaps        detector.Flaps
 	// distance is its quickest answer ever.
 	distance time.Duration
+
+	functional map[string]*functionalState
+	// out is nil unless a functional check has taken it out.
+	out        *exclusion
+	exclusions detector.Flaps
 }
 
 type checkState struct {
@@ -82,14 +93,16 @@ type checkState struct {
 // down reports a failure that is no accident.
 func (c *checkState) down() bool { return c.failures > 1 || c.failures > 0 && c.last.Certain }
 
-// NewJudge returns a judge of the given checks, with no members.
+// NewJudge returns a judge of the given basic checks, with no members.
 func NewJudge(checks []Check) *Judge {
 	return &Judge{checks: checks, members: map[string]*member{}, clock: time.Hour}
 }
 
 // Add starts a record, as Unhealthy until the checks pass.
 func (j *Judge) Add(name string) {
-	j.members[name] = &member{health: balancer.Unhealthy, reason: "not probed yet", checks: make([]checkState, len(j.checks))}
+	j.members[name] = &member{
+		health: balancer.Unhealthy, reason: "not probed yet", checks: make([]checkState, len(j.checks)), functional: map[string]*functionalState{},
+	}
 }
 
 // Remove forgets a member.
@@ -160,18 +173,28 @@ func (j *Judge) Verdicts(now time.Time) map[string]Verdict {
 		j.judge(m)
 		best = min(best, m.health)
 	}
+	j.judgeFunctional()
 	verdicts := make(map[string]Verdict, len(j.members))
 	for name, m := range j.members {
 		health, reason := m.health, m.reason
+		// Degraded is enough for every kind of client to leave, and still ranks above a server that is dead.
+		if health == balancer.Healthy && m.out != nil && j.hasSubstitute(m) {
+			health, reason = balancer.Degraded, m.out.reason
+		}
+		m.Published = health
 		failure := j.failure(m)
 		if failure != "" {
 			health, reason, m.judged, m.Leader = balancer.Unhealthy, failure, true, false
 		}
-		m.Recovering, m.Slow = failure == "" && m.better != 0, health == balancer.Degraded && m.slow != 0
+		m.Recovering, m.Slow = failure == "" && m.better != 0, health == balancer.Degraded && m.health == health && m.slow != 0
+		m.Failing = time.Time{}
+		if i := slices.IndexFunc(m.checks, func(c checkState) bool { return c.failures > 0 || c.since != 0 && j.clock-c.since >= minSilence }); i >= 0 {
+			m.Failing = now.Add(m.checks[i].since - j.clock)
+		}
 		if m.judged && (health != m.Health || m.Since.IsZero()) {
 			m.Since = now
 		}
-		m.Health, m.Reason, m.Published = health, reason, m.health
+		m.Health, m.Reason = health, reason
 		if best == balancer.Unhealthy {
 			m.Published = balancer.Healthy
 		}
@@ -216,7 +239,7 @@ func (j *Judge) judge(m *member) {
 // hasRival reports whether another member is healthy, and passes its checks.
 func (j *Judge) hasRival(m *member) bool {
 	for _, other := range j.members {
-		passes := other != m && other.health == balancer.Healthy
+		passes := other != m && other.health == balancer.Healthy && other.out == nil
 		for _, c := range other.checks {
 			passes = passes && !c.down()
 		}
@@ -265,6 +288,10 @@ func (j *Judge) compare(m *member, check int) (late, alone bool, best time.Durat
 	c := &m.checks[check]
 	var passed detector.Time
 	for _, other := range j.members {
+		// A pass over an old connection says nothing of a certificate.
+		if c.last.Untrusted && other.untrusted() {
+			continue
+		}
 		if o := &other.checks[check]; other != m && o.failures == 0 && (j.clock >= o.settled || c.last.Certain) {
 			passed = max(passed, o.passed)
 			if other.health == balancer.Healthy && o.usual.Value() != 0 {

@@ -3,6 +3,7 @@
 package health
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -10,34 +11,11 @@ import (
 )
 
 const (
-	// Interval is the time between two runs of one check on one server.
+	// Interval is the time between two runs of one basic check on one server.
 	Interval = 250 * time.Millisecond
 	// timeout outlasts the two seconds that /readyz waits for etcd.
 	timeout = 3 * time.Second
 )
-
-// Result is one answer to a check.
-type Result struct {
-	// Failure is empty if the check passed. It should not vary from one failure
-	// to the next, since each change is sent to every client.
-	Failure string
-	// Certain failures count at once. Others must last.
-	Certain bool
-	// Untimed means that the time taken says nothing of the server's latency, and that the answer may be an old one.
-	Untimed bool
-	// Leader, if not nil, says whether the server leads its cluster.
-	Leader *bool
-}
-
-// Check is one question to put to every server.
-type Check struct {
-	// Name is how reasons speak of the check.
-	Name string
-	// Timed marks the check whose time is the server's latency.
-	Timed bool
-	// Run asks the server at an address. It must return when ctx ends.
-	Run func(ctx context.Context, address string) Result
-}
 
 // Prober runs checks on a changing set of servers. It is safe for concurrent use.
 type Prober struct {
@@ -49,7 +27,7 @@ type Prober struct {
 	stops map[string]context.CancelFunc
 }
 
-// NewProber returns a prober with no servers.
+// NewProber returns a prober of some basic checks, with no servers.
 func NewProber(checks []Check) *Prober {
 	return &Prober{checks: checks, judge: NewJudge(checks), stops: map[string]context.CancelFunc{}}
 }
@@ -78,29 +56,62 @@ func (p *Prober) startLocked(ctx context.Context, address string) {
 	for i := range p.checks {
 		p.running.Go(func() { p.loop(ctx, address, i) })
 	}
+	p.running.Go(func() { p.loopFunctional(ctx, address) })
+}
+
+// SetFunctional replaces the functional checks.
+func (p *Prober) SetFunctional(checks []Check) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.judge.SetFunctional(checks)
+}
+
+// record changes the judge, unless the server whose context this is has been removed.
+func (p *Prober) record(ctx context.Context, change func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if ctx.Err() == nil {
+		change()
+	}
+}
+
+func (p *Prober) loopFunctional(ctx context.Context, address string) {
+	for ctx.Err() == nil {
+		var due []Check
+		p.record(ctx, func() { due = p.judge.StartFunctional(address, time.Now()) })
+		for _, check := range due {
+			p.running.Go(func() {
+				limited, cancel := context.WithTimeout(ctx, cmp.Or(check.Timeout, functionalTimeout))
+				defer cancel()
+				result := check.Run(limited, address)
+				if limited.Err() != nil {
+					result = Result{Failure: check.Late, Inconclusive: check.Late == ""}
+				}
+				p.record(ctx, func() { p.judge.FinishFunctional(address, check.Name, result, time.Now()) })
+			})
+		}
+		// Rounds keep to the clock, so that the servers' answers can be compared.
+		select {
+		case <-time.After(time.Until(time.Now().Truncate(FunctionalInterval).Add(FunctionalInterval))):
+		case <-ctx.Done():
+		}
+	}
 }
 
 func (p *Prober) loop(ctx context.Context, address string, check int) {
-	record := func(change func()) {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if ctx.Err() == nil {
-			change()
-		}
-	}
 	// Checks take turns, so that a silence is noticed sooner.
 	offset := Interval * time.Duration(check) / time.Duration(len(p.checks))
 	for ctx.Err() == nil {
 		next := time.After(Interval + offset)
 		offset = 0
-		record(func() { p.judge.Sent(address, check, time.Now()) })
+		p.record(ctx, func() { p.judge.Sent(address, check, time.Now()) })
 		limited, cancel := context.WithTimeout(ctx, timeout)
 		result := p.checks[check].Run(limited, address)
 		if result.Failure != "" && limited.Err() != nil {
-			result.Failure, result.Certain = p.checks[check].Name+" is not answered", false
+			result = Result{Failure: p.checks[check].Name + " is not answered", Untimed: result.Untimed}
 		}
 		cancel()
-		record(func() { p.judge.Answered(address, check, result, time.Now()) })
+		p.record(ctx, func() { p.judge.Answered(address, check, result, time.Now()) })
 		select {
 		case <-next:
 		case <-ctx.Done():
