@@ -42,7 +42,9 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 		"--address-map a=b:c":                "--address-map",
 		"--advertise-address 0.0.0.0:1":      "names no machine",
 		"--etcd-servers etcd":                "https://HOST:PORT",
-		"--logging-format xml":               "text or json",
+		"--checks-file /no/such/checks":      "/no/such/checks",
+		"--checks-file " + file("version: 1\nchecks: [{name: a}]"): "checks[0]: give either get or create",
+		"--logging-format xml": "text or json",
 	} {
 		cmd := newCommand()
 		cmd.SetOut(io.Discard)

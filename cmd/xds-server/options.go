@@ -22,6 +22,7 @@ import (
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/program/logging"
 	"github.com/apilb/apilb/internal/program/ratelog"
+	"github.com/apilb/apilb/internal/server/checks"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/serving"
@@ -34,6 +35,7 @@ type options struct {
 	affinity             balancer.Affinity
 	addressMap           map[string]string
 	namespace, stateFile string
+	checksFile           string
 	writeBack            bool
 	discovery            discoveryOptions
 	etcd                 etcdOptions
@@ -59,6 +61,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.namespace, "namespace", kube.Namespace, "Namespace of the policy ConfigMap and the Leases.")
 	flags.StringVar(&o.stateFile, "state-file", "", "File in which to keep the last members, to start from when the kubeconfig's server is down. Defaults to one in the user's cache folder.")
 	flags.BoolVar(&o.writeBack, "write-endpoints", false, "Keep the kubernetes Service's endpoints equal to the healthy apiservers. For --endpoint-reconciler-type=none.")
+	flags.StringVar(&o.checksFile, "checks-file", "", "File of further reads and dry-run creates that each apiserver must serve. Read at the start.")
 	o.discovery.addFlags(flags)
 	o.etcd.addFlags(flags)
 
@@ -126,6 +129,11 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 	}
 	config.Source = func(client kubernetes.Interface) discovery.Source {
 		return discovery.WithNodes(o.discovery.source(client, o.namespace), client, o.discovery.nodeSelector)
+	}
+	if o.checksFile != "" {
+		if config.Checks, err = checks.Read(o.checksFile); err != nil {
+			return config, fmt.Errorf("--checks-file: %w", err)
+		}
 	}
 	if config.Etcd, err = o.etcd.backend(); err != nil {
 		return config, err

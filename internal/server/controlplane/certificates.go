@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 
 	"github.com/apilb/apilb/internal/program/metric"
+	"github.com/apilb/apilb/pkg/snapshot"
 )
 
 // certificateExpiries reports the certificates in use now. Both kinds of file are read again when they change.
@@ -15,5 +16,14 @@ func (c *ControlPlane) certificateExpiries(emit metric.Emit) {
 	}
 	if expiry := c.config.Credentials.Expiry(); !expiry.IsZero() {
 		emit(float64(expiry.Unix()), "kubeconfig")
+	}
+}
+
+// serverExpiries reports the apiservers' certificates.
+func (c *ControlPlane) serverExpiries(emit metric.Emit) {
+	for _, s := range c.apiservers.view() {
+		if expiry := s.verdict.Certificate.NotAfter; !expiry.IsZero() {
+			emit(float64(expiry.Unix()), snapshot.APIServers, s.Name)
+		}
 	}
 }

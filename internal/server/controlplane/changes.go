@@ -30,6 +30,10 @@ const (
 	undrained = apilbv1.ChangeKind_CHANGE_KIND_UNDRAINED
 	ruled     = apilbv1.ChangeKind_CHANGE_KIND_POLICY
 	failover  = apilbv1.ChangeKind_CHANGE_KIND_FAILOVER
+	problem   = apilbv1.ChangeKind_CHANGE_KIND_PROBLEM
+	differs   = apilbv1.ChangeKind_CHANGE_KIND_DIFFERS
+	resolved  = apilbv1.ChangeKind_CHANGE_KIND_RESOLVED
+	serving   = apilbv1.ChangeKind_CHANGE_KIND_SERVING
 )
 
 var healthKinds = map[balancer.Health]apilbv1.ChangeKind{
@@ -42,6 +46,9 @@ var healthKinds = map[balancer.Health]apilbv1.ChangeKind{
 var failoverCauses = map[string]string{
 	"rejecting":   "it rejected their credentials",
 	"shedding":    "it shed their requests",
+	"failing":     "it failed what another server served",
+	"webhook":     "it could not call an admission webhook",
+	"stale":       "its watch missed events that another server had",
 	"slow":        "it was slow",
 	"suspect":     "it did not answer",
 	"silent":      "it did not answer",
@@ -76,7 +83,7 @@ func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 	for i, s := range after {
 		was, known := find(before, s.Name)
 		if !known && before != nil {
-			note(joined, s, "")
+			note(joined, s, p.absence(now, s.Name))
 		}
 		if known && s.draining != was.draining {
 			p.log.Info("Drain changed", "server", s.Name, "draining", s.draining)
@@ -95,10 +102,52 @@ func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 	}
 }
 
+// absence says how long a server that joins was away, or returns "" for a new one.
+func (p *pipeline) absence(now time.Time, name string) string {
+	if p.roster != nil {
+		if e := p.roster.Roster()[name]; e.Stage != roster.Member {
+			return "back after " + span(now.Sub(cmp.Or(e.Failed, e.Left)))
+		}
+	}
+	return ""
+}
+
+// noteServing tells when fewer are serving, and when an outage of all has ended.
+func (p *pipeline) noteServing(now time.Time, servers []server) {
+	count, was := 0, p.serving
+	for _, s := range servers {
+		if !s.told.since.IsZero() && s.told.left.IsZero() && !s.draining {
+			count++
+		}
+	}
+	p.serving = count
+	ended := count > 0 && !p.outage.IsZero()
+	if count >= was && !ended {
+		return
+	}
+	expected := len(servers)
+	if p.roster != nil {
+		expected += len(slices.DeleteFunc(p.roster.Lost(), func(e roster.Entry) bool {
+			_, member := find(servers, e.Name)
+			return member
+		}))
+	}
+	cause := fmt.Sprintf("%d of %d serving", count, expected)
+	if ended {
+		cause, p.outage = cause+", after "+span(now.Sub(p.outage))+" with none", time.Time{}
+	} else if count == 0 {
+		p.outage = now
+	}
+	p.log.Info("The number of serving apiservers changed", "serving", count, "expected", expected)
+	p.plane.history.Add(newChange(now, serving, p.name, "", cause))
+}
+
 // told is what the history has of a server's present health.
 type told struct {
 	since  time.Time
 	causes []string
+	// left is when it stopped being healthy, or zero while it is.
+	left time.Time
 }
 
 // fleeting is how long a server that hangs may seem merely slow, since its checks take turns.
@@ -115,6 +164,12 @@ func (p *pipeline) noteHealth(now time.Time, was told, s server) told {
 	if v.Health == balancer.Degraded && v.Slow {
 		change.Cause += fmt.Sprintf(", which takes %v", v.Latency.Round(time.Millisecond))
 	}
+	var left time.Time
+	if v.Health != balancer.Healthy {
+		left = cmp.Or(was.left, s.since)
+	} else if !was.left.IsZero() {
+		change.Cause = "back after " + span(v.Since.Sub(was.left))
+	}
 	values := []any{"server", s.Name, "health", v.Health.String(), "reason", change.GetCause(), "draining", s.draining}
 	if history.Bad(change.GetKind()) && !s.draining {
 		p.log.Error(nil, "Health changed", values...)
@@ -125,12 +180,12 @@ func (p *pipeline) noteHealth(now time.Time, was told, s server) told {
 	case same:
 		// Replicas need not see the same causes, so only the first is an Event.
 		p.plane.history.Add(change)
-		return told{v.Since, append(slices.Clip(was.causes), v.Reason)}
+		return told{v.Since, append(slices.Clip(was.causes), v.Reason), left}
 	case !was.since.IsZero() || v.Health != balancer.Healthy:
 		change.Time = timestamppb.New(v.Since)
 		p.plane.record(change)
 	}
-	return told{v.Since, []string{v.Reason}}
+	return told{v.Since, []string{v.Reason}, left}
 }
 
 func find(servers []server, name string) (server, bool) {
@@ -184,6 +239,24 @@ func (c *ControlPlane) noteFailover(f xdsserver.Failover) {
 	}
 	c.failovers.WithLabelValues(f.Cause).Inc()
 	change := newChange(f.Time, failover, f.Cluster, from, failoverCauses[f.Cause])
-	change.Moves, change.MoveCount = []*apilbv1.Move{{Client: f.Client, To: c.nameOf(f.Cluster, f.To)}}, 1
+	if reportedCauses[f.Cause] != "" && f.Cluster == snapshot.APIServers {
+		change.Cause += ": " + quoteRequest(f.Request)
+		c.reports.add(time.Now(), c.apiservers.view(), from, f.Cause, f.Request, f.Time)
+	}
+	change.Moves, change.MoveCount = []*apilbv1.Move{{Client: f.Client, To: c.destination(f)}}, 1
 	c.history.Add(change)
+}
+
+// destination returns the name of the member that a client went to, or "" if that did not work either.
+func (c *ControlPlane) destination(f xdsserver.Failover) string {
+	p := c.apiservers
+	if f.Cluster != snapshot.APIServers {
+		p = c.etcd
+	}
+	s, member := find(p.view(), c.nameOf(f.Cluster, f.To))
+	// A failure shows only with the next probe.
+	if !member || s.failedFrom.Before(f.Time.Add(health.Interval)) && s.failedTo.After(f.Time.Add(-health.Interval)) {
+		return ""
+	}
+	return s.Name
 }

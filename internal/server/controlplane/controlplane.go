@@ -11,12 +11,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
@@ -27,7 +27,7 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/kube/policy"
-	"github.com/apilb/apilb/internal/program/version"
+	"github.com/apilb/apilb/internal/server/checks"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/history"
@@ -67,6 +67,8 @@ type Config struct {
 	ServingTLS *tls.Config
 	// WriteBack keeps the kubernetes Service's endpoints equal to the healthy members.
 	WriteBack bool
+	// Checks are the operator's own.
+	Checks []checks.Custom
 	// Etcd, if set, is published as a second cluster.
 	Etcd       *Backend
 	MaxClients int
@@ -94,11 +96,16 @@ type ControlPlane struct {
 	state            *statefile.Store
 	apiservers, etcd *pipeline
 	surveyor         *survey.Surveyor
+	checks           *checks.Set
+	dynamic          dynamic.Interface
+	reports          reports
 	writer           *writeback.Writer
 	history          history.History
 	historyFile      history.File
-	events           *history.Events
-	failovers        *prometheus.CounterVec
+	// past is empty unless this replica's last run ended lately.
+	past      history.Past
+	events    *history.Events
+	failovers *prometheus.CounterVec
 
 	mu          sync.Mutex
 	policy      policy.Policy
@@ -123,7 +130,12 @@ func New(config Config) (*ControlPlane, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the kubeconfig: %w", err)
 	}
+	functional, err := checks.New(direct, config.Namespace, config.Checks)
+	if err != nil {
+		return nil, fmt.Errorf("the kubeconfig: %w", err)
+	}
 	c := &ControlPlane{
+		checks:   functional,
 		config:   config,
 		instance: rand.Text(),
 		XDS:      xdsserver.New(config.MaxClients, config.Log),
@@ -136,7 +148,15 @@ func New(config Config) (*ControlPlane, error) {
 	c.pool = own.Pool
 	balanced := own.Transport.Config(config.Cluster)
 	balanced.QPS, balanced.Burst = 200, 400 // A fleet that reconnects brings as many tokens to review.
-	if c.Client, err = kubernetes.NewForConfig(balanced); err != nil {
+	balanced.UserAgent = cmp.Or(balanced.UserAgent, rest.DefaultKubernetesUserAgent())
+	httpClient, err := rest.HTTPClientFor(balanced)
+	if err == nil {
+		c.Client, err = kubernetes.NewForConfigAndClient(balanced, httpClient)
+	}
+	if err == nil {
+		c.dynamic, err = dynamic.NewForConfigAndClient(balanced, httpClient)
+	}
+	if err != nil {
 		c.pool.Close()
 		return nil, fmt.Errorf("the kubeconfig: %w", err)
 	}
@@ -179,7 +199,9 @@ func (c *ControlPlane) Run(ctx context.Context) {
 	running.Go(func() { c.state.Run(ctx) })
 	running.Go(func() { c.surveyor.Run(ctx) })
 	running.Go(func() { policy.Watch(ctx, c.Client, c.config.Namespace, c.setPolicy) })
-	running.Go(func() { c.historyFile.Keep(ctx, &c.history) })
+	running.Go(func() { c.checks.Follow(ctx, c.dynamic, c.apiservers.prober.SetFunctional) })
+	running.Go(func() { c.recordFindings(ctx) })
+	running.Go(func() { c.keepHistory(ctx) })
 	running.Go(func() { c.events.Run(ctx) })
 	running.Go(func() { c.logWarnings(ctx) })
 	if keeper := c.apiservers.roster; keeper != nil {
@@ -200,8 +222,7 @@ func (c *ControlPlane) Run(ctx context.Context) {
 // restore starts from the saved members and policy, so that the replica can
 // serve, and find the cluster, while the kubeconfig's server is down.
 func (c *ControlPlane) restore(ctx context.Context) {
-	c.historyFile.Load(ctx, &c.history)
-	c.history.Add(newChange(time.Now(), started, "", "", strings.TrimSpace("xds-server "+version.String()+" "+c.config.Advertise)))
+	c.noteStart(ctx, time.Now())
 	saved := c.state.Load()
 	if expected, err := roster.Parse(saved.Roster); err != nil {
 		c.config.Log.Error(err, "Ignoring the saved list of expected apiservers")

@@ -1,6 +1,11 @@
 package controlplane
 
 import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/apilb/apilb/internal/program/metric"
@@ -44,6 +49,12 @@ func (c *ControlPlane) Metrics() []prometheus.Collector {
 			(*apilbv1.ServerStatus).GetRequestRate),
 		perServer("apilb_server_reported_streams", "Watches and sidecar connections open on a server, as this replica's clients report them.",
 			func(s *apilbv1.ServerStatus) float64 { return float64(s.GetOpenStreams()) }),
+		metric.Gauge("apilb_server_problem", "1 while an apiserver has a kind of problem, though it may pass /readyz.",
+			c.perKind(func(s *apilbv1.ServerStatus) []string { return kindsOf(s.GetProblems(), "PROBLEM_KIND_") }), "xds_cluster", "server", "kind"),
+		metric.Gauge("apilb_server_differs", "1 while an apiserver is unlike the others in some way.",
+			c.perKind(func(s *apilbv1.ServerStatus) []string { return kindsOf(s.GetDifferences(), "DIFFERENCE_KIND_") }), "xds_cluster", "server", "kind"),
+		metric.Gauge("apilb_server_certificate_expiry_timestamp_seconds", "When the certificate that an apiserver last proved itself with expires.",
+			c.serverExpiries, "xds_cluster", "server"),
 		metric.Gauge("apilb_policy_valid", "Whether the policy ConfigMap, if there is one, is in force.", func(emit metric.Emit) {
 			c.mu.Lock()
 			defer c.mu.Unlock()
@@ -60,6 +71,26 @@ func (c *ControlPlane) Metrics() []prometheus.Collector {
 		metric.Gauge("apilb_certificate_expiry_timestamp_seconds", `When xds-server's "serving" certificate expires, and the one in its "kubeconfig".`,
 			c.certificateExpiries, "certificate"),
 	}
+}
+
+// perKind has a series only for the kinds that an apiserver has.
+func (c *ControlPlane) perKind(kinds func(*apilbv1.ServerStatus) []string) metric.Source {
+	return func(emit metric.Emit) {
+		for _, s := range c.describeWithoutLoad(time.Now(), c.apiservers) {
+			for _, kind := range kinds(s) {
+				emit(1, snapshot.APIServers, s.GetName(), kind)
+			}
+		}
+	}
+}
+
+// kindsOf returns each kind once, as a label's value.
+func kindsOf[K fmt.Stringer, T interface{ GetKind() K }](items []T, prefix string) (kinds []string) {
+	for _, item := range items {
+		kinds = append(kinds, strings.ToLower(strings.TrimPrefix(item.GetKind().String(), prefix)))
+	}
+	slices.Sort(kinds)
+	return slices.Compact(kinds)
 }
 
 func newFailoverCounter() *prometheus.CounterVec {

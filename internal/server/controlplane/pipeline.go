@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube/policy"
@@ -45,13 +44,18 @@ type pipeline struct {
 	observed  time.Time
 	local     []balancer.Client
 	clients   int
+	// serving is how many were at the last step, and outage since when none has been.
+	serving int
+	outage  time.Time
 
 	mu      sync.Mutex
 	members []discovery.Member
 	found   time.Time
 	// discovered means that the members are the source's, and not saved or recalled ones, which may have left long ago.
 	discovered bool
-	servers    []server
+	// unlisted says since when the source has left out each member that it has.
+	unlisted map[string]time.Time
+	servers  []server
 }
 
 // server is all that is known of one member.
@@ -62,6 +66,31 @@ type server struct {
 	draining bool
 	operator uint32
 	told     told
+	// since is the verdict's, or earlier if that health has lasted through a restart of this replica.
+	since time.Time
+	// lastUnhealthy is when it last was, or else when it became a member.
+	lastUnhealthy time.Time
+	// failedFrom and failedTo span its latest run of failed probes.
+	failedFrom, failedTo time.Time
+}
+
+// remember carries over what is known of a server's past. It reports whether since has changed.
+func (p *pipeline) remember(now time.Time, before []server, s *server) (changed bool) {
+	was, known := find(before, s.Name)
+	s.since, s.lastUnhealthy, s.failedFrom, s.failedTo = was.since, was.lastUnhealthy, was.failedFrom, was.failedTo
+	if !known || s.verdict.Health == balancer.Unhealthy {
+		s.lastUnhealthy = now
+	}
+	if !s.verdict.Failing.IsZero() {
+		s.failedFrom, s.failedTo = s.verdict.Failing, now
+	}
+	switch {
+	case before == nil:
+		s.since = p.firstSince(*s)
+	case !s.verdict.Since.Equal(was.verdict.Since):
+		s.since = s.verdict.Since
+	}
+	return !s.since.Equal(was.since)
 }
 
 func (p *pipeline) run(ctx context.Context) {
@@ -84,52 +113,18 @@ func (p *pipeline) run(ctx context.Context) {
 	for {
 		select {
 		case <-ticker.C:
-			p.step(time.Now())
+			p.step(ctx, time.Now())
 		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-func (p *pipeline) setMembers(ctx context.Context, members []discovery.Member, discovered bool) {
-	// An empty list never replaces a good one.
-	if len(members) == 0 {
-		return
-	}
-	members = slices.SortedFunc(slices.Values(members), func(a, b discovery.Member) int {
-		return cmp.Or(cmp.Compare(a.Address, b.Address), cmp.Compare(a.Node, b.Node))
-	})
-	members = slices.CompactFunc(members, func(a, b discovery.Member) bool { return a.Address == b.Address })
-	members = members[:min(len(members), snapshot.MaxMembers)]
+func (p *pipeline) step(ctx context.Context, now time.Time) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.discovered && !discovered {
-		return
-	}
-	for i, m := range members {
-		// The saved state may know a node that the Nodes have yet to tell of.
-		if j := slices.IndexFunc(p.members, func(old discovery.Member) bool { return old.Address == m.Address }); j >= 0 && m.Node == "" && m.Zone == "" {
-			members[i].Node, members[i].Zone = p.members[j].Node, p.members[j].Zone
-		}
-	}
-	p.discovered = discovered
-	if slices.Equal(members, p.members) {
-		return
-	}
-	var addresses []string
-	for _, m := range members {
-		addresses = append(addresses, p.addressMap.Apply(m.Address))
-	}
-	before, after := sets.New(discovery.Addresses(p.members)...), sets.New(discovery.Addresses(members)...)
-	p.log.Info("Members changed", "addresses", addresses, "joined", sets.List(after.Difference(before)), "left", sets.List(before.Difference(after)))
-	p.members, p.found = members, cmp.Or(p.found, time.Now())
-	p.prober.Set(ctx, addresses)
-}
-
-func (p *pipeline) step(now time.Time) {
-	p.mu.Lock()
-	members, discovered, found, before := p.members, p.discovered, p.found, p.servers
 	verdicts := p.prober.Verdicts()
+	p.dropUnlistedLocked(ctx, now, verdicts)
+	members, discovered, found, before := p.members, p.discovered, p.found, p.servers
 	p.mu.Unlock()
 	rules, known := p.policy()
 
@@ -151,6 +146,13 @@ func (p *pipeline) step(now time.Time) {
 	if len(servers) == 0 || before == nil && !known && now.Sub(found) < firstVerdicts {
 		return
 	}
+	changed := len(servers) != len(before)
+	for i := range servers {
+		changed = p.remember(now, before, &servers[i]) || changed
+	}
+	if changed {
+		p.saveHealth(servers)
+	}
 	p.weigh(now, servers, rules.Affinity)
 	p.noteChanges(now, before, servers)
 	p.mu.Lock()
@@ -166,6 +168,9 @@ func (p *pipeline) step(now time.Time) {
 			p.plane.save()
 		}
 	}
+	if p.name == snapshot.APIServers {
+		p.noteServing(now, servers)
+	}
 }
 
 func sightings(servers []server) []roster.Sighting {
@@ -173,7 +178,7 @@ func sightings(servers []server) []roster.Sighting {
 	for i, s := range servers {
 		all[i] = roster.Sighting{Name: s.Name, Node: s.Node, Zone: s.Zone, Drained: s.draining}
 		if s.verdict.Health != balancer.Healthy {
-			all[i].Failed, all[i].Cause = s.verdict.Since, s.verdict.Reason
+			all[i].Failed, all[i].Cause = s.since, s.verdict.Reason
 		}
 	}
 	return all

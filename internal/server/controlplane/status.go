@@ -5,6 +5,7 @@ import (
 	"context"
 	"math"
 	"slices"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -34,11 +35,7 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 		AdvertisedAddress: c.config.Advertise, Instance: c.instance,
 	}
 	resp.LostServers = c.describeLost(resp.GetServers())
-	found := c.surveyor.Latest()
-	resp.ProbeExempt = found.ProbeExempt()
-	for _, s := range resp.GetServers() {
-		found.Describe(s)
-	}
+	resp.ProbeExempt = c.surveyor.Latest().ProbeExempt()
 	c.mu.Lock()
 	resp.Replicas = c.replicas
 	if c.policyErr != nil {
@@ -69,22 +66,43 @@ func (c *ControlPlane) GetStatus(_ context.Context, req *apilbv1.GetStatusReques
 	return resp, nil
 }
 
-func (c *ControlPlane) describe(p *pipeline) []*apilbv1.ServerStatus {
-	var all []*apilbv1.ServerStatus
-	byAddress := map[string]*apilbv1.ServerStatus{}
-	for _, s := range p.view() {
+func (c *ControlPlane) describeWithoutLoad(now time.Time, p *pipeline) (all []*apilbv1.ServerStatus) {
+	servers := p.view()
+	for _, s := range servers {
 		status := &apilbv1.ServerStatus{
 			Name: s.Name, Address: s.Address, Node: s.Node, Zone: s.Zone, Leader: s.Leader,
 			Health: healthToProto(s.verdict.Health), Reason: s.verdict.Reason, Latency: durationpb.New(s.verdict.Latency),
 			Draining: s.draining, OperatorWeight: s.operator, Weight: s.HashWeight,
+			Since: timestampOrNil(s.since), CertificateExpiry: timestampOrNil(s.verdict.Certificate.NotAfter),
 		}
-		if !s.verdict.Since.IsZero() {
-			status.Since = timestamppb.New(s.verdict.Since)
-		}
-		all, byAddress[s.Address] = append(all, status), status
+		all = append(all, status)
 	}
+	if p == c.apiservers {
+		found := c.surveyor.Latest()
+		for i, problems := range c.problems(now, servers) {
+			all[i].Problems = problems
+			found.Describe(all[i])
+			notBeforeStart(all[i], c.past)
+		}
+	}
+	return all
+}
+
+func timestampOrNil(t time.Time) *timestamppb.Timestamp {
+	if t.IsZero() {
+		return nil
+	}
+	return timestamppb.New(t)
+}
+
+func (c *ControlPlane) describe(p *pipeline) []*apilbv1.ServerStatus {
+	all := c.describeWithoutLoad(time.Now(), p)
 	if len(all) == 0 {
 		return nil
+	}
+	byAddress := map[string]*apilbv1.ServerStatus{}
+	for _, status := range all {
+		byAddress[status.GetAddress()] = status
 	}
 	for _, load := range c.XDS.Loads(p.name) {
 		if status := byAddress[load.Address]; status != nil {

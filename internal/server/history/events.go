@@ -44,7 +44,10 @@ func NewEvents(client kubernetes.Interface, namespace string) *Events {
 
 // Bad reports whether a kind of change needs an operator's attention.
 func Bad(kind apilbv1.ChangeKind) bool {
-	return kind == apilbv1.ChangeKind_CHANGE_KIND_DEGRADED || kind == apilbv1.ChangeKind_CHANGE_KIND_UNHEALTHY || kind == apilbv1.ChangeKind_CHANGE_KIND_LOST
+	return slices.Contains([]apilbv1.ChangeKind{
+		apilbv1.ChangeKind_CHANGE_KIND_DEGRADED, apilbv1.ChangeKind_CHANGE_KIND_UNHEALTHY, apilbv1.ChangeKind_CHANGE_KIND_LOST,
+		apilbv1.ChangeKind_CHANGE_KIND_PROBLEM, apilbv1.ChangeKind_CHANGE_KIND_DIFFERS,
+	}, kind)
 }
 
 // Add never waits. With too many waiting, it drops the change.

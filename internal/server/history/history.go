@@ -29,6 +29,8 @@ type History struct {
 	mu sync.Mutex
 	// changes are in order of time. None is modified once it is here.
 	changes []*apilbv1.Change
+	// health has, for each cluster, how its servers are.
+	health  map[string][]*apilbv1.SavedHealth
 	unsaved bool
 }
 
@@ -54,6 +56,16 @@ func (h *History) Add(c *apilbv1.Change) {
 	}
 }
 
+// SetHealth keeps how a cluster's servers are, for the next start.
+func (h *History) SetHealth(cluster string, servers []*apilbv1.SavedHealth) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.health == nil {
+		h.health = map[string][]*apilbv1.SavedHealth{}
+	}
+	h.health[cluster], h.unsaved = servers, true
+}
+
 // Newest returns up to n changes, the oldest first. They must not be modified.
 func (h *History) Newest(n int) []*apilbv1.Change {
 	h.mu.Lock()
@@ -69,7 +81,7 @@ func Merge(histories ...[]*apilbv1.Change) []*apilbv1.Change {
 		unmatched := slices.Clone(all)
 		for _, c := range changes {
 			i := slices.IndexFunc(unmatched, func(other *apilbv1.Change) bool { return alike(c, other, skew) })
-			if i < 0 || isFailover(c) || c.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_STARTED {
+			if i < 0 || isFailover(c) || isOfReplica(c) {
 				all = insert(all, c)
 			} else {
 				unmatched = slices.Delete(unmatched, i, i+1)
@@ -83,12 +95,28 @@ func isFailover(c *apilbv1.Change) bool {
 	return c.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_FAILOVER
 }
 
+// isOfReplica reports a replica's own start or stop.
+func isOfReplica(c *apilbv1.Change) bool {
+	return c.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_STARTED || c.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_STOPPED && c.GetServer() == ""
+}
+
+// gist returns a cause without what each replica measures for itself.
+func gist(c *apilbv1.Change) string {
+	switch c.GetKind() {
+	case apilbv1.ChangeKind_CHANGE_KIND_DEGRADED, apilbv1.ChangeKind_CHANGE_KIND_HEALTHY, apilbv1.ChangeKind_CHANGE_KIND_JOINED:
+		return ""
+	case apilbv1.ChangeKind_CHANGE_KIND_SERVING:
+		count, _, _ := strings.Cut(c.GetCause(), ",")
+		return count
+	default:
+		return c.GetCause()
+	}
+}
+
 func timeOf(c *apilbv1.Change) time.Time { return c.GetTime().AsTime() }
 
 func alike(a, b *apilbv1.Change, within time.Duration) bool {
-	// The cause of a slowness holds each replica's own measurement.
-	sameCause := a.GetCause() == b.GetCause() || a.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_DEGRADED
-	return a.GetKind() == b.GetKind() && a.GetServer() == b.GetServer() && a.GetCluster() == b.GetCluster() && sameCause &&
+	return a.GetKind() == b.GetKind() && a.GetServer() == b.GetServer() && a.GetCluster() == b.GetCluster() && gist(a) == gist(b) &&
 		timeOf(a).Sub(timeOf(b)).Abs() <= within
 }
 

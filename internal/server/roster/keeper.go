@@ -64,6 +64,16 @@ func (k *Keeper) Roster() Roster {
 // Lost returns the servers that are missed, in order of name.
 func (k *Keeper) Lost() []Entry { return k.Roster().at(Lost) }
 
+// Dismiss stops expecting a member that works, and is about to leave. So it is not missed.
+func (k *Keeper) Dismiss(now time.Time, name, cause string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if e, known := k.roster[name]; known && e.Stage != Removed {
+		e.Stage, e.Left, e.Cause = Removed, now.UTC().Truncate(time.Millisecond), cause
+		k.roster[name], k.dirty = e, true
+	}
+}
+
 // Observe takes all the present members. It returns the servers that have become
 // lost or removed, and whether the roster has changed at all, since the last call.
 func (k *Keeper) Observe(now time.Time, members []Sighting) (news []Entry, changed bool) {

@@ -13,8 +13,8 @@ import (
 type Failover struct {
 	Client, Cluster string
 	Time            time.Time
-	// From and To are addresses, as published. They and the cause are not checked.
-	From, To, Cause string
+	// From and To are addresses, as published. They, the cause and the kind of request are not checked.
+	From, To, Cause, Request string
 }
 
 // takeNews passes on a report's failovers, and returns its news, or nil.
@@ -28,7 +28,7 @@ func (s *Server) takeNews(req *lrsv3.LoadStatsRequest, client string) *apilbv1.C
 		if age := f.GetAge().AsDuration(); s.OnFailover != nil && age >= 0 && age <= xdsnode.MaxFailoverAge {
 			s.OnFailover(Failover{
 				Client: client, Cluster: req.GetClusterStats()[0].GetClusterName(), Time: time.Now().Add(-age),
-				From: f.GetFrom(), To: f.GetTo(), Cause: f.GetCause(),
+				From: f.GetFrom(), To: f.GetTo(), Cause: f.GetCause(), Request: f.GetRequest(),
 			})
 		}
 	}
