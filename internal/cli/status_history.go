@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -86,7 +87,7 @@ func (o *statusOptions) describeMoves(c *apilbv1.Change) string {
 	var all []string
 	for i, m := range c.GetMoves() {
 		if i < fewMoves || o.output == "wide" {
-			all = append(all, strings.TrimSuffix(m.GetClient()+" to "+m.GetTo(), " to "))
+			all = append(all, m.GetClient()+" to "+cmp.Or(m.GetTo(), "no working member"))
 		}
 	}
 	if more := int(c.GetMoveCount()) - len(all); more > 0 {

@@ -91,23 +91,39 @@ func (o *statusOptions) printServers(out io.Writer, title string, servers []*api
 	o.printTable(out, rows, 8)
 }
 
-// why says what is against a server's health, and how it differs from the others.
+// why says what is against a server's health, what it cannot do, how it differs from the others, and who drained it.
 func why(s *apilbv1.ServerStatus) string {
-	var all []string
+	all := []string{s.GetReason()}
 	if s.GetLost() != nil {
-		text := "since " + s.GetSince().AsTime().Local().Format(clockFormat) + ": " + s.GetReason()
+		all[0] = "since " + s.GetSince().AsTime().Local().Format(clockFormat) + ": " + s.GetReason()
 		if s.GetDraining() {
-			return "on purpose, " + text
+			all[0] = "on purpose, " + all[0]
 		}
-		return text
 	}
-	if s.GetReason() != "" {
-		all = append(all, s.GetReason())
+	for _, p := range s.GetProblems() {
+		if p.GetShared() {
+			all = append(all, p.GetDetail()+" (like the others)")
+		} else {
+			all = append(all, p.GetDetail())
+		}
 	}
 	for _, d := range s.GetDifferences() {
 		all = append(all, d.GetDetail())
 	}
-	return strings.Join(all, "; ")
+	if owner, reason := s.GetDrainOwner(), s.GetDrainReason(); owner != "" || reason != "" {
+		all = append(all, strings.TrimSuffix(strings.TrimSuffix("drained by "+owner, " by ")+": "+reason, ": "))
+	}
+	// A problem may be the reason too, and a difference may say the same at more length.
+	var distinct []string
+	for i, text := range all {
+		repeats := func(later string) bool {
+			return later == text || strings.HasPrefix(later, text+",") || strings.HasPrefix(later, text+" (")
+		}
+		if text != "" && !slices.ContainsFunc(all[i+1:], repeats) {
+			distinct = append(distinct, text)
+		}
+	}
+	return strings.Join(distinct, "; ")
 }
 
 func (o *statusOptions) printClients(out io.Writer, clients []*apilbv1.ClientStatus) {

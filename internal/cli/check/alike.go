@@ -39,6 +39,11 @@ func (c *Checker) alike(own survey.Survey, addresses []string, reported []*apilb
 			apilbv1.DifferenceKind_DIFFERENCE_KIND_SERVICE_ACCOUNT_KEYS, "the apiservers have the same ServiceAccount keys", Warn,
 			"give them all the same --service-account-key-file; until then, one may reject a token that another has issued",
 		},
+		{
+			// They differ rightly during an upgrade.
+			apilbv1.DifferenceKind_DIFFERENCE_KIND_API_GROUPS, "the apiservers serve the same API groups", Warn,
+			"give them all the same --runtime-config and --feature-gates, or finish the upgrade; until then, a client finds a resource on one and not on another",
+		},
 	} {
 		var causes []string
 		for _, hostPort := range addresses {

@@ -96,6 +96,7 @@ func (c *Checker) Run(ctx context.Context) []Result {
 		c.anonymous(ctx, addresses)
 		c.alike(survey.Take(ctx, direct, addresses), addresses, servers)
 	}
+	c.problems(servers)
 	return c.results
 }
 
@@ -146,6 +147,9 @@ func (c *Checker) permissions(ctx context.Context) {
 		}, []string{"get", "list", "watch", "create", "update", "delete"}, Warn},
 		{"TokenReviews, for --token-audience", authorizationv1.ResourceAttributes{Group: "authentication.k8s.io", Resource: "tokenreviews"}, []string{"create"}, Warn},
 		{"Nodes, for local affinity", authorizationv1.ResourceAttributes{Resource: "nodes"}, []string{"list", "watch"}, Warn},
+		{"APIServices, to check aggregated APIs", authorizationv1.ResourceAttributes{
+			Group: "apiregistration.k8s.io", Resource: "apiservices",
+		}, []string{"list", "watch"}, Warn},
 	} {
 		var problem error
 		denied := slices.DeleteFunc(need.verbs, func(verb string) bool {

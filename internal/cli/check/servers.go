@@ -2,6 +2,7 @@ package check
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"sync"
@@ -67,7 +68,10 @@ func (c *Checker) server(s *apilbv1.ServerStatus, hostPort, proxy string, a answ
 	if s.GetLost() != nil {
 		a.err = fmt.Errorf("lost since %s: %s", s.GetSince().AsTime().Local().Format(time.DateTime), s.GetReason())
 	}
+	invalid, isInvalid := errors.AsType[x509.CertificateInvalidError](a.err)
 	switch {
+	case isInvalid && invalid.Reason == x509.Expired:
+		c.expect(name, a.err, Fail, "renew its certificate, as with kubeadm certs renew apiserver; or set this machine's clock")
 	case trust.BadCertificate(a.err):
 		c.expect(name, a.err, Fail, "if the cluster's CA has changed, bring the kubeconfig's up to date; else reissue its certificate from that CA with the name "+trust.SharedName+
 			", or set the kubeconfig's tls-server-name to a name that all the apiservers have")
@@ -83,7 +87,7 @@ func (c *Checker) server(s *apilbv1.ServerStatus, hostPort, proxy string, a answ
 		c.expect(name, a.err, Fail, "start it, or open the way to it; behind NAT, rewrite its address with --address-map")
 	case a.Failure != "":
 		c.expect(name, errors.New(a.Failure), Warn, "read the apiserver's log; clients avoid it until it is ready")
-	case s.GetHealth() > apilbv1.Health_HEALTH_HEALTHY:
+	case s.GetHealth() > apilbv1.Health_HEALTH_HEALTHY && !outForProblem(s):
 		c.expect(name, errors.New("it is ready from here, but xds-server says: "+s.GetReason()), Warn, "look at the way from xds-server to it; clients avoid it meanwhile")
 	default:
 		c.expect(name, nil, Pass, "")

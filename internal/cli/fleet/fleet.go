@@ -29,7 +29,7 @@ const (
 
 // View is what the replicas say.
 type View struct {
-	// Status has one replica's view of health, and the load, clients, differences and history of all.
+	// Status has one replica's view of health, and the load, clients, problems, differences and history of all.
 	Status *apilbv1.GetStatusResponse
 	// Replicas are the answers as they came.
 	Replicas []*apilbv1.GetStatusResponse
@@ -135,6 +135,12 @@ func addServers(sums, more []*apilbv1.ServerStatus) {
 			sum.RequestRate += s.GetRequestRate()
 			sum.RequestsInFlight += s.GetRequestsInFlight()
 			sum.OpenStreams += s.GetOpenStreams()
+			// Each replica hears only its own clients' reports.
+			for _, p := range s.GetProblems() {
+				if !slices.ContainsFunc(sum.GetProblems(), func(known *apilbv1.Problem) bool { return known.GetDetail() == p.GetDetail() }) {
+					sum.Problems = append(sum.Problems, p)
+				}
+			}
 			// Each replica has its own token, and a server may reject only some.
 			for _, d := range s.GetDifferences() {
 				if !slices.ContainsFunc(sum.GetDifferences(), func(known *apilbv1.Difference) bool { return known.GetKind() == d.GetKind() }) {
