@@ -12,5 +12,8 @@ spec:
   - subjects:
     - {kind: ServiceAccount, serviceAccount: {name: xds-server, namespace: apilb-system}}
     - {kind: User, user: {name: "apilb:xds-server"}}
+    # The discovery of an aggregated API, which shows whether a server reaches it.
+    nonResourceRules:
+    - {verbs: [get], nonResourceURLs: ["/apis/*"]}
     resourceRules:
     - {verbs: [get], apiGroups: [discovery.k8s.io], resources: [endpointslices], namespaces: [default]}

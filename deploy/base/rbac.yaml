@@ -12,6 +12,8 @@ metadata:
 rules:
 # For local affinity.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+# For checking that each apiserver reaches the aggregated APIs.
+- {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
 # For --token-audience.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 # For comparing the apiservers' public ServiceAccount keys. Every ServiceAccount may read them already.

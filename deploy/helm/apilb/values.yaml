@@ -11,6 +11,14 @@ replicas: 3
 
 # How clients choose an apiserver, unless they or the policy say: client, none, local or resource.
 apiserverAffinity: client
+# Reads and dry-run creates that each apiserver must serve. docs/half-working.md has the rules. For example:
+# - name: webhooks
+#   create: /api/v1/namespaces/default/configmaps
+#   object: {metadata: {generateName: check-}}
+checks: []
+# What those need. Each rule is granted to xds-server, and exempt from priority and fairness. For example:
+# - {namespace: default, apiGroups: [""], resources: [configmaps], verbs: [create]}
+checkRules: []
 # More flags for xds-server, and what they need.
 extraArgs: []
 extraEnv: []

@@ -11,5 +11,11 @@ spec:
   rules:
   - subjects:
     - {kind: ServiceAccount, serviceAccount: {name: xds-server, namespace: {{ .Release.Namespace | quote }} } }
+    # The discovery of an aggregated API, which shows whether a server reaches it.
+    nonResourceRules:
+    - {verbs: [get], nonResourceURLs: ["/apis/*"]}
     resourceRules:
     - {verbs: [get], apiGroups: [discovery.k8s.io], resources: [endpointslices], namespaces: [default]}
+    {{- range .Values.checkRules }}
+    - {{ dict "verbs" .verbs "apiGroups" .apiGroups "resources" .resources "namespaces" (list (.namespace | default "*")) "clusterScope" (empty .namespace) | toJson }}
+    {{- end }}

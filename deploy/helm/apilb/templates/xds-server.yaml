@@ -19,7 +19,9 @@ spec:
   template:
     metadata:
       labels: {{ include "apilb.texts" (merge (dict "app.kubernetes.io/name" "xds-server") (.Values.podLabels | default dict)) }}
-      {{- with .Values.podAnnotations }}
+      {{- /* xds-server reads its checks at the start, so a change of them must replace the pods. */}}
+      {{- $checksum := empty .Values.checks | ternary dict (dict "checksum/checks" (toJson .Values.checks | sha256sum)) }}
+      {{- with merge $checksum (.Values.podAnnotations | default dict) }}
       annotations: {{ include "apilb.texts" . }}
       {{- end }}
     spec:
@@ -84,6 +86,9 @@ spec:
         {{- if or $clientCA.configMap $clientCA.secret }}
         - --client-ca-file=/etc/apilb/client-ca/ca.crt
         {{- end }}
+        {{- if .Values.checks }}
+        - --checks-file=/etc/apilb/checks/checks.json
+        {{- end }}
         {{- range .Values.extraArgs }}
         - {{ quote . }}
         {{- end }}
@@ -112,6 +117,9 @@ spec:
         {{- if or $clientCA.configMap $clientCA.secret }}
         - {name: client-ca, mountPath: /etc/apilb/client-ca, readOnly: true}
         {{- end }}
+        {{- if .Values.checks }}
+        - {name: checks, mountPath: /etc/apilb/checks, readOnly: true}
+        {{- end }}
         {{- range .Values.extraVolumeMounts }}
         - {{ toJson . }}
         {{- end }}
@@ -129,6 +137,10 @@ spec:
       {{- with $clientCA.secret }}
       - name: client-ca
         secret: {{ dict "secretName" . "items" $items | toJson }}
+      {{- end }}
+      {{- if .Values.checks }}
+      - name: checks
+        configMap: {name: apilb-checks}
       {{- end }}
       {{- range .Values.extraVolumes }}
       - {{ toJson . }}
