@@ -51,6 +51,8 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case r.Method == http.MethodConnect || !httpguts.ValidHeaderFieldName(r.Method):
 		// HTTP/2 lets any method in. net/http would refuse to send it, and that would count against the server.
 		Refuse(w, http.StatusMethodNotAllowed, errors.New("apilb: the Kubernetes API has no such method"))
+	case classOf(r).Class == apirequest.Watch && translatable(r):
+		f.watchOverWebSocket(w, r)
 	case classOf(r).Class == apirequest.Watch:
 		f.watches.ServeHTTP(w, r)
 	default:

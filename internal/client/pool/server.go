@@ -45,6 +45,8 @@ type Server struct {
 	// requests and streams hold a use for each user, the oldest first. They are
 	// apart so that a step takes no longer for the streams that are open.
 	requests, streams list.List
+	// sessions counts the streams that are not reported.
+	sessions int
 
 	// These belong to the pool's goroutine.
 	record    detector.Server
@@ -58,6 +60,7 @@ type Server struct {
 type use struct {
 	user           User
 	since, overdue detector.Time
+	session        bool
 }
 
 // useOf returns the zero value for nil.
@@ -92,15 +95,22 @@ const Stream time.Duration = 0
 // Begin registers a request until End. It is overdue after the limit.
 func (s *Server) Begin(u User, limit time.Duration) {
 	s.issued.Add(1)
-	s.register(u, limit)
+	s.register(use{user: u}, limit)
 }
 
 // BeginConnection registers a stream that is no request, but carries any number of them unseen.
-func (s *Server) BeginConnection(u User) { s.register(u, Stream) }
+func (s *Server) BeginConnection(u User) { s.register(use{user: u}, Stream) }
 
-func (s *Server) register(u User, limit time.Duration) {
+// BeginSession registers a stream that can never move, such as an exec, until End. It is not reported, so that a drain does not wait for it.
+func (s *Server) BeginSession(u User) { s.register(use{user: u, session: true}, Stream) }
+
+func (s *Server) register(next use, limit time.Duration) {
 	s.mu.Lock()
-	next := use{user: u, since: s.pool.now()}
+	u := next.user
+	next.since = s.pool.now()
+	if next.session {
+		s.sessions++
+	}
 	if limit == Stream {
 		s.users[u] = s.streams.PushBack(next)
 	} else {
@@ -114,7 +124,7 @@ func (s *Server) register(u User, limit time.Duration) {
 	s.pool.stir()
 }
 
-// End undoes Begin or BeginConnection. Further calls do nothing.
+// End undoes any of the Begin methods. Further calls do nothing.
 func (s *Server) End(u User) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -122,7 +132,9 @@ func (s *Server) End(u User) {
 	case e == nil:
 	case useOf(e).overdue == 0:
 		s.used.Store(int64(s.pool.now()))
-		s.streams.Remove(e)
+		if s.streams.Remove(e).(use).session {
+			s.sessions--
+		}
 	default:
 		s.Load.End()
 		s.requests.Remove(e)
@@ -133,7 +145,7 @@ func (s *Server) End(u User) {
 func (s *Server) openStreams() int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return int64(s.streams.Len())
+	return int64(s.streams.Len() - s.sessions)
 }
 
 // Users returns those that are open.

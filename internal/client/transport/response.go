@@ -32,9 +32,14 @@ func (a *attempt) send(query url.Values) reply {
 	r := reply{resp: resp}
 	a.pinned.Swap(nil).unpin(true)
 	switch {
-	case c.upgrader && resp.StatusCode < http.StatusInternalServerError, resp.StatusCode == http.StatusSwitchingProtocols:
-		// The session is the caller's alone.
+	case c.upgrader && resp.StatusCode < http.StatusInternalServerError:
+		// The session is the upgrader's alone.
 		defer a.end()
+	case resp.StatusCode == http.StatusSwitchingProtocols:
+		defer a.end()
+		if conn, is := resp.Body.(io.ReadWriteCloser); is {
+			resp.Body = a.follow(conn)
+		}
 	case !c.readsHead(resp):
 		resp.Body = &attemptBody{Reader: resp.Body, closer: resp.Body, attempt: a}
 	default:

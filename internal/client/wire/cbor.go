@@ -72,3 +72,5 @@ func (cborFormat) Frames(r *bufio.Reader) func() ([]byte, error) {
 		return frame, err
 	}
 }
+
+func (cborFormat) Message(frame []byte) (message []byte, text bool) { return frame, false }

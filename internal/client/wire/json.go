@@ -124,3 +124,5 @@ func jsonString(data []byte) string {
 	}
 	return string(text)
 }
+
+func (jsonFormat) Message(frame []byte) (message []byte, text bool) { return frame, true }

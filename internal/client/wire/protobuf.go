@@ -108,3 +108,5 @@ func protoField(message []byte, want protowire.Number) (value []byte, whole bool
 		message = message[n:]
 	}
 }
+
+func (protobufFormat) Message(frame []byte) (message []byte, text bool) { return frame[4:], false }

@@ -32,6 +32,8 @@ type Format interface {
 	// Frames returns a function that reads one whole event at each call. That
 	// returns io.EOF between events and io.ErrUnexpectedEOF inside one.
 	Frames(r *bufio.Reader) func() ([]byte, error)
+	// Message returns a frame as an apiserver sends it over WebSocket, and whether that is as text.
+	Message(frame []byte) (message []byte, text bool)
 	// Event describes a frame.
 	Event(frame []byte) Event
 	// Decode reads a whole object. Fields that the type lacks are ignored.

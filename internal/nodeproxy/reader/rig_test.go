@@ -63,6 +63,8 @@ type rig struct {
 	closed sync.Map
 	// withoutEtcd has the names of the servers whose /readyz says so.
 	withoutEtcd sync.Map
+	// silent has the names of those that answer nothing.
+	silent sync.Map
 }
 
 // script answers a request for the server "home", which the pool prefers, or "other".
@@ -86,7 +88,10 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 			server := &http.Server{TLSConfig: ca.Config(ca.Issue(name, serverName, "127.0.0.1")), ErrorLog: gateway.Quiet}
 			server.Handler = http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 				_, noEtcd := r.withoutEtcd.Load(name)
+				_, silent := r.silent.Load(name)
 				switch {
+				case silent:
+					<-req.Context().Done()
 				case req.Header.Get("Authorization") == "expired":
 					w.WriteHeader(http.StatusUnauthorized)
 				case req.URL.Path != "/readyz":
