@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/apilb/apilb/internal/server/health"
@@ -32,9 +33,10 @@ type registry struct {
 	remote map[string]string
 }
 
-func registryOf(objects []*unstructured.Unstructured) *registry {
+func registryOf(objects []runtime.Object) *registry {
 	r := &registry{local: map[string]bool{}, remote: map[string]string{}}
-	for _, o := range objects {
+	for _, object := range objects {
+		o := object.(*unstructured.Unstructured)
 		text := func(fields ...string) string {
 			value, _, _ := unstructured.NestedString(o.Object, fields...)
 			return value

@@ -9,7 +9,7 @@ import (
 	"net/http"
 	"slices"
 
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/apilb/apilb/internal/kube"
@@ -40,9 +40,10 @@ func New(direct *health.Direct, namespace string, custom []Custom) (*Set, error)
 // Follow calls update with the checks, at once and when the aggregated APIs may have changed, until ctx ends.
 func (s *Set) Follow(ctx context.Context, client dynamic.Interface, update func([]health.Check)) {
 	update(s.all(nil))
-	kube.Follow(ctx, client.Resource(apiServices), kube.Follower[*unstructured.Unstructured]{
+	// A reflector cannot be given a nil *Unstructured as its type.
+	kube.Follow(ctx, client.Resource(apiServices), kube.Follower[runtime.Object]{
 		OnError:  ratelog.New(ctx, "Cannot list the APIServices, so aggregated APIs are not checked"),
-		OnChange: func(objects []*unstructured.Unstructured) { update(s.all(registryOf(objects))) },
+		OnChange: func(objects []runtime.Object) { update(s.all(registryOf(objects))) },
 	})
 }
 
