@@ -35,7 +35,9 @@ type cluster struct {
 	name, version    string
 	unready, rejects bool
 	// These are what the second replica says.
-	queued, rejected bool
+	queued, rejected, lacksGroup bool
+	problem                      apilbv1.ProblemKind
+	shared                       bool
 }
 
 func (c cluster) apiserver(t *testing.T) string {
@@ -88,6 +90,12 @@ func (c cluster) check(t *testing.T) []Result {
 		}
 		if instance == "b" {
 			status.ProbeExempt = new(!c.queued)
+			if c.problem != 0 {
+				status.Servers[1].Problems = []*apilbv1.Problem{{Kind: c.problem, Detail: "cannot do that", Shared: c.shared}}
+			}
+			if c.lacksGroup {
+				status.Servers[1].Differences = []*apilbv1.Difference{{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_API_GROUPS, Detail: "does not serve batch/v1"}}
+			}
 			if c.rejected {
 				status.Servers[1].Differences = []*apilbv1.Difference{{Kind: apilbv1.DifferenceKind_DIFFERENCE_KIND_CREDENTIALS, Detail: "rejects the replica"}}
 			}
@@ -114,6 +122,13 @@ func TestEachFaultGivesOneFinding(t *testing.T) {
 		{rejects: true}:              {Fail, "rejects this user's credentials"},
 		{rejected: true}:             {Fail, "rejects the replica"},
 		{queued: true}:               {Warn, "flowschema.yaml"},
+		{lacksGroup: true}:           {Warn, "does not serve batch/v1"},
+
+		{problem: apilbv1.ProblemKind_PROBLEM_KIND_AGGREGATED_API}:               {Fail, "cannot do that"},
+		{problem: apilbv1.ProblemKind_PROBLEM_KIND_AGGREGATED_API, shared: true}: {Warn, "the pods of its Service"},
+		{problem: apilbv1.ProblemKind_PROBLEM_KIND_ETCD_FULL, shared: true}:      {Fail, "alarm disarm"},
+		{problem: apilbv1.ProblemKind_PROBLEM_KIND_REPORTED}:                     {Warn, "cannot do that"},
+		{problem: 99}: {Warn, "upgrade apilb"},
 	} {
 		found := slices.DeleteFunc(c.check(t), func(r Result) bool { return r.Outcome == Pass })
 		if len(found) != min(len(want.text), 1) || len(found) == 1 && (found[0].Outcome != want.outcome || !strings.Contains(found[0].Cause+found[0].Remedy, want.text)) {

@@ -89,6 +89,34 @@ func TestMerge(t *testing.T) {
 	}
 }
 
+func TestMergeKeepsEachReplicasStopAndNoneOfItsMeasurements(t *testing.T) {
+	seenBy := func(second int, took string) []*apilbv1.Change {
+		back, serving, stop := change(second, apilbv1.ChangeKind_CHANGE_KIND_HEALTHY), change(second, apilbv1.ChangeKind_CHANGE_KIND_SERVING),
+			change(second, apilbv1.ChangeKind_CHANGE_KIND_STOPPED)
+		back.Cause, serving.Cause, stop.Server = "back after "+took, "1 of 3 serving, after "+took+" with none", ""
+		return []*apilbv1.Change{back, serving, stop}
+	}
+	if got, want := describe(Merge(seenBy(1, "9s"), seenBy(2, "10s"))), "1 healthy 0/0, 1 serving 0/0, 1 stopped 0/0, 2 stopped 0/0"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestTheFileTellsWhenAReplicaThatCrashedLastRan(t *testing.T) {
+	if past := (File{"testdata/version1.json", "prod"}).Load(t.Context(), new(History)); !past.Ran.IsZero() {
+		t.Errorf("the time of a file that nobody kept current counts: %+v", past)
+	}
+	f := File{filepath.Join(t.TempDir(), "history"), "prod"}
+	synctest.Test(t, func(t *testing.T) {
+		var h History
+		h.SetHealth("kube-apiserver", []*apilbv1.SavedHealth{{Server: "a:1"}})
+		go f.Keep(t.Context(), &h)
+		time.Sleep(time.Hour + time.Millisecond)
+		if past := f.Load(t.Context(), new(History)); past.Stopped || len(past.Servers) != 1 || time.Since(past.Ran).Abs() > touchEvery+saveEvery {
+			t.Errorf("got %+v at %v", past, time.Now())
+		}
+	})
+}
+
 func TestTheFile(t *testing.T) {
 	// testdata/version1.json must open in every later release.
 	var h, again History
