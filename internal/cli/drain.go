@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -48,26 +47,34 @@ func drainCommand() *cobra.Command {
 	var e editor
 	var waiting waitFlags
 	var force, wait bool
+	var reason string
 	cmd := &cobra.Command{
 		Use:     "drain SERVER",
 		Short:   "Move balanced requests and watches off an apiserver",
 		Long:    "Move balanced requests and watches off an apiserver, until it is undrained.\n\n" + serverHelp,
-		Example: "  apilb drain 10.0.0.1 --wait",
+		Example: "  apilb drain 10.0.0.1 --wait --reason 'a new disk'",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := checkReason(reason); err != nil {
+				return err
+			}
 			if wait {
 				if err := e.needXDS(cmd.Context()); err != nil {
 					return err
 				}
 			}
 			var left []string
-			name, err := e.edit(cmd, args[0], drainIf(func(name string, serving []string) error {
-				left = serving
-				if len(left) == 0 && !force {
-					return fmt.Errorf("draining %s would leave no healthy apiserver: undrain or mend another first, or add --force", name)
+			// This runs again if another edit came first, so that two drains cannot take the last two servers.
+			name, err := e.edit(cmd, args[0], func(p *policy.Policy, key string, _ *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
+				// A drain that is repeated, as to wait for it, keeps its record.
+				if record, found := p.Records.Drains[key]; !found || record.Roll || reason != "" {
+					p.Drain(key, policy.Drain{Owner: operator(), Reason: reason})
+				}
+				if left = maintain.ServingUnder(p, all); len(left) == 0 && !force {
+					return fmt.Errorf("draining %s would leave no healthy apiserver: undrain or mend another first, or add --force", key)
 				}
 				return nil
-			}))
+			})
 			if err != nil {
 				return err
 			}
@@ -87,36 +94,24 @@ func drainCommand() *cobra.Command {
 	}
 	e.add(cmd)
 	waiting.add(cmd, "How long --wait waits.")
+	cmd.Flags().StringVar(&reason, "reason", "", "Why the server is drained. It is recorded with your user and host name, for others to see.")
 	cmd.Flags().BoolVar(&force, "force", false, "Drain even the last healthy server.")
 	cmd.Flags().BoolVar(&wait, "wait", false, "Show progress until clients report nothing left on the server.")
 	return cmd
 }
 
-// drainIf asks allow, with the servers that would be left serving. It asks again if
-// another edit came first, so that two drains cannot take the last two servers.
-func drainIf(allow func(name string, left []string) error) change {
-	return func(p *policy.Policy, key string, _ *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
-		p.Servers[key] = policy.Server{Weight: p.Servers[key].Weight, Drain: true}
-		var left []string
-		for _, s := range all {
-			if _, drained := p.For(s.GetName(), s.GetNode()); !drained && s.GetHealth() == apilbv1.Health_HEALTH_HEALTHY {
-				left = append(left, s.GetName())
-			}
-		}
-		slices.Sort(left)
-		return allow(key, left)
-	}
-}
-
 // undrain also reports whether the server is healthy.
 func (e *editor) undrain(cmd *cobra.Command, server string) (name string, healthy bool, err error) {
+	var owner, reason string
 	name, err = e.edit(cmd, server, func(p *policy.Policy, key string, server *apilbv1.ServerStatus, _ []*apilbv1.ServerStatus) error {
-		for _, key := range policy.Keys(key, server.GetNode()) {
-			p.Servers[key] = policy.Server{Weight: p.Servers[key].Weight}
-		}
+		owner, reason = p.DrainOf(key, server.GetNode())
+		p.Undrain(policy.Keys(key, server.GetNode())...)
 		healthy = server.GetHealth() == apilbv1.Health_HEALTH_HEALTHY
 		return nil
 	})
+	if err == nil && owner != "" && owner != operator() {
+		cmd.PrintErrf("%s: was %s\n", name, printable(maintain.DescribeDrain(owner, reason)))
+	}
 	return name, healthy, err
 }
 

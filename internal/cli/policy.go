@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/discovery"
@@ -134,7 +135,8 @@ func (e *editor) edit(cmd *cobra.Command, text string, apply change) (string, er
 		// A drained server may be down, and then only the policy may know of it.
 		if _, listed := p.Servers[key]; server == nil && !listed {
 			for entry := range p.Servers {
-				if slices.Contains(policy.Keys(entry, ""), key) {
+				// A roll drains a server by its host.
+				if slices.Contains(policy.Keys(entry, ""), key) || entry == address.HostOf(key) && p.Records.Drains[entry].Roll {
 					key = entry
 					return apply(p, entry, nil, all)
 				}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/apilb/apilb/internal/cli/maintain"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/program/process"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -24,6 +25,8 @@ type rollOptions struct {
 	editor
 	waiting waitFlags
 	roll    maintain.Roll
+	allow   []string
+	verify  string
 	dryRun  bool
 }
 
@@ -32,11 +35,11 @@ func rollCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "roll [SERVER...] -- COMMAND [ARGUMENT...]",
 		Short: "Restart the apiservers one at a time, with no request lost",
-		Long: "For each apiserver in turn, or each one named: drain it, wait until it is empty, run the command, wait until it is healthy, and undrain it. " +
-			"One that is drained or down already goes first.\n\n" +
-			"The command gets $APILB_SERVER, which is the advertised host and port, $APILB_SERVER_HOST and $APILB_SERVER_NODE. " +
-			"It must not return before the old apiserver has stopped.\n\n" +
-			"The first failure ends the roll, and leaves that server drained. " + serverHelp,
+		Long: "For each apiserver in turn, or each one named: drain it, wait until it is empty, run the command, wait for a new process that is healthy, " +
+			"compare that with the cluster as it was before the roll, and undrain it. One that is drained or down already goes first.\n\n" +
+			"The command gets $APILB_SERVER, which is the advertised host and port, $APILB_SERVER_HOST and $APILB_SERVER_NODE.\n\n" +
+			"The first failure ends the roll, and leaves that server drained. So does a server that comes back without a ServiceAccount key or an API version, " +
+			"with an older version, or with a new problem. One roll runs at a time, and it lifts no drain that someone else made. " + serverHelp,
 		Example: `  apilb roll -- sh -c 'ssh "$APILB_SERVER_HOST" sudo systemctl restart kube-apiserver'`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			dash := cmd.ArgsLenAtDash()
@@ -47,66 +50,102 @@ func rollCommand() *cobra.Command {
 		},
 	}
 	o.add(cmd)
-	o.waiting.add(cmd, "How long to wait for one server to empty, or to turn healthy. The command itself has no limit.")
-	cmd.Flags().IntVar(&o.roll.MinServing, "min-serving", 2, "How many other servers must be serving while one is out. With two, one is a spare.")
-	cmd.Flags().DurationVar(&o.roll.Settle, "settle", 10*time.Second, "How long a restarted server must stay healthy before it is undrained.")
-	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers in the order that they would be taken, and change nothing.")
+	o.waiting.add(cmd, "How long to wait for one server to empty, or to come back. The command itself has no limit.")
+	flags := cmd.Flags()
+	flags.IntVar(&o.roll.MinServing, "min-serving", 2, "How many other servers must be serving while one is out. With two, one is a spare.")
+	flags.DurationVar(&o.roll.Settle, "settle", 10*time.Second,
+		"How long a restarted server must stay healthy before it is undrained. The wait is at least 5s, which xds-server needs to find a problem.")
+	flags.StringSliceVar(&o.allow, "allow", nil,
+		"Accept an intended loss: keys, version (an older one), api=GROUP/VERSION or problem=KIND. The last two accept any if given without a value. May be repeated.")
+	flags.StringVar(&o.verify, "verify", "", "A shell command that must succeed before a restarted server is undrained. It gets the same variables as COMMAND.")
+	flags.BoolVar(&o.roll.IncludeDrained, "include-drained", false, "Also restart a server that someone else has drained, and leave it drained.")
+	flags.StringVar(&o.roll.Reason, "reason", "", "Why the servers are restarted. It is recorded with each drain, for others to see.")
+	flags.BoolVar(&o.dryRun, "dry-run", false, "Print the servers in the order that they would be taken, and change nothing.")
+	complete(cmd, "allow", strings.Join(maintain.AllowChoices(), ", "))
 	return cmd
 }
 
-func (o *rollOptions) run(cmd *cobra.Command, named, command []string) error {
+// check refuses bad flags before anything is changed.
+func (o *rollOptions) check(cmd *cobra.Command, command []string) (err error) {
 	if o.roll.MinServing < 1 || o.roll.Settle < 0 {
 		return errors.New("--min-serving must be at least 1, and --settle must not be negative")
 	}
+	if o.roll.Allowed, err = maintain.ParseAllowed(o.allow); err != nil {
+		return fmt.Errorf("--allow: %w", err)
+	}
+	// A variable that is not set would otherwise pass every server.
+	if cmd.Flags().Changed("verify") && strings.TrimSpace(o.verify) == "" {
+		return errors.New("--verify is empty: give it a command, or leave it out")
+	}
 	if _, err := exec.LookPath(command[0]); err != nil {
 		return fmt.Errorf("nothing was changed: %w", err)
+	}
+	return checkReason(o.roll.Reason)
+}
+
+func (o *rollOptions) run(cmd *cobra.Command, named, command []string) error {
+	if err := o.check(cmd, command); err != nil {
+		return err
 	}
 	servers, err := o.choose(cmd.Context(), named)
 	if err != nil {
 		return err
 	}
-	for _, s := range servers {
-		if o.dryRun {
-			fmt.Fprintln(cmd.OutOrStdout(), s.GetName())
-		} else if s.GetDraining() {
-			cmd.PrintErrf("%s: drained already, and will be undrained after its turn\n", s.GetName())
-		}
-	}
 	if o.dryRun {
+		for _, s := range servers {
+			fmt.Fprintln(cmd.OutOrStdout(), s.GetName())
+		}
 		return nil
 	}
+	client, disconnect, err := o.cluster.connect(cmd)
+	if err != nil {
+		return err
+	}
+	defer disconnect()
 
 	r := o.roll
 	r.Waiter = o.waiting.waiter(cmd, &o.editor)
-	r.Drain = func(name string, allow func([]string) error) error {
-		_, err := o.edit(cmd, name, func(p *policy.Policy, key string, s *apilbv1.ServerStatus, all []*apilbv1.ServerStatus) error {
-			// For a server that is drained already, no wait would show that xds-server reads another policy.
-			if _, drained := p.For(key, s.GetNode()); s.GetDraining() && !drained {
-				return fmt.Errorf("xds-server has %s drained, and the policy in %s does not: check that it serves the kubeconfig's cluster, and --namespace", key, o.namespace)
-			}
-			return drainIf(func(_ string, left []string) error { return allow(left) })(p, key, s, all)
-		})
-		return err
-	}
-	r.Undrain = func(name string) error {
-		_, _, err := o.undrain(cmd, name)
-		return err
+	r.Holder = fmt.Sprintf("apilb roll as %s, pid %d", operator(), os.Getpid())
+	r.Edit = func(ctx context.Context, change func(*policy.Policy) error) error {
+		return kube.Diagnose(policy.Edit(ctx, client, o.namespace, change))
 	}
 	r.Restart = func(ctx context.Context, s *apilbv1.ServerStatus) error {
 		r.Report(s.GetName(), "running "+command[0])
-		return restart(ctx, s, command)
+		return runFor(ctx, s, command[0], command)
 	}
-	r.Done = func(name string) { fmt.Fprintln(cmd.OutOrStdout(), name, "rolled") }
-	// An edit that has begun is finished after a signal, so that what is said of it is true.
-	err = r.Run(process.UntilSignal(cmd.Context()), servers)
-	if stopped, is := errors.AsType[*maintain.Stopped](err); is {
-		state := "This roll has left no server drained."
-		if stopped.Drained {
-			state = fmt.Sprintf("%[1]s is left drained; \"apilb undrain %[1]s\" ends that.", stopped.Left[0])
+	if o.verify != "" {
+		r.Verify = func(ctx context.Context, s *apilbv1.ServerStatus) error {
+			r.Report(s.GetName(), "running --verify")
+			return runFor(ctx, s, "--verify", []string{"/bin/sh", "-c", o.verify})
 		}
-		return fmt.Errorf("%s\n%s\nTo go on from there, run it again with these before the --: %s", printable(err.Error()), state, strings.Join(stopped.Left, " "))
 	}
-	return err
+	r.Notify = func(text string) { cmd.PrintErrln("warning:", printable(text)) }
+	r.Done = func(name string) { fmt.Fprintln(cmd.OutOrStdout(), name, "rolled") }
+	if err := r.Run(process.UntilSignal(cmd.Context()), servers); err != nil {
+		return explain(err)
+	}
+	return nil
+}
+
+// explain says why a roll ended, how it left the servers, and how to go on.
+func explain(err error) error {
+	lines := []string{err.Error()}
+	if worse, is := errors.AsType[*maintain.Worse](err); is {
+		var values []string
+		for _, r := range worse.Regressions {
+			values = append(values, r.Allow)
+		}
+		slices.Sort(values)
+		lines = append(lines, "Mend what the command does to it, or if that is intended, add --allow "+strings.Join(slices.Compact(values), ","))
+	}
+	if stopped, is := errors.AsType[*maintain.Stopped](err); is {
+		lines = append(lines, stopped.State...)
+		lines = append(lines, "To go on from there, run it again with these before the --: "+strings.Join(stopped.Left, " "))
+	}
+	for i, line := range lines {
+		lines[i] = printable(line)
+	}
+	return errors.New(strings.Join(lines, "\n"))
 }
 
 // choose returns the servers to take, in order.
@@ -139,14 +178,14 @@ func (o *rollOptions) choose(ctx context.Context, named []string) ([]*apilbv1.Se
 	return maintain.Order(chosen), nil
 }
 
-// restart runs the operator's command. What xds-server says of the server reaches it only through the environment.
-func restart(ctx context.Context, s *apilbv1.ServerStatus, command []string) error {
+// runFor runs one of the operator's commands. What xds-server says of the server reaches it only through the environment.
+func runFor(ctx context.Context, s *apilbv1.ServerStatus, title string, command []string) error {
 	child := exec.CommandContext(ctx, command[0], command[1:]...) //nolint:gosec // The operator's own command.
 	child.Stdin, child.Stdout, child.Stderr = os.Stdin, os.Stdout, os.Stderr
 	child.Env = append(os.Environ(), "APILB_SERVER="+s.GetName(), "APILB_SERVER_HOST="+address.HostOf(s.GetName()), "APILB_SERVER_NODE="+s.GetNode())
 	child.Cancel = func() error { return child.Process.Signal(syscall.SIGTERM) }
 	if err := child.Run(); err != nil {
-		return fmt.Errorf("%s failed for %s: %w", command[0], s.GetName(), err)
+		return fmt.Errorf("%s failed for %s: %w", title, s.GetName(), err)
 	}
 	return nil
 }

@@ -3,112 +3,122 @@ package maintain
 import (
 	"context"
 	"errors"
-	"slices"
-	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
-	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/kube/policy"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
-// plane is one replica's view of the servers a, b and c. Each is down for a time after its restart.
-type plane struct {
-	status    *apilbv1.GetStatusResponse
-	unreached []error
-	// stops and downFor count from a restart.
-	stops, downFor time.Duration
-	restarted      map[string]time.Time
-	onDrain        func()
-	steps          []string
-}
-
-func (p *plane) server(name string) *apilbv1.ServerStatus {
-	return fleet.Find(p.status.GetServers(), name)
-}
-
-func (p *plane) roll(t *testing.T) error {
-	step := func(what, name string) {
-		p.steps = append(p.steps, what+" "+name)
-		if at, restarted := p.restarted[name]; what == "undrain" && restarted && time.Since(at) < p.stops+p.downFor {
-			t.Errorf("%s was undrained before it was back", name)
-		}
-	}
-	return Roll{
-		MinServing: 2, Settle: 10 * time.Second, Done: func(string) {},
-		Waiter: Waiter{Timeout: time.Minute, Report: func(_, _ string) {}, Ask: func(context.Context) (fleet.View, error) {
-			for name, at := range p.restarted {
-				p.server(name).Health = apilbv1.Health_HEALTH_HEALTHY
-				if since := time.Since(at); since >= p.stops && since < p.stops+p.downFor {
-					p.server(name).Health = apilbv1.Health_HEALTH_UNHEALTHY
-				}
-			}
-			return fleet.View{Status: p.status, Replicas: []*apilbv1.GetStatusResponse{p.status}, Unreached: p.unreached}, nil
-		}},
-		Drain: func(name string, _ func([]string) error) error {
-			step("drain", name)
-			p.server(name).Draining = true
-			p.onDrain()
-			return nil
-		},
-		Undrain: func(name string) error {
-			step("undrain", name)
-			p.server(name).Draining = false
-			return nil
-		},
-		Restart: func(_ context.Context, s *apilbv1.ServerStatus) error {
-			step("restart", s.GetName())
-			p.restarted[s.GetName()] = time.Now()
-			return nil
-		},
-	}.Run(t.Context(), Order(p.status.GetServers()))
-}
+// emptying starts the first line of progress after a's drain.
+const emptying = a + ": 0.0 requests"
 
 func TestRoll(t *testing.T) {
-	whole := func(names ...string) (steps []string) {
-		for _, name := range names {
-			steps = append(steps, "drain "+name, "restart "+name, "undrain "+name)
-		}
-		return steps
+	cutOff := func(w *world) { w.unreached = []error{errors.New("replica 2")} }
+	scenarios(t, map[string]func(*world){
+		"all is well": func(w *world) {
+			w.expect("abc", "")
+			if r := w.policy().Records; r.Lock != nil || len(r.Drains)+len(r.Unchecked) > 0 {
+				w.t.Errorf("it left %+v", r)
+			}
+		},
+		"one is unhealthy": func(w *world) { sicken(w.server(c)); w.expect("cab", "") },
+		"two are out": func(w *world) {
+			sicken(w.server(b))
+			sicken(w.server(c))
+			w.expect("", "", "only [a:1] would be serving", "left no server drained")
+		},
+		"another fails in the drain": func(w *world) {
+			w.on(emptying, func() { sicken(w.server(c)) })
+			w.expect("", "a", "only [b:1] would be serving", "a:1 is left drained")
+		},
+		"it does not come back": func(w *world) {
+			w.downFor = time.Hour
+			w.expect("a", "a", "a:1 is not back after 1m0s: not healthy: connection refused", "left: [a:1 b:1 c:1]")
+		},
+		"a replica cannot be reached": func(w *world) { cutOff(w); w.expect("", "", "cannot ask replica 2") },
+		"a replica goes in the drain": func(w *world) {
+			w.on(emptying, func() { cutOff(w) })
+			w.expect("", "a", "unknown for replica 2")
+		},
+		"a client stays": func(w *world) {
+			w.server(a).OpenStreams = 3
+			w.status.Clients = []*apilbv1.ClientStatus{
+				{Id: "idle", Servers: []*apilbv1.ClientLoad{{Name: a}}},
+				{Id: "elsewhere", Servers: []*apilbv1.ClientLoad{{Name: b, OpenStreams: 1}}},
+				{Id: "node-7", Kind: "envoy", Peer: "10.0.0.7:1", Servers: []*apilbv1.ClientLoad{{Name: a, OpenStreams: 3}}},
+			}
+			w.expect("", "a", "held by node-7 (envoy at 10.0.0.7:1, 3 open)")
+		},
+		"the operator's check fails": func(w *world) {
+			w.Verify = func(_ context.Context, s *server) error {
+				return map[string]error{b: errors.New("no good")}[s.GetName()]
+			}
+			w.expect("ab", "b", "no good", "b:1 is left drained", "left: [b:1 c:1]")
+		},
+		"writes fail before the drain": func(w *world) {
+			w.server(a).Version = ""
+			w.after(time.Second, func() { w.writeErr = errors.New("etcd is full") })
+			w.expect("", "", "etcd is full", "left no server drained")
+		},
+		"writes fail before the undrain": func(w *world) {
+			w.on(a+": running", func() { w.locked(func() { w.writeErr = errors.New("etcd is full") }) })
+			w.expect("a", "a", "etcd is full", "a:1 is left drained")
+			w.expectSaid("cannot release the lock")
+		},
+	})
+}
+
+func TestARollLiftsOnlyItsOwnDrains(t *testing.T) {
+	annDrains := func(w *world, name string) {
+		w.change(func(p *policy.Policy) { p.Drain(name, policy.Drain{Owner: "ann", Reason: "a fan"}) })
 	}
-	sicken := func(s *apilbv1.ServerStatus) { s.Health = apilbv1.Health_HEALTH_UNHEALTHY }
-	cutOff := func(p *plane) { p.unreached = []error{errors.New("replica 2")} }
-	for name, test := range map[string]struct {
-		arrange func(*plane)
-		steps   []string
-		problem string
-		drained bool
-	}{
-		"all is well":                 {arrange: func(*plane) {}, steps: whole("a", "b", "c")},
-		"the old server stops late":   {arrange: func(p *plane) { p.stops = 8 * time.Second }, steps: whole("a", "b", "c")},
-		"one was left drained":        {arrange: func(p *plane) { p.server("b").Draining = true }, steps: whole("b", "a", "c")},
-		"one is unhealthy":            {arrange: func(p *plane) { sicken(p.server("c")) }, steps: whole("c", "a", "b")},
-		"two are out":                 {arrange: func(p *plane) { sicken(p.server("b")); sicken(p.server("c")) }, problem: "only [a] would be serving"},
-		"another fails in the drain":  {func(p *plane) { p.onDrain = func() { sicken(p.server("c")) } }, whole("a")[:1], "only [b] would be serving", true},
-		"it does not come back":       {func(p *plane) { p.downFor = time.Hour }, whole("a")[:2], "a is not healthy after 1m", true},
-		"a replica cannot be reached": {arrange: cutOff, problem: "cannot ask replica 2"},
-		"a replica goes in the drain": {func(p *plane) { p.onDrain = func() { cutOff(p) } }, whole("a")[:1], "unknown for replica 2", true},
-		"a client stays": {func(p *plane) {
-			p.server("a").OpenStreams = 3
-			p.status.Clients = []*apilbv1.ClientStatus{
-				{Id: "idle", Servers: []*apilbv1.ClientLoad{{Name: "a"}}},
-				{Id: "elsewhere", Servers: []*apilbv1.ClientLoad{{Name: "b", OpenStreams: 1}}},
-				{Id: "node-7", Kind: "envoy", Peer: "10.0.0.7:1", Servers: []*apilbv1.ClientLoad{{Name: "a", OpenStreams: 3}}},
-			}
-		}, whole("a")[:1], "held by node-7 (envoy at 10.0.0.7:1, 3 open)", true},
-	} {
-		synctest.Test(t, func(t *testing.T) {
-			p := &plane{status: &apilbv1.GetStatusResponse{}, downFor: 30 * time.Second, restarted: map[string]time.Time{}, onDrain: func() {}}
-			for _, name := range []string{"a", "b", "c"} {
-				p.status.Servers = append(p.status.Servers, &apilbv1.ServerStatus{Name: name, Health: apilbv1.Health_HEALTH_HEALTHY})
-			}
-			test.arrange(p)
-			err := p.roll(t)
-			stopped, is := errors.AsType[*Stopped](err)
-			if !slices.Equal(p.steps, test.steps) || is != (test.problem != "") || is && (!strings.Contains(err.Error(), test.problem) || stopped.Drained != test.drained) {
-				t.Errorf("%s: did %q, and ended with %+v", name, p.steps, stopped)
-			}
-		})
+	failOnce := func(w *world) {
+		w.command = func(context.Context, *server) error { return errors.New("no route") }
+		w.expect("a", "a", "no route")
+		w.command = w.restart
 	}
+	scenarios(t, map[string]func(*world){
+		"drained before": func(w *world) {
+			annDrains(w, b)
+			w.expect("", "b", "b:1 is drained by ann (a fan)", "--include-drained")
+			w.IncludeDrained, w.MinServing = true, 1
+			w.expect("bac", "b")
+		},
+		"drained before, in every entry": func(w *world) {
+			w.earlierRelease("b", true)
+			w.earlierRelease(b, true)
+			w.IncludeDrained = true
+			w.expect("b", "b", "only [c:1] would be serving")
+		},
+		"drained before its turn": func(w *world) {
+			w.on(a+": running", func() { w.earlierRelease(b, true) })
+			w.expect("a", "b", "b:1 is drained by someone who is not on record", "left: [b:1 c:1]")
+		},
+		"drained while it empties": func(w *world) {
+			w.on(emptying, func() { annDrains(w, a) })
+			w.expect("", "a", "a:1 is drained by ann")
+		},
+		"drained while it restarts": func(w *world) {
+			w.on(c+": running", func() { w.earlierRelease(c, true) })
+			w.expect("abc", "c")
+			w.expectSaid("c:1: stays drained by someone")
+		},
+		"drained while it restarts, on a host with two servers": func(w *world) {
+			w.server(b).Node = "c"
+			w.on(c+": running", func() { annDrains(w, c) })
+			w.expect("abc", "c")
+		},
+		"undrained while it empties": func(w *world) {
+			w.on(emptying, func() { w.earlierRelease("a", false) })
+			w.expect("", "", "left no server drained")
+		},
+		"left by an earlier roll": func(w *world) { failOnce(w); w.expect("abc", "") },
+		"left by an earlier roll, lifted, and made again": func(w *world) {
+			failOnce(w)
+			w.earlierRelease("a", false)
+			w.earlierRelease("a", true)
+			w.expect("", "a", "not on record")
+		},
+	})
 }

@@ -33,11 +33,19 @@ type Waiter struct {
 	Report func(server, progress string)
 }
 
-// test says whether a state holds, and if not why. overdue means that the wait is getting long.
-type test func(view fleet.View, overdue bool) (progress string, holds bool)
+// reading is what one view shows of a state that is waited for.
+type reading struct {
+	// progress says why the state does not hold, or that it does.
+	progress string
+	holds    bool
+	// hold is how long the state must hold without a break.
+	hold time.Duration
+	// err ends the wait.
+	err error
+}
 
-// until waits until a state has held for a time without a break.
-func (w Waiter) until(ctx context.Context, name, state string, hold time.Duration, check test) error {
+// until waits for a state. It tells read when the wait is getting long.
+func (w Waiter) until(ctx context.Context, name, state string, read func(view fleet.View, overdue bool) reading) error {
 	var shown string
 	var since time.Time
 	for start := time.Now(); ; {
@@ -46,41 +54,63 @@ func (w Waiter) until(ctx context.Context, name, state string, hold time.Duratio
 			return context.Cause(ctx)
 		}
 		waited := time.Since(start)
-		progress, holds := check(view, waited >= min(nameAfter, w.Timeout))
+		var r reading
 		if err != nil {
-			progress, holds = err.Error(), false
+			r.progress = err.Error()
+		} else if r = read(view, waited >= min(nameAfter, w.Timeout)); r.err != nil {
+			return r.err
 		} else if len(view.Unreached) > 0 && !w.IgnoreUnreachable {
 			// It may have clients, and a verdict, of its own.
-			progress, holds = fmt.Sprintf("%s; unknown for %v (--ignore-unreachable does not wait for it)", progress, view.Unreached[0]), false
+			r = reading{progress: fmt.Sprintf("%s; unknown for %v (--ignore-unreachable does not wait for it)", r.progress, view.Unreached[0])}
 		}
-		if progress != shown {
-			shown = progress
-			w.Report(name, progress)
+		if r.progress != shown {
+			shown = r.progress
+			w.Report(name, r.progress)
 		}
 		since = cmp.Or(since, time.Now())
-		if !holds {
+		if !r.holds {
 			since = time.Time{}
 		}
 		switch {
-		case holds && time.Since(since) >= hold:
+		case r.holds && time.Since(since) >= r.hold:
 			return nil
-		case !holds && waited >= w.Timeout:
-			return fmt.Errorf("%s is not %s after %v: %s", name, state, w.Timeout, progress)
+		case !r.holds && waited >= w.Timeout:
+			return fmt.Errorf("%s is not %s after %v: %s", name, state, w.Timeout, r.progress)
 		}
-		select {
-		case <-time.After(pollEvery):
-		case <-ctx.Done():
-			return context.Cause(ctx)
+		if err := sleep(ctx, pollEvery); err != nil {
+			return err
 		}
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// everyReplica asks once, and fails if a replica that counts cannot be asked.
+func (w Waiter) everyReplica(ctx context.Context) (fleet.View, error) {
+	view, err := w.Ask(ctx)
+	switch {
+	case ctx.Err() != nil:
+		return view, context.Cause(ctx)
+	case err == nil && len(view.Unreached) > 0 && !w.IgnoreUnreachable:
+		return view, fmt.Errorf("cannot ask %w; mend it, or add --ignore-unreachable", view.Unreached[0])
+	default:
+		return view, err
 	}
 }
 
 // Empty waits until clients report nothing left on a drained server. Its error names those that stay.
 func (w Waiter) Empty(ctx context.Context, name string) error {
-	return w.until(ctx, name, "empty", reportLag, func(view fleet.View, overdue bool) (string, bool) {
+	return w.until(ctx, name, "empty", func(view fleet.View, overdue bool) reading {
 		for _, replica := range view.Replicas {
 			if s := fleet.Find(replica.GetServers(), name); s != nil && !s.GetDraining() {
-				return unreadPolicy(replica), false
+				return reading{progress: unreadPolicy(replica)}
 			}
 		}
 		s := fleet.Find(view.Status.GetServers(), name)
@@ -88,7 +118,7 @@ func (w Waiter) Empty(ctx context.Context, name string) error {
 		if held := holders(view.Status, name); overdue && held != "" {
 			progress += ", held by " + held
 		}
-		return progress, s.GetRequestRate() == 0 && s.GetRequestsInFlight()+s.GetOpenStreams() == 0
+		return reading{progress: progress, holds: s.GetRequestRate() == 0 && s.GetRequestsInFlight()+s.GetOpenStreams() == 0, hold: reportLag}
 	})
 }
 
@@ -115,24 +145,16 @@ func holders(status *apilbv1.GetStatusResponse, name string) string {
 	return strings.Join(all, ", ")
 }
 
-// Healthy waits until every replica has found a server healthy for a time.
-func (w Waiter) Healthy(ctx context.Context, name string, settle time.Duration) error {
-	return w.until(ctx, name, "healthy", settle, func(view fleet.View, _ bool) (string, bool) {
-		problem := ailment(view, name)
-		return cmp.Or(problem, "healthy"), problem == ""
-	})
-}
-
 // Serving waits until every replica offers a server to its clients.
 func (w Waiter) Serving(ctx context.Context, name string) error {
-	return w.until(ctx, name, "serving", 0, func(view fleet.View, _ bool) (string, bool) {
+	return w.until(ctx, name, "serving", func(view fleet.View, _ bool) reading {
 		problem := ailment(view, name)
 		for _, replica := range view.Replicas {
 			if fleet.Find(replica.GetServers(), name).GetDraining() {
 				problem = cmp.Or(problem, unreadPolicy(replica))
 			}
 		}
-		return cmp.Or(problem, "serving"), problem == ""
+		return reading{progress: cmp.Or(problem, "serving"), holds: problem == ""}
 	})
 }
 
