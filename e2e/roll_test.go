@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -17,27 +18,64 @@ import (
 	"github.com/apilb/apilb/e2e/traffic"
 )
 
-// rollAll runs apilb roll to its end, with a command that has this process restart each server.
-func rollAll(t *testing.T, c *cluster.Cluster, x *cluster.XDS) string {
+// runningRoll is apilb roll with a command that has this process restart each server.
+type runningRoll struct {
+	*cluster.Process
+	dir string
+}
+
+// startRoll takes flags and the names of servers.
+func startRoll(t *testing.T, c *cluster.Cluster, x *cluster.XDS, args ...string) runningRoll {
 	t.Helper()
 	dir := cluster.Dir(t)
-	roll := cluster.Spawn(t, "roll", cluster.Program(t, programs.APILB), "roll", "--kubeconfig", c.Kubeconfig(t), "--xds-server", x.Address, "-n", x.Namespace, "--settle=2s",
-		"--", "sh", "-c", `touch "$0/$APILB_SERVER"; for i in $(seq 900); do test -e "$0/$APILB_SERVER" || exit 0; sleep 0.1; done; exit 1`, dir)
+	return runningRoll{cluster.Spawn(t, "roll", slices.Concat(
+		[]string{cluster.Program(t, programs.APILB), "roll", "--kubeconfig", c.Kubeconfig(t), "--xds-server", x.Address, "-n", x.Namespace, "--settle=2s"}, args,
+		[]string{"--", "sh", "-c", `touch "$0/$APILB_SERVER"; for i in $(seq 900); do test -e "$0/$APILB_SERVER" || exit 0; sleep 0.1; done; exit 1`, dir},
+	)...), dir}
+}
+
+// turn waits until the roll runs its command for a server, and lets that end after restart.
+func (r runningRoll) turn(t *testing.T, s *cluster.APIServer, restart func()) {
+	t.Helper()
+	asked := filepath.Join(r.dir, s.Advertised)
+	r.Await(t, "asks to restart "+s.Name, func() error {
+		_, err := os.Stat(asked)
+		return cluster.Expect(err == nil, "it says:\n%s", r.Log())
+	})
+	restart()
+	cluster.Must(t, os.Remove(asked))
+}
+
+// ends returns the roll's output.
+func (r runningRoll) ends(t *testing.T, want int) string {
+	t.Helper()
+	if code := r.Wait(t); code != want {
+		t.Fatalf("exit code %d:\n%s", code, r.Log())
+	}
+	t.Log(r.Log())
+	return r.Log()
+}
+
+// rollAll runs apilb roll to its end.
+func rollAll(t *testing.T, c *cluster.Cluster, x *cluster.XDS) string {
+	t.Helper()
+	roll := startRoll(t, c, x)
 	for _, s := range c.Servers {
-		asked := filepath.Join(dir, s.Advertised)
-		roll.Await(t, "asks to restart "+s.Name, func() error {
-			_, err := os.Stat(asked)
-			return cluster.Expect(err == nil, "it says:\n%s", roll.Log())
+		roll.turn(t, s, func() {
+			s.Shutdown(t)
+			s.Start(t)
 		})
-		s.Shutdown(t)
-		s.Start(t)
-		cluster.Must(t, os.Remove(asked))
 		s.AwaitReady(t)
 	}
-	if code := roll.Wait(t); code != 0 {
-		t.Fatalf("exit code %d:\n%s", code, roll.Log())
-	}
-	return roll.Log()
+	return roll.ends(t, 0)
+}
+
+// awaitDrained waits until xds-server has exactly these servers drained.
+func awaitDrained(t *testing.T, c *cluster.Cluster, x *cluster.XDS, want ...*cluster.APIServer) {
+	t.Helper()
+	x.AwaitStatus(t, fmt.Sprint("has ", len(want), " drained"), func(s *status) bool {
+		return !slices.ContainsFunc(c.Servers, func(one *cluster.APIServer) bool { return server(s, one).GetDraining() != slices.Contains(want, one) })
+	})
 }
 
 func TestRollLosesNothing(t *testing.T) {
@@ -67,7 +105,6 @@ func TestRollLosesNothing(t *testing.T) {
 	run.Await()
 
 	log := rollAll(t, c, x)
-	t.Log(log)
 	for _, s := range c.Servers {
 		contains(t, log, s.Advertised+" rolled")
 	}
@@ -100,18 +137,12 @@ func TestRollStopsSafely(t *testing.T) {
 	roll := func(args ...string) cluster.Result {
 		return cluster.APILB(t, append(append([]string{"roll", "--settle=0"}, flags...), args...)...)
 	}
-	drained := func(want ...bool) {
-		t.Helper()
-		x.AwaitStatus(t, fmt.Sprint("has the drains ", want), func(s *status) bool {
-			return server(s, c.Servers[0]).GetDraining() == want[0] && server(s, c.Servers[1]).GetDraining() == want[1] && server(s, c.Servers[2]).GetDraining() == want[2]
-		})
-	}
 	contains(t, roll("--", "/no/such/program").Stderr, "nothing was changed")
 
-	failed := roll("--", "sh", "-c", `echo "doing $APILB_SERVER_HOST"; test "$APILB_SERVER" != "$0"`, second)
-	contains(t, failed.Stdout, "doing "+strings.TrimSuffix(first, ":6443"), first+" rolled")
+	failed := roll(second, third, "--", "sh", "-c", `echo "doing $APILB_SERVER_HOST"; false`)
+	contains(t, failed.Stdout, "doing "+strings.TrimSuffix(second, ":6443"))
 	contains(t, failed.Stderr, "sh failed for "+second, second+" is left drained", "before the --: "+second+" "+third)
-	drained(false, true, false)
+	awaitDrained(t, c, x, c.Servers[1])
 	if failed.Code != 1 || strings.Contains(failed.Stdout, strings.TrimSuffix(third, ":6443")) {
 		t.Errorf("it went on: %+v", failed)
 	}
@@ -129,11 +160,21 @@ func TestRollStopsSafely(t *testing.T) {
 	if astray.Stdout != "" {
 		t.Errorf("it went on with a policy that is not xds-server's: %+v", astray)
 	}
-	contains(t, roll(second, "--", "true").OK(t), second+" rolled")
-	drained(false, false, false)
+	idle := roll(second, "--timeout=4s", "--", "true")
+	contains(t, idle.Stderr, "is not back after 4s: still the process from before the command", second+" is left drained")
+	if idle.Code != 1 || idle.Stdout != "" {
+		t.Errorf("it took the old process for a new one: %+v", idle)
+	}
+	contains(t, c.Operate(t, x, "undrain", second).Stderr, "was drained by apilb roll as ")
+	awaitDrained(t, c, x)
 
 	interrupted := cluster.Spawn(t, "roll", append(append([]string{cluster.Program(t, programs.APILB), "roll"}, flags...), "--", "sleep", "90")...)
 	interrupted.AwaitLog(t, "running sleep")
+	rival := roll(third, "--", "echo", "ran")
+	contains(t, rival.Stderr, "another roll is running", fmt.Sprint("pid ", interrupted.PID()))
+	if rival.Code != 1 || rival.Stdout != "" {
+		t.Errorf("a second roll ran beside the first: %+v", rival)
+	}
 	interrupted.Signal(syscall.SIGTERM)
 	if interrupted.Wait(t) != 1 {
 		t.Errorf("it did not fail")
