@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	authenticationv1 "k8s.io/api/authentication/v1"
@@ -58,7 +59,8 @@ func TestRollStopsAtAServerThatCameBackWorse(t *testing.T) {
 			config, proxied := c.Config(first.Address), c.Config(cluster.Proxy(t, "--xds-server", x.Address, "--id", c.IDFor(1, true, first)).Address)
 			config.BearerToken, proxied.BearerToken = token, token
 			run.Add("go", cluster.Balance(t, config, optionsOn(c, x, first)).Config(), traffic.Mixed)
-			run.Add("proxy", proxied, traffic.Steady)
+			// A drain waits most of a minute for a passed-through connection that is never quiet.
+			run.Add("proxy", proxied, traffic.Mix{ReadEvery: time.Second, WriteEvery: time.Second, NoInformer: true})
 			run.Await()
 
 			roll := startRoll(t, c, x)
