@@ -10,7 +10,7 @@ linters:
       rules:
         # What embedders and the node proxy link: the libraries, the client's side and what it shares.
         client:
-          files: ["**/clientlb/**", "**/etcdlb/**", "**/pkg/**", "**/internal/{client,detector,endpoint,etcd,files,kube,nodeproxy,program,xds}/**", "!$test"]
+          files: ["**/clientlb/**", "**/etcdlb/**", "**/pkg/**", "**/internal/{client,cmdline,detector,endpoint,etcd,files,kube,nodeproxy,program,xds}/**", "!$test"]
           deny:
           - {pkg: github.com/apilb/apilb/internal/server, desc: the client's side never imports the server's}
           - {pkg: github.com/apilb/apilb/internal/reach, desc: it imports the server's side}

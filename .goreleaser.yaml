@@ -14,6 +14,10 @@ builds:
   id: xds-server
   main: ./cmd/xds-server
   binary: xds-server
+- <<: *build
+  id: apilb-proxy
+  main: ./cmd/apilb-proxy
+  binary: apilb-proxy
 archives:
 - name_template: "apilb_{{ .Os }}_{{ .Arch }}"
   files: [LICENSE, README.md]

@@ -50,7 +50,7 @@ func prepare() error {
 		return err
 	}
 	if !sandbox.Inside() {
-		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB); err != nil {
+		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
 			return err
 		}
 		if err := programs.FetchModuleGraph(); err != nil {

@@ -34,9 +34,10 @@ const (
 	Chromium Name = "chromium"
 	HAProxy  Name = "haproxy"
 	Nginx    Name = "nginx"
-	// XDSServer and APILB are built from this checkout.
-	XDSServer Name = "xds-server"
-	APILB     Name = "apilb"
+	// XDSServer, APILB and APILBProxy are built from this checkout.
+	XDSServer  Name = "xds-server"
+	APILB      Name = "apilb"
+	APILBProxy Name = "apilb-proxy"
 )
 
 // Require makes the programs ready for Path, here and in child processes. Call
@@ -107,7 +108,7 @@ func provide(name Name) (string, error) {
 		return prometheus(cache)
 	case Python:
 		return python(cache)
-	case XDSServer, APILB:
+	case XDSServer, APILB, APILBProxy:
 		return own(name)
 	default:
 		return system(name)

@@ -10,8 +10,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/cli/envoy"
+	"github.com/apilb/apilb/internal/cmdline"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/xds/xdsnode"
+	"github.com/apilb/apilb/pkg/balancer"
 	"github.com/apilb/apilb/pkg/snapshot"
 )
 
@@ -29,7 +31,7 @@ func bootstrapCommand() *cobra.Command {
 }
 
 func bootstrapClientCommand() *cobra.Command {
-	var xds xdsFlags
+	var xds cmdline.XDS
 	var zone string
 	cmd := &cobra.Command{
 		Use:     "client",
@@ -37,7 +39,7 @@ func bootstrapClientCommand() *cobra.Command {
 		Example: "  apilb bootstrap client --xds-server 127.0.0.1:18000 > xds-bootstrap.json",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			config, err := xds.describe()
+			config, err := xds.Describe()
 			if err != nil {
 				return err
 			}
@@ -49,13 +51,13 @@ func bootstrapClientCommand() *cobra.Command {
 			return err
 		},
 	}
-	xds.add(cmd.Flags())
+	xds.AddFlags(cmd.Flags())
 	cmd.Flags().StringVar(&zone, "zone", "", "The clients' zone, for local affinity.")
 	return cmd
 }
 
 func bootstrapEnvoyCommand() *cobra.Command {
-	var sidecar sidecarFlags
+	var sidecar cmdline.Sidecar
 	var config envoy.Config
 	cmd := &cobra.Command{
 		Use:     "envoy",
@@ -63,7 +65,7 @@ func bootstrapEnvoyCommand() *cobra.Command {
 		Example: "  apilb bootstrap envoy --xds-server 127.0.0.1:18000 --listen 127.0.0.1:7445 --id node-7 > envoy.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if sidecar.caFile == "" && !cmd.Flags().Changed("probe-interval") {
+			if sidecar.CAFile == "" && !cmd.Flags().Changed("probe-interval") {
 				// Each such probe leaves a line in the apiserver's log.
 				config.ProbeInterval = time.Second
 			}
@@ -77,7 +79,8 @@ func bootstrapEnvoyCommand() *cobra.Command {
 			return err
 		},
 	}
-	sidecar.add(cmd)
+	sidecar.AddFlags(cmd.Flags())
+	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
 	address.ListenVar(cmd.Flags(), &config.Admin, "admin-address", "", "Loopback address for Envoy's admin port, which is off by default.")
 	cmd.Flags().DurationVar(&config.ProbeInterval, "probe-interval", 250*time.Millisecond, "Time between the sidecar's probes of one server. Without --certificate-authority the default is 1s.")
 	cmd.Flags().DurationVar(&config.ProbeTimeout, "probe-timeout", 600*time.Millisecond, "How long a server may be silent before its connections are closed. Allow three round trips.")
@@ -86,16 +89,16 @@ func bootstrapEnvoyCommand() *cobra.Command {
 	return cmd
 }
 
-func fillEnvoyConfig(config *envoy.Config, sidecar *sidecarFlags) error {
-	xds, err := sidecar.xds.describe()
+func fillEnvoyConfig(config *envoy.Config, sidecar *cmdline.Sidecar) error {
+	xds, err := sidecar.XDS.Describe()
 	if err != nil {
 		return err
 	}
-	config.XDS, config.Identity, config.CAFile = xds.Servers, sidecar.identity, absolute(sidecar.caFile)
+	config.XDS, config.Identity, config.CAFile = xds.Servers, sidecar.Identity, cmdline.Absolute(sidecar.CAFile)
 	config.Identity.Client = xdsnode.Locate(config.Identity.Client, xds.Zone)
-	listen, err := netip.ParseAddrPort(sidecar.listen)
+	listen, err := netip.ParseAddrPort(sidecar.Listen)
 	if err != nil {
-		return fmt.Errorf("--listen: %q is not an IP address and a port, such as 127.0.0.1:7445", sidecar.listen)
+		return fmt.Errorf("--listen: %q is not an IP address and a port, such as 127.0.0.1:7445", sidecar.Listen)
 	}
 	config.Listen = listen.String()
 	if admin, err := netip.ParseAddrPort(config.Admin); config.Admin != "" && (err != nil || !address.IsLoopback(admin.Addr().String())) {
@@ -107,7 +110,7 @@ func fillEnvoyConfig(config *envoy.Config, sidecar *sidecarFlags) error {
 	if config.Cluster != snapshot.APIServers && config.Cluster != snapshot.Etcd {
 		return fmt.Errorf("--cluster: unknown cluster %q: choose %s or %s", config.Cluster, snapshot.APIServers, snapshot.Etcd)
 	}
-	seeds, err := sidecar.parseSeeds()
+	seeds, err := sidecar.Seeds()
 	for _, s := range seeds {
 		config.Seeds = append(config.Seeds, s.HostPort)
 	}

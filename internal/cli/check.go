@@ -51,9 +51,9 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	c := &o.checker
 	output, outputErr := parseOutput(o.output, "text", "json", "yaml")
 	resolved, configErr := o.cluster.resolve()
-	_ = o.cluster.xds.follow(&o.cluster) // Its error is configErr.
+	_ = o.cluster.followBootstrap() // Its error is configErr.
 	var xdsErr error
-	c.XDS, xdsErr = o.cluster.xds.config()
+	c.XDS, xdsErr = o.cluster.xds.Config()
 	if err := errors.Join(outputErr, configErr, xdsErr); err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"os"
 	"sync"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/clientlb"
+	"github.com/apilb/apilb/internal/cmdline"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
@@ -29,7 +31,7 @@ type clusterFlags struct {
 	path       string
 	overrides  clientcmd.ConfigOverrides
 	addressMap address.Map
-	xds        xdsFlags
+	xds        cmdline.XDS
 	// purpose and quiet are as in reach.Config.
 	purpose  string
 	quiet    bool
@@ -41,7 +43,7 @@ type clusterFlags struct {
 func (f *clusterFlags) addChoice(flags *pflag.FlagSet) {
 	flags.StringVar(&f.path, "kubeconfig", "", "Path of the kubeconfig. Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.")
 	flags.StringVar(&f.overrides.CurrentContext, "context", "", "The kubeconfig context to use.")
-	f.xds.add(flags)
+	f.xds.AddFlags(flags)
 }
 
 func (f *clusterFlags) add(flags *pflag.FlagSet) {
@@ -49,11 +51,7 @@ func (f *clusterFlags) add(flags *pflag.FlagSet) {
 	flags.StringVarP(&f.overrides.ClusterInfo.Server, "server", "s", "", "Use this apiserver alone, in place of those in the kubeconfig.")
 	flags.StringVar(&f.overrides.AuthInfo.Impersonate, "as", "", "User to impersonate.")
 	flags.StringVar(&f.overrides.Timeout, "request-timeout", "", "How long to wait for one request to the cluster, such as 30s.")
-	addAddressMap(flags, &f.addressMap)
-}
-
-func addAddressMap(flags *pflag.FlagSet, into *address.Map) {
-	address.MapVar(flags, (*map[string]string)(into), "address-map", "Rewrites advertised addresses: ADVERTISED=REACHABLE, each a host or a host and port.")
+	cmdline.AddAddressMap(flags, &f.addressMap)
 }
 
 func addNamespace(flags *pflag.FlagSet, into *string) {
@@ -85,12 +83,26 @@ func addBalancing(cmd *cobra.Command, options *clientlb.Options) {
 	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
 }
 
+// followBootstrap takes the bootstrap from the cluster's kubeconfig extension, unless a
+// flag says otherwise. A kubeconfig that was not asked for need not load.
+func (f *clusterFlags) followBootstrap() error {
+	if f.xds.Flagged() {
+		return nil
+	}
+	resolved, err := f.resolve()
+	if err != nil && (f.path != "" || f.overrides.CurrentContext != "" || os.Getenv("KUBECONFIG") != "") {
+		return err
+	}
+	f.xds.Bootstrap = resolved.XDSBootstrap
+	return nil
+}
+
 // xdsServers returns the xds-servers that the flags, the kubeconfig or the environment name, or else the default.
 func (f *clusterFlags) xdsServers() (bootstrap.Config, error) {
-	if err := f.xds.follow(f); err != nil {
+	if err := f.followBootstrap(); err != nil {
 		return bootstrap.Config{}, err
 	}
-	return f.xds.config()
+	return f.xds.Config()
 }
 
 // balance is how every command reaches the cluster. Of the options it takes those that have flags, and the logger.
@@ -101,12 +113,12 @@ func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*
 		return nil, err
 	}
 	// --server means that server alone, unless a flag beside it says otherwise.
-	f.xds.bootstrap = cmp.Or(f.xds.bootstrap, options.Bootstrap)
-	if !config.Cluster.Overridden || f.xds.flagged() {
+	f.xds.Bootstrap = cmp.Or(f.xds.Bootstrap, options.Bootstrap)
+	if !config.Cluster.Overridden || f.xds.Flagged() {
 		if config.XDS, err = f.xdsServers(); err != nil {
 			return nil, err
 		}
-		config.Guessed = !f.xds.given()
+		config.Guessed = !f.xds.Given()
 	}
 	return reach.Open(ctx, config)
 }

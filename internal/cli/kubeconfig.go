@@ -101,7 +101,7 @@ func (o *kubeconfigOptions) reconcile(cmd *cobra.Command, listed, found []string
 		return server.String()
 	}
 	// xds-server itself tells a server that is lost from one that is gone.
-	if !o.prune && !o.cluster.xds.given() {
+	if !o.prune && !o.cluster.xds.Given() {
 		for _, server := range reach.Absent(listed, found, canonical) {
 			cmd.PrintErrf("Keeping %s, which is not a member now; --prune drops it.\n", canonical(server))
 			found = append(found, canonical(server))
@@ -138,7 +138,7 @@ func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	if o.cluster.xds.given() {
+	if o.cluster.xds.Given() {
 		var found []string
 		view, err := fleet.Ask(cmd.Context(), config, 0)
 		for _, s := range allServers(view.Status) {

@@ -31,6 +31,9 @@ import (
 // Config has a field for each flag of apilb proxy. Errors name the flags.
 type Config struct {
 	Listen, MetricsAddress string
+	// PodListen, if set, is a second address, which only passes TLS through.
+	PodListen string
+	PodLimits proxy.Limits
 	// XDS must have a server.
 	XDS        bootstrap.Config
 	Client     balancer.Client
@@ -64,6 +67,15 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	defer listener.Close()
+	ports := []proxy.Port{{Listener: listener}}
+	if config.PodListen != "" {
+		pods, err := listenOn(ctx, "--pod-listen", config.PodListen)
+		if err != nil {
+			return err
+		}
+		defer pods.Close()
+		ports = append(ports, proxy.Port{Listener: pods, PassOnly: true, Limits: config.PodLimits})
+	}
 
 	// The apiservers are dialled directly, so the control plane beside them is too.
 	config.XDS.Servers = slices.Clone(config.XDS.Servers)
@@ -106,7 +118,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 	c.Feed.Await(ctx, feed.StartTimeout)
 	config.Log.Info("Serving", "address", listener.Addr().String(), "stateFile", config.StateFile)
-	p.Serve(ctx, listener)
+	p.Serve(ctx, ports...)
 	return nil
 }
 

@@ -33,7 +33,7 @@ func TestOnlyItsOwnNameIsHandedOver(t *testing.T) {
 	p.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{testxds.Member(server.Addr().String())}})
 	ctx, cancel := context.WithCancel(t.Context())
 	var serving sync.WaitGroup
-	serving.Go(func() { p.Serve(ctx, listener) })
+	serving.Go(func() { p.Serve(ctx, Port{Listener: listener}) })
 	defer serving.Wait()
 	defer cancel()
 	// A client that dials an address asks for no name.

@@ -69,7 +69,7 @@ func simulateLink(t *testing.T, p *Proxy, test func(*testing.T, linked)) {
 			go answerHellos(l, accepted)
 		}
 		p.Pool.Update(snapshot.Snapshot{Members: members[:1]})
-		go p.Serve(t.Context(), listener)
+		go p.Serve(t.Context(), Port{Listener: listener})
 		t.Cleanup(func() { time.Sleep(2 * time.Hour) })
 		client, err := node.Dial(t.Context(), "tcp", listener.Addr().String())
 		if err != nil || !echoes(client) {

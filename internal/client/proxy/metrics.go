@@ -39,6 +39,6 @@ func (p *Proxy) Metrics() []prometheus.Collector {
 					emit(float64(p.counters.cut[why].Load()), why.String())
 				}
 			}, "cause"),
-		metric.Counter("apilb_proxy_connections_refused_total", "Connections reset because no server answered, or the proxy was out of files.", metric.Int(&p.counters.refused)),
+		metric.Counter("apilb_proxy_connections_refused_total", "Connections reset because no server answered, pods were at their limit, or the proxy was out of files.", metric.Int(&p.counters.refused)),
 	}
 }

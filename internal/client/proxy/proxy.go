@@ -65,8 +65,16 @@ type halfCloser interface {
 	CloseWrite() error
 }
 
+// Port is a listener, and how its connections are treated.
+type Port struct {
+	net.Listener
+	// PassOnly passes every connection through, whatever name it asks for.
+	PassOnly bool
+	Limits   Limits
+}
+
 // Serve accepts connections until ctx ends, then closes each at a lull and returns.
-func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
+func (p *Proxy) Serve(ctx context.Context, ports ...Port) {
 	ctx = klog.NewContext(ctx, p.Log)
 	p.cannotAccept = ratelog.New(ctx, "Cannot accept a connection")
 	p.refusing = ratelog.New(ctx, "Refusing connections")
@@ -79,16 +87,25 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 	}
 	p.pings = p.Credentials.Renewing(&http.Transport{TLSClientConfig: p.TLS, DialContext: p.Dial, TLSHandshakeTimeout: handshakeTimeout, IdleConnTimeout: 90 * time.Second})
 	defer p.pings.CloseIdleConnections()
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	for _, port := range ports {
+		serving.Go(func() { p.serve(ctx, port) })
+	}
+}
+
+func (p *Proxy) serve(ctx context.Context, port Port) {
 	var open sync.WaitGroup
 	defer open.Wait()
 	// Connections that are being opened outlast ctx a little.
 	opening, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	context.AfterFunc(ctx, func() {
-		listener.Close()
+		port.Close()
 		time.AfterFunc(stopTimeout, giveUp)
 	})
+	limits := newLimiter(port.Limits)
 	for {
-		client, err := listener.Accept()
+		client, err := port.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
@@ -97,34 +114,42 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener) {
 			time.Sleep(20 * time.Millisecond)
 			continue
 		}
-		if tcp, is := client.(*net.TCPConn); is {
-			raw, _ := tcp.SyscallConn() // It is open.
-			if err := affordable(raw); err != nil {
-				p.refuse(err)
-				reset(client)
-				continue
-			}
+		release, err := limits.admit(client)
+		if err != nil {
+			p.refuse(err)
+			reset(client)
+			continue
 		}
 		open.Go(func() {
-			stop := context.AfterFunc(opening, func() { client.Close() })
-			defer stop()
-			// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
-			if hello, err := readHello(client); err == nil {
-				if p.Own != nil && strings.EqualFold(serverName(opening, hello), p.OwnName) {
-					p.Own(&replayConn{Conn: client, unread: hello})
-					return
-				}
-				if l := p.connect(opening, client.(halfCloser), hello); l != nil {
-					// On new goroutines, which leave behind the stack that dialling grew.
-					open.Add(1)
-					l.start(ctx, open.Done)
-					return
-				}
+			l := p.route(opening, client, port.PassOnly)
+			if l == nil {
+				release()
+				return
 			}
-			// A kubelet waits for a connection that hangs before it starts static pods.
-			reset(client)
+			// On new goroutines, which leave behind the stack that dialling grew.
+			open.Add(1)
+			l.start(ctx, func() { release(); open.Done() })
 		})
 	}
+}
+
+// route returns a link to a server, or nil if it has handed the connection over or reset it.
+func (p *Proxy) route(ctx context.Context, client net.Conn, passOnly bool) *link {
+	stop := context.AfterFunc(ctx, func() { client.Close() })
+	defer stop()
+	// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
+	if hello, err := readHello(client); err == nil {
+		if p.Own != nil && !passOnly && strings.EqualFold(serverName(ctx, hello), p.OwnName) {
+			p.Own(&replayConn{Conn: client, unread: hello})
+			return nil
+		}
+		if l := p.connect(ctx, client.(halfCloser), hello); l != nil {
+			return l
+		}
+	}
+	// A kubelet waits for a connection that hangs before it starts static pods.
+	reset(client)
+	return nil
 }
 
 // reset ends a connection so that its peer knows at once, and drops what is unsent.

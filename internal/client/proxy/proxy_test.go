@@ -75,7 +75,7 @@ func start(t *testing.T, members ...snapshot.Member) *rig {
 	r.Pool.Update(snapshot.Snapshot{Members: members})
 	ctx, cancel := context.WithCancel(t.Context())
 	var serving sync.WaitGroup
-	serving.Go(func() { r.Serve(ctx, listener) })
+	serving.Go(func() { r.Serve(ctx, Port{Listener: listener}) })
 	t.Cleanup(func() { cancel(); serving.Wait(); r.Pool.Close() })
 	return r
 }

@@ -15,13 +15,18 @@ func prepareSocket(raw syscall.RawConn) error {
 	return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 6000) })
 }
 
-// affordable refuses a socket that is one of the spare files. A new file gets the lowest number that is free.
-func affordable(raw syscall.RawConn) (err error) {
+func maxFiles() uint64 {
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // It fails only for an unknown resource.
+	return limit.Cur
+}
+
+// affordable refuses a socket that is one of the spare files. A new file gets the lowest number that is free.
+func affordable(raw syscall.RawConn) (err error) {
+	limit := maxFiles()
 	_ = raw.Control(func(fd uintptr) {
-		if uint64(fd)+spareFiles >= limit.Cur {
-			err = fmt.Errorf("%w: raise the limit of %d", syscall.EMFILE, limit.Cur)
+		if uint64(fd)+spareFiles >= limit {
+			err = fmt.Errorf("%w: raise the limit of %d", syscall.EMFILE, limit)
 		}
 	})
 	return err

@@ -2,7 +2,12 @@
 
 package proxy
 
-import "syscall"
+import (
+	"math"
+	"syscall"
+)
+
+func maxFiles() uint64 { return math.MaxUint64 }
 
 func prepareSocket(syscall.RawConn) error { return nil }
 

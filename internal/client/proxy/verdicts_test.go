@@ -37,7 +37,7 @@ func simulate(t *testing.T, health balancer.Health, test func(t *testing.T, serv
 			p.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{withHealth(members[0], h), withHealth(members[1], h)}})
 		}
 		publish(health)
-		go p.Serve(t.Context(), listener)
+		go p.Serve(t.Context(), Port{Listener: listener})
 		t.Cleanup(func() { time.Sleep(2 * time.Hour) })
 		conn, err := node.Dial(t.Context(), "tcp", listener.Addr().String())
 		if err != nil {
@@ -91,7 +91,7 @@ func TestAClientThatSaysNothingReachesNoServer(t *testing.T) {
 			return nil, net.ErrClosed
 		}
 		p.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{testxds.Member("192.0.2.1:6443")}})
-		go p.Serve(t.Context(), listener)
+		go p.Serve(t.Context(), Port{Listener: listener})
 		conn, err := node.Dial(t.Context(), "tcp", listener.Addr().String())
 		if err != nil {
 			t.Fatal(err)
