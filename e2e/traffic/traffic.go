@@ -61,6 +61,12 @@ func StartEvery(t cluster.T, c *cluster.Cluster, stampEvery time.Duration) *Run 
 	return r
 }
 
+// Stamp writes the next stamp now. It is for a run whose period is so long that no other is being written.
+func (r *Run) Stamp() {
+	r.t.Helper()
+	cluster.Must(r.t, r.stamp())
+}
+
 func (r *Run) stamp() error {
 	next, started := r.stamped()+1, time.Now()
 	object := fmt.Sprintf(`{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":%q,"namespace":%q,"uid":"stamp"},"data":{"n":"%d","at":"%d"}}`,
