@@ -49,7 +49,7 @@ func (b *bench) cluster() *cluster.Cluster {
 }
 
 func scenarios() []scenario {
-	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), runScenarios(), affinityScenarios(), watchScenarios(), writeScenarios(), calmScenarios(), []scenario{
+	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), runScenarios(), affinityScenarios(), watchScenarios(), writeScenarios(), calmScenarios(), halfWorkingScenarios(), []scenario{
 		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"soak", "soak", soak},
 	})
 }
