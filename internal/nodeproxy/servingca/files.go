@@ -3,10 +3,10 @@ package servingca
 import (
 	"crypto"
 	"crypto/tls"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -46,7 +46,7 @@ func Open(dir string) (*Authority, error) {
 		return nil, err
 	}
 	if info, err := os.Stat(dir); err == nil && info.Mode().Perm()&0o002 != 0 {
-		return nil, fmt.Errorf("every user can write to %s, and so could pose as the proxy: use another folder, or run chmod o-w on it", dir)
+		return nil, fmt.Errorf("every user can write to %s, and so could pose as the proxy: use a new folder inside it, such as %s, or run chmod o-w on it", dir, filepath.Join(dir, "serving"))
 	}
 	certPath, keyPath := filepath.Join(dir, certFile), filepath.Join(dir, keyFile)
 	certText, err := ReadCA(certPath)
@@ -66,7 +66,7 @@ func Open(dir string) (*Authority, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the key of %s: %w; restore %s, or remove both and write the callers' kubeconfigs again", certPath, err, keyFile)
 	}
-	return &Authority{cert: pair.Leaf, key: pair.PrivateKey.(crypto.Signer)}, nil
+	return &Authority{dir: dir, cert: pair.Leaf, key: pair.PrivateKey.(crypto.Signer), leaves: map[netip.Addr]*tls.Certificate{}}, nil
 }
 
 func readKey(path string) ([]byte, error) {
@@ -94,11 +94,11 @@ func create(certPath, keyPath string) error {
 	if err != nil || !signs {
 		return fmt.Errorf("%s holds no private key: remove it", keyPath)
 	}
-	der, err := selfSign(signer)
+	ca, err := selfSign(signer, nil)
 	if err != nil {
 		return err
 	}
-	return publish(certPath, pem.EncodeToMemory(&pem.Block{Type: cert.CertificateBlockType, Bytes: der}), 0o644)
+	return publish(certPath, ca, 0o644)
 }
 
 // publish writes a file whole, unless it exists.

@@ -5,10 +5,12 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -23,6 +25,8 @@ func must[V any](value V, err error) V {
 	}
 	return value
 }
+
+var byName, byAddress = &tls.ClientHelloInfo{ServerName: Name}, &tls.ClientHelloInfo{}
 
 func verify(ca []byte, leaf *x509.Certificate, name string) error {
 	roots := x509.NewCertPool()
@@ -51,7 +55,7 @@ func TestTheFirstCAStaysGoodThroughRenewalsAndRestarts(t *testing.T) {
 			},
 		} {
 			change()
-			if err := verify(ca, must(a.Certificate(nil)).Leaf, Name); err != nil {
+			if err := verify(ca, must(a.Certificate(byName)).Leaf, Name); err != nil {
 				t.Errorf("after %s: %v", name, err)
 			}
 		}
@@ -61,16 +65,17 @@ func TestTheFirstCAStaysGoodThroughRenewalsAndRestarts(t *testing.T) {
 	})
 }
 
-func TestTheKeyCanVouchForNoOtherName(t *testing.T) {
+func TestTheKeyCanVouchForNoOtherMachine(t *testing.T) {
 	dir := t.TempDir()
 	a := must(Open(dir))
-	for _, name := range []string{Name, "a." + Name, "localhost", "kubernetes.default.svc", "127.0.0.1", "::1"} {
+	own := []string{Name, "127.0.0.1", "127.0.0.3", "::1"}
+	for _, name := range append(own, "a."+Name, "localhost", "kubernetes.default.svc", "192.0.2.1", "0.0.0.0", "2001:db8::1", "::") {
 		template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), DNSNames: []string{name}}
 		if ip := net.ParseIP(name); ip != nil {
 			template.DNSNames, template.IPAddresses = nil, []net.IP{ip}
 		}
 		leaf := must(x509.ParseCertificate(must(x509.CreateCertificate(rand.Reader, template, a.cert, must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)).Public(), a.key))))
-		if err := verify(must(ReadCA(filepath.Join(dir, certFile))), leaf, name); (err == nil) != (name == Name) {
+		if err := verify(must(ReadCA(filepath.Join(dir, certFile))), leaf, name); (err == nil) != slices.Contains(own, name) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
