@@ -47,7 +47,7 @@ func (p *pass) remedy(forWorker string) string {
 // throughProxy returns a kubeconfig with the same credentials, whose requests the proxy reads.
 // It has nothing that kubeadm upgrade or a rotation of the CA would change.
 func (p *pass) throughProxy(k kubeconfig) (kubeconfig, error) {
-	ca, err := servingca.ReadCA(p.path(servingDir + "/ca.crt"))
+	ca, err := servingca.ReadFirstCA(p.path(servingDir))
 	if err != nil {
 		return k, fmt.Errorf("the proxy has not started: %w", err)
 	}
