@@ -17,9 +17,9 @@ import (
 // The proxy's help. The example is of its flags.
 const (
 	ProxyHelp = "Pass TLS connections through to healthy apiservers.\n\n" +
-		"With --serving-dir, also read the requests of callers that ask for the TLS name " + servingca.Name + ", and give them the promises of clientlb. " +
+		"With --serving-dir, also read the requests of callers that come to --reading-listen, or ask for the TLS name " + servingca.Name + ", and give them the promises of clientlb. " +
 		"apilb kubeconfig --sidecar-ca writes their kubeconfigs.\n\n" +
-		"A socket from systemd takes the place of --listen, and keeps callers waiting while the proxy restarts.\n\n" +
+		"A socket from systemd takes the place of --listen, and keeps callers waiting while the proxy restarts. A second takes the place of --reading-listen.\n\n" +
 		"apilb-proxy and apilb proxy take the same flags and do the same work. apilb-proxy needs less memory."
 	ProxyExample = "--xds-server 127.0.0.1:18000 --listen 127.0.0.1:7445 --id node-7 --state-file /var/lib/apilb/proxy.json"
 )
@@ -45,6 +45,9 @@ func (o *Proxy) AddFlags(flags *pflag.FlagSet) {
 	flags.IntVar(&o.config.PodLimits.Total, "pod-max-connections", 2048, "Most connections on --pod-listen. Further ones are reset. They never take more than half of the proxy's files.")
 	flags.IntVar(&o.config.PodLimits.PerSource, "pod-max-connections-per-address", 256, "Most connections on --pod-listen from one IP address. Pods on the host's network share one.")
 	flags.StringVar(&o.config.ServingDir, "serving-dir", "", "Folder in which the proxy keeps its own CA, as ca.crt. Turns on reading requests, and needs --certificate-authority.")
+	address.ListenVar(flags, &o.config.ReadingListen, "reading-listen", "",
+		"Loopback address on which every caller is read, with no TLS name. Defaults to one that is chosen once and kept in --serving-dir: 127.0.0.1:17445 for the default --listen.")
+	flags.StringVar(&o.config.TrustBundle, "trust-bundle", "", "File to keep filled with the proxy's CA and the cluster's, for a pod to mount as its ca.crt. Every user can read it.")
 	flags.StringArrayVar(&o.config.Identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")
 	o.config.NeverOlderFor = []string{"kube-controller-manager", "kube-scheduler"}
 	address.ListVar(flags, &o.config.NeverOlderFor, "never-older-for",
@@ -55,8 +58,8 @@ func (o *Proxy) AddFlags(flags *pflag.FlagSet) {
 // Run serves until ctx ends or a signal comes. The flags must have been parsed.
 func (o *Proxy) Run(ctx context.Context, logTo io.Writer) error {
 	config := o.config
-	if config.ServingDir == "" && (len(config.Identities) > 0 || o.flags.Changed("never-older-for")) {
-		return errors.New("--identity and --never-older-for apply only to requests that the proxy reads: add --serving-dir")
+	if config.ServingDir == "" && (len(config.Identities) > 0 || config.ReadingListen != "" || config.TrustBundle != "" || o.flags.Changed("never-older-for")) {
+		return errors.New("--reading-listen, --trust-bundle, --identity and --never-older-for apply only to requests that the proxy reads: add --serving-dir")
 	}
 	if min(config.PodLimits.Total, config.PodLimits.PerSource) < 1 {
 		return errors.New("--pod-max-connections and --pod-max-connections-per-address must each be at least 1")

@@ -43,10 +43,11 @@ type Config struct {
 	CAFile     string
 	StateFile  string
 	Rebalance  time.Duration
-	// ServingDir turns on reading requests. Identities and NeverOlderFor apply only then.
-	ServingDir                string
-	Identities, NeverOlderFor []string
-	Log                       logr.Logger
+	// ServingDir turns on reading requests. The next four apply only then.
+	ServingDir                 string
+	ReadingListen, TrustBundle string
+	Identities, NeverOlderFor  []string
+	Log                        logr.Logger
 }
 
 // Run serves until ctx ends, and returns when its connections are closed.
@@ -62,10 +63,11 @@ func Run(ctx context.Context, config Config) (err error) {
 	if err != nil {
 		return err
 	}
-	listener, err := listenForClients(ctx, config.Listen)
+	own, err := listenForClients(ctx, config.Listen)
 	if err != nil {
 		return err
 	}
+	listener := own.shared
 	defer listener.Close()
 	ports := []proxy.Port{{Listener: listener}}
 	if config.PodListen != "" {
@@ -76,6 +78,19 @@ func Run(ctx context.Context, config Config) (err error) {
 		defer pods.Close()
 		ports = append(ports, proxy.Port{Listener: pods, PassOnly: true, Limits: config.PodLimits})
 	}
+	reading, err := config.readingPort(ctx, authority, own)
+	if err != nil {
+		return err
+	}
+	if reading != nil {
+		defer reading.Close()
+		ports = append(ports, proxy.Port{Listener: reading, OwnOnly: true})
+	}
+	stopBundle, err := config.keepBundle(ctx, authority)
+	if err != nil {
+		return err
+	}
+	defer stopBundle()
 
 	// The apiservers are dialled directly, so the control plane beside them is too.
 	config.XDS.Servers = slices.Clone(config.XDS.Servers)

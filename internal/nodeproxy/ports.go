@@ -4,23 +4,34 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/coreos/go-systemd/v22/activation"
 )
 
-// listenForClients takes the socket that systemd holds, if there is one. Connections wait in it during a restart.
-func listenForClients(ctx context.Context, address string) (net.Listener, error) {
+// clientPorts are the listeners that systemd may hold. Connections then wait in them during a restart.
+type clientPorts struct {
+	// reading is nil unless systemd passed a second socket.
+	shared, reading net.Listener
+	held            bool
+}
+
+func listenForClients(ctx context.Context, address string) (clientPorts, error) {
 	inherited, err := activation.Listeners()
+	if err != nil {
+		return clientPorts{}, err
+	}
+	notTCP := func(l net.Listener) bool { _, is := l.(*net.TCPListener); return !is }
 	switch {
-	case err != nil:
-		return nil, err
 	case len(inherited) == 0:
-		return listenOn(ctx, "--listen", address)
+		shared, err := listenOn(ctx, "--listen", address)
+		return clientPorts{shared: shared}, err
+	case len(inherited) > 2 || slices.ContainsFunc(inherited, notTCP):
+		return clientPorts{}, fmt.Errorf("systemd passed %d sockets: the socket unit must have a ListenStream with a TCP address for --listen, and may have a second for --reading-listen", len(inherited))
+	case len(inherited) == 2:
+		return clientPorts{shared: inherited[0], reading: inherited[1], held: true}, nil
 	}
-	if tcp, is := inherited[0].(*net.TCPListener); is && len(inherited) == 1 {
-		return tcp, nil
-	}
-	return nil, fmt.Errorf("systemd passed %d sockets: the socket unit must have one ListenStream, with a TCP address", len(inherited))
+	return clientPorts{shared: inherited[0], held: true}, nil
 }
 
 func listenOn(ctx context.Context, flag, address string) (net.Listener, error) {

@@ -70,7 +70,9 @@ type Port struct {
 	net.Listener
 	// PassOnly passes every connection through, whatever name it asks for.
 	PassOnly bool
-	Limits   Limits
+	// OwnOnly hands every connection to Own, which must be set.
+	OwnOnly bool
+	Limits  Limits
 }
 
 // Serve accepts connections until ctx ends, then closes each at a lull and returns.
@@ -121,7 +123,7 @@ func (p *Proxy) serve(ctx context.Context, port Port) {
 			continue
 		}
 		open.Go(func() {
-			l := p.route(opening, client, port.PassOnly)
+			l := p.route(opening, client, port)
 			if l == nil {
 				release()
 				return
@@ -134,12 +136,12 @@ func (p *Proxy) serve(ctx context.Context, port Port) {
 }
 
 // route returns a link to a server, or nil if it has handed the connection over or reset it.
-func (p *Proxy) route(ctx context.Context, client net.Conn, passOnly bool) *link {
+func (p *Proxy) route(ctx context.Context, client net.Conn, port Port) *link {
 	stop := context.AfterFunc(ctx, func() { client.Close() })
 	defer stop()
 	// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
 	if hello, err := readHello(client); err == nil {
-		if p.Own != nil && !passOnly && strings.EqualFold(serverName(ctx, hello), p.OwnName) {
+		if port.OwnOnly || p.Own != nil && !port.PassOnly && strings.EqualFold(serverName(ctx, hello), p.OwnName) {
 			p.Own(&replayConn{Conn: client, unread: hello})
 			return nil
 		}
