@@ -29,7 +29,22 @@ func TestEmbeddersLinkNothingOfTheServerSide(t *testing.T) {
 	}
 }
 
-// Every node runs apilb as its proxy.
+// Every node and every sidecar runs it, and most of an idle one's memory is its own code.
+func TestTheProxyLinksNoTypedAPICommandOrServer(t *testing.T) {
+	out := goTool(t, "list", "-deps", module+"cmd/apilb-proxy")
+	if !strings.Contains(out, module+"internal/nodeproxy/reader\n") {
+		t.Fatal("go list does not name the reader")
+	}
+	for _, banned := range []string{
+		"k8s.io/api/", "k8s.io/client-go/kubernetes", "k8s.io/kube-openapi", "envoyproxy/", "go.etcd.io/", "spf13/cobra",
+		module + "internal/cli/", module + "internal/cli\n", module + "internal/server/", module + "clientlb",
+	} {
+		if strings.Contains(out, banned) {
+			t.Errorf("apilb-proxy depends on %s", banned)
+		}
+	}
+}
+
 func TestTheCommandLinksNothingOfEnvoy(t *testing.T) {
 	if strings.Contains(goTool(t, "list", "-deps", module+"cmd/apilb"), "envoyproxy/") {
 		t.Error("apilb depends on Envoy's generated code")

@@ -7,10 +7,8 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"os/exec"
 	"path/filepath"
 	"regexp"
-	"strings"
 	"testing"
 
 	"github.com/go-logr/logr/funcr"
@@ -75,18 +73,5 @@ func TestRunPassesOneCallerThroughAndReadsAnother(t *testing.T) {
 	stop()
 	if err := <-ended; err != nil {
 		t.Error(err)
-	}
-}
-
-// The linter sees only direct imports.
-func TestTheProxyLinksNoCommandServerOrClientset(t *testing.T) {
-	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".").Output()
-	if err != nil || !strings.Contains(string(out), "/internal/client/pool\n") {
-		t.Fatalf("go list: %v", err)
-	}
-	for _, banned := range []string{"apilb/internal/cli/", "apilb/internal/cli\n", "apilb/internal/server/", "apilb/clientlb", "spf13/cobra", "client-go/kubernetes", "k8s.io/api/core/"} {
-		if strings.Contains(string(out), banned) {
-			t.Errorf("it depends on %s", banned)
-		}
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"net/http"
 	"slices"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -64,13 +63,13 @@ func (r *Request) WrittenVersion(answer Body) string {
 
 // Renewal is an update of a Lease that names its writer and the microsecond, so that finding it stored shows that it was applied.
 // That is not so for most objects: another client may have written the same from the same version, as when both add one to a count.
-type Renewal struct{ sent coordinationv1.Lease }
+type Renewal struct{ sent wire.Lease }
 
 // Renewal returns nil if the write is none.
 func (r *Request) Renewal(body Body) *Renewal {
-	var lease coordinationv1.Lease
+	var lease wire.Lease
 	if r.Resource != "coordination.k8s.io/leases" || r.Method != http.MethodPut || r.Query.Has("dryRun") ||
-		!body.Decode(&lease) || lease.Spec.HolderIdentity == nil || lease.Spec.RenewTime == nil {
+		!body.Decode(&lease) || lease.Spec.HolderIdentity == "" || lease.Spec.RenewTime.IsZero() {
 		return nil
 	}
 	return &Renewal{lease}
@@ -78,11 +77,11 @@ func (r *Request) Renewal(body Body) *Renewal {
 
 // Is reports whether the stored Lease is the one that was sent.
 func (r *Renewal) Is(stored Body) bool {
-	var found coordinationv1.Lease
+	var found wire.Lease
 	if !stored.Decode(&found) {
 		return false
 	}
-	found.TypeMeta, found.ResourceVersion, found.ManagedFields = r.sent.TypeMeta, r.sent.ResourceVersion, r.sent.ManagedFields
+	found.Metadata.ResourceVersion, found.Metadata.ManagedFields = r.sent.Metadata.ResourceVersion, r.sent.Metadata.ManagedFields
 	return equality.Semantic.DeepEqual(r.sent, found)
 }
 
