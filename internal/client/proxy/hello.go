@@ -19,21 +19,23 @@ func readHello(client net.Conn) ([]byte, error) {
 	if err := client.SetReadDeadline(time.Now().Add(handshakeTimeout)); err != nil {
 		return nil, err
 	}
-	var records, message []byte
+	var records, head []byte
 	// A handshake message starts with its type, and its length in three bytes.
-	for len(message) < 4 || len(message) < 4+int(binary.BigEndian.Uint32(message)&0xffffff) {
+	for size := 0; len(head) < 4 || size < 4+int(binary.BigEndian.Uint32(head)&0xffffff); {
 		header := make([]byte, 5)
 		if _, err := io.ReadFull(client, header); err != nil {
 			return nil, err
 		}
-		if header[0] != handshakeRecord || len(records) > maxHello {
+		length := int(binary.BigEndian.Uint16(header[3:]))
+		if header[0] != handshakeRecord || len(records)+length > maxHello {
 			return nil, errClient
 		}
-		body := make([]byte, binary.BigEndian.Uint16(header[3:]))
+		records = append(append(records, header...), make([]byte, length)...)
+		body := records[len(records)-length:]
 		if _, err := io.ReadFull(client, body); err != nil {
 			return nil, err
 		}
-		records, message = append(append(records, header...), body...), append(message, body...)
+		head, size = append(head, body[:min(length, 4-len(head))]...), size+length
 	}
 	return records, client.SetReadDeadline(time.Time{})
 }

@@ -22,7 +22,7 @@ func TestOnlyItsOwnNameIsHandedOver(t *testing.T) {
 			_ = tls.Server(conn, config).Handshake()
 		}
 	}
-	server, listener := listen(t), listen(t)
+	server, listener, passOnly := listen(t), listen(t), listen(t)
 	go func() {
 		for conn, err := server.Accept(); err == nil; conn, err = server.Accept() {
 			go shake("apiserver")(conn)
@@ -33,20 +33,26 @@ func TestOnlyItsOwnNameIsHandedOver(t *testing.T) {
 	p.Pool.Update(snapshot.Snapshot{Members: []snapshot.Member{testxds.Member(server.Addr().String())}})
 	ctx, cancel := context.WithCancel(t.Context())
 	var serving sync.WaitGroup
-	serving.Go(func() { p.Serve(ctx, Port{Listener: listener}) })
+	serving.Go(func() { p.Serve(ctx, Port{Listener: listener}, Port{Listener: passOnly, PassOnly: true}) })
 	defer serving.Wait()
 	defer cancel()
-	// A client that dials an address asks for no name.
-	for name, want := range map[string]string{"own.localhost": "proxy", "OWN.localhost": "proxy", "a.own.localhost": "apiserver", "other": "apiserver", "": "apiserver"} {
+	reached := func(port net.Listener, name string) string {
 		config := ca.Config(nil)
 		config.ServerName = name
-		conn, err := tls.Dial("tcp", listener.Addr().String(), config)
+		conn, err := tls.Dial("tcp", port.Addr().String(), config)
 		if err != nil {
 			t.Fatalf("%q: %v", name, err)
 		}
-		if got := conn.ConnectionState().PeerCertificates[0].Subject.CommonName; got != want {
+		defer conn.Close()
+		return conn.ConnectionState().PeerCertificates[0].Subject.CommonName
+	}
+	// A client that dials an address asks for no name.
+	for name, want := range map[string]string{"own.localhost": "proxy", "OWN.localhost": "proxy", "a.own.localhost": "apiserver", "other": "apiserver", "": "apiserver"} {
+		if got := reached(listener, name); got != want {
 			t.Errorf("%q reached the %s", name, got)
 		}
-		conn.Close()
+		if got := reached(passOnly, name); got != "apiserver" {
+			t.Errorf("on a port that only passes through, %q reached the %s", name, got)
+		}
 	}
 }
