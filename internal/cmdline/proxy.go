@@ -9,6 +9,7 @@ import (
 
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/nodeproxy"
+	"github.com/apilb/apilb/internal/nodeproxy/reader"
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 	"github.com/apilb/apilb/internal/program/logging"
 	"github.com/apilb/apilb/internal/program/process"
@@ -49,6 +50,8 @@ func (o *Proxy) AddFlags(flags *pflag.FlagSet) {
 		"Loopback address on which every caller is read, with no TLS name. Defaults to one that is chosen once and kept in --serving-dir: 127.0.0.1:17445 for the default --listen.")
 	flags.StringVar(&o.config.TrustBundle, "trust-bundle", "", "File to keep filled with the proxy's CA and the cluster's, for a pod to mount as its ca.crt. Every user can read it.")
 	flags.StringArrayVar(&o.config.Identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")
+	flags.IntVar(&o.config.MaxCallers, "max-callers", reader.DefaultMaxCallers,
+		"Most tokens whose requests are read. One keeps its place for a minute after its last request, and further ones get 429. An --identity needs no place.")
 	o.config.NeverOlderFor = []string{"kube-controller-manager", "kube-scheduler"}
 	address.ListVar(flags, &o.config.NeverOlderFor, "never-older-for",
 		"Programs whose requests, when read, never go to an apiserver of an older minor version than their User-Agent gives.")
@@ -61,8 +64,8 @@ func (o *Proxy) Run(ctx context.Context, logTo io.Writer) error {
 	if config.ServingDir == "" && (len(config.Identities) > 0 || config.ReadingListen != "" || config.TrustBundle != "" || o.flags.Changed("never-older-for")) {
 		return errors.New("--reading-listen, --trust-bundle, --identity and --never-older-for apply only to requests that the proxy reads: add --serving-dir")
 	}
-	if min(config.PodLimits.Total, config.PodLimits.PerSource) < 1 {
-		return errors.New("--pod-max-connections and --pod-max-connections-per-address must each be at least 1")
+	if min(config.PodLimits.Total, config.PodLimits.PerSource, config.MaxCallers) < 1 {
+		return errors.New("--max-callers, --pod-max-connections and --pod-max-connections-per-address must each be at least 1")
 	}
 	var logErr, xdsErr, seedsErr error
 	config.Log, logErr = o.logging.New(logTo)

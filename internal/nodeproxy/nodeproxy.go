@@ -43,10 +43,11 @@ type Config struct {
 	CAFile     string
 	StateFile  string
 	Rebalance  time.Duration
-	// ServingDir turns on reading requests. The next four apply only then.
+	// ServingDir turns on reading requests. The next five apply only then.
 	ServingDir                 string
 	ReadingListen, TrustBundle string
 	Identities, NeverOlderFor  []string
+	MaxCallers                 int
 	Log                        logr.Logger
 }
 
@@ -107,7 +108,8 @@ func Run(ctx context.Context, config Config) (err error) {
 	if authority != nil {
 		r := reader.Start(reader.Config{
 			Pool: c.Pool, TLS: p.TLS.Clone(), Credentials: p.Credentials, Authority: authority,
-			Identities: identity.Follow(config.Identities, config.Log), NeverOlderFor: config.NeverOlderFor, Counters: &observed.Counters, Log: config.Log,
+			Identities: identity.Follow(config.Identities, config.Log), NeverOlderFor: config.NeverOlderFor, MaxCallers: config.MaxCallers,
+			Counters: &observed.Counters, Log: config.Log,
 		})
 		defer r.Close()
 		p.Own, p.OwnName = r.Take, servingca.Name

@@ -21,6 +21,8 @@ func Refuse(w http.ResponseWriter, code int32, err error) {
 		status.Reason = transport.ReasonOutcomeUnknown
 	case code == http.StatusUnauthorized:
 		status.Reason = metav1.StatusReasonUnauthorized
+	case code == http.StatusTooManyRequests:
+		status.Reason = metav1.StatusReasonTooManyRequests
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(int(code))

@@ -97,11 +97,12 @@ func (b *Balancer) locked(f func(now time.Time)) {
 // own wrapper goes outside, where it sees one request for each call.
 func (b *Balancer) Config(config *rest.Config) *rest.Config {
 	balanced := rest.CopyConfig(config)
-	balanced.WrapTransport = clientgotransport.Wrappers(b.wrap, config.WrapTransport)
+	balanced.WrapTransport = clientgotransport.Wrappers(b.Wrap, config.WrapTransport)
 	return balanced
 }
 
-func (b *Balancer) wrap(next http.RoundTripper) http.RoundTripper {
+// Wrap returns a round tripper that balances, and sends through next.
+func (b *Balancer) Wrap(next http.RoundTripper) http.RoundTripper {
 	return &roundTripper{balancer: b, next: next, route: b.routeOf(next), upgrader: trust.IsUpgrader(next)}
 }
 

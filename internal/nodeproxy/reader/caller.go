@@ -16,15 +16,14 @@ import (
 type caller struct {
 	// certificate is the proxy's copy of the one that the caller has proved, or nil if it showed none.
 	certificate *tls.Certificate
-	// authorization is a hash of that header, or zero if there is none.
-	authorization [sha256.Size]byte
+	// token is a hash of its bearer token. It is zero if it has none, or has a certificate, which the apiserver looks at first.
+	token [sha256.Size]byte
 	// major and minor are the oldest apiserver that it may reach, or zero for any.
 	major, minor uint
 }
 
-func (c caller) anonymous() bool {
-	return c.certificate == nil && c.authorization == [sha256.Size]byte{}
-}
+func (c caller) hasToken() bool  { return c.token != [sha256.Size]byte{} }
+func (c caller) anonymous() bool { return c.certificate == nil && !c.hasToken() }
 
 func (c caller) minVersion() *version.Version {
 	if c.major == 0 {
@@ -50,11 +49,25 @@ func (r *Reader) certificateOf(req *http.Request) (*tls.Certificate, error) {
 		"or have it pass the caller through, with a kubeconfig from apilb kubeconfig --sidecar and no --sidecar-ca", proved[0].Subject)
 }
 
+// bearerToken reads the header as an apiserver does, which takes any other Authorization for none.
+func bearerToken(header http.Header) string {
+	scheme, rest, _ := strings.Cut(strings.TrimSpace(header.Get("Authorization")), " ")
+	if !strings.EqualFold(scheme, "bearer") {
+		return ""
+	}
+	token, _, _ := strings.Cut(rest, " ")
+	return token
+}
+
 // callerOf describes a request that came with that certificate.
 func (r *Reader) callerOf(req *http.Request, certificate *tls.Certificate) (caller, error) {
 	c := caller{certificate: certificate}
-	if header := req.Header.Get("Authorization"); header != "" {
-		c.authorization = sha256.Sum256([]byte(header))
+	if token := bearerToken(req.Header); token != "" && certificate == nil {
+		c.token = sha256.Sum256([]byte(token))
+	}
+	if c.anonymous() {
+		// They all share one session, so that nobody can make more without credentials.
+		return c, nil
 	}
 	// client-go's is "kube-scheduler/v1.34.3 (linux/amd64) kubernetes/df11db1/leader-election".
 	if program, rest, _ := strings.Cut(req.UserAgent(), "/"); slices.Contains(r.config.NeverOlderFor, program) {

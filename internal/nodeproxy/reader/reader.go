@@ -5,8 +5,11 @@
 package reader
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
+	"fmt"
 	"net"
 	"net/http"
 	"sync"
@@ -28,10 +31,14 @@ const (
 	// These two are the apiserver's.
 	headerTimeout, idleTimeout = 32 * time.Second, 90 * time.Second
 	// maxHeaders is well within the apiserver's limit, so that no caller's headers can make a ping fail.
+	// It is not net/http's to enforce, which over HTTP/2 would end the connection and the caller's other requests with it.
 	maxHeaders = 256 << 10
 	// stopTimeout is how long open requests have to finish. New callers wait meanwhile, and a kubelet gives a renewal 10 s.
 	stopTimeout = 3 * time.Second
 )
+
+// DefaultMaxCallers is twice as many as a large node has pods.
+const DefaultMaxCallers = 512
 
 // Config describes a reader.
 type Config struct {
@@ -44,6 +51,8 @@ type Config struct {
 	Identities  *identity.Set
 	// NeverOlderFor names programs, as their User-Agent does, that are kept from apiservers older than themselves.
 	NeverOlderFor []string
+	// MaxCallers is how many tokens may be in use at once. Zero means DefaultMaxCallers.
+	MaxCallers int
 	// Counters, if set, add up those of all callers, the forgotten ones too.
 	Counters *transport.Counters
 	// Dial is nil for TCP.
@@ -64,6 +73,7 @@ type Reader struct {
 
 // Start returns a reader that is running.
 func Start(config Config) *Reader {
+	config.MaxCallers = cmp.Or(config.MaxCallers, DefaultMaxCallers)
 	ctx, stop := context.WithCancel(klog.NewContext(context.Background(), config.Log))
 	r := &Reader{
 		config: config, stop: stop, listener: newHandover(), sessions: newSessions(config, ratelog.New(ctx, "A write was not sent")),
@@ -71,7 +81,7 @@ func Start(config Config) *Reader {
 	}
 	stopping, endWatches := context.WithCancel(ctx)
 	r.server = &http.Server{
-		Handler: gateway.EndWatches(stopping, http.HandlerFunc(r.serve)), ErrorLog: gateway.Quiet, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaders,
+		Handler: gateway.EndWatches(stopping, http.HandlerFunc(r.serve)), ErrorLog: gateway.Quiet, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
 		// Its end closes the connections that have been upgraded.
 		BaseContext: func(net.Listener) context.Context { return ctx },
 		TLSConfig: &tls.Config{
@@ -103,6 +113,10 @@ func (r *Reader) Close() {
 }
 
 func (r *Reader) serve(w http.ResponseWriter, req *http.Request) {
+	if headerSize(req) > maxHeaders {
+		gateway.Refuse(w, http.StatusRequestHeaderFieldsTooLarge, fmt.Errorf("apilb proxy: a request's URL and headers may have %d KiB", maxHeaders>>10))
+		return
+	}
 	certificate, err := r.certificateOf(req)
 	if err != nil {
 		r.refused(err)
@@ -117,7 +131,29 @@ func (r *Reader) serve(w http.ResponseWriter, req *http.Request) {
 		gateway.Refuse(w, http.StatusBadRequest, err)
 		return
 	}
-	s := r.sessions.acquire(who)
-	defer r.sessions.release(s)
-	s.forwarder().ServeHTTP(w, req)
+	switch s, err := r.sessions.acquire(req, who); {
+	case err == nil:
+		defer r.sessions.release(s)
+		s.forwarder().ServeHTTP(w, req)
+	case errors.Is(err, errUnauthorized):
+		gateway.Refuse(w, http.StatusUnauthorized, err)
+	case req.Context().Err() != nil:
+		panic(http.ErrAbortHandler)
+	default:
+		r.refused(err)
+		w.Header().Set("Retry-After", "5")
+		gateway.Refuse(w, http.StatusTooManyRequests, err)
+	}
+}
+
+// headerSize counts as HTTP/2 does.
+func headerSize(req *http.Request) int {
+	const perField = 32
+	size := len(req.RequestURI)
+	for name, values := range req.Header {
+		for _, value := range values {
+			size += len(name) + len(value) + perField
+		}
+	}
+	return size
 }

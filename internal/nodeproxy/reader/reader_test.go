@@ -18,12 +18,12 @@ import (
 func TestEachCallerGoesOnWithWhatItBroughtAndSharesNoConnection(t *testing.T) {
 	simulate(t, trust.SharedName, describe, func(r *rig) {
 		callers := map[string]*client{
-			"certificate=alice token= ":  r.client(alice),
-			"certificate=bob token= ":    r.client(bob, "X-Remote-User", "alice"),
-			"certificate=alice token=a ": r.client(alice, "Authorization", "a"),
-			"certificate=none token=a ":  r.client(nil, "Authorization", "a"),
-			"certificate=none token=b ":  r.client(nil, "Authorization", "b"),
-			"certificate=none token= ":   r.client(nil, "X-Remote-User", "alice"),
+			"certificate=alice token= ":         r.client(alice),
+			"certificate=bob token= ":           r.client(bob, "X-Remote-User", "alice"),
+			"certificate=alice token=Bearer a ": r.client(alice, "Authorization", "Bearer a"),
+			"certificate=none token=Bearer a ":  r.client(nil, "Authorization", "Bearer a"),
+			"certificate=none token=Bearer b ":  r.client(nil, "Authorization", "Bearer b"),
+			"certificate=none token= ":          r.client(nil, "X-Remote-User", "alice"),
 		}
 		users := map[string]string{}
 		for _, method := range []string{"GET", "POST", "GET"} {
@@ -32,7 +32,8 @@ func TestEachCallerGoesOnWithWhatItBroughtAndSharesNoConnection(t *testing.T) {
 				users[connection] = want
 			}
 		}
-		if len(users) != len(callers) {
+		// A certificate is one caller, with a token or without.
+		if len(users) != len(callers)-1 {
 			t.Errorf("want one connection for each caller, got %q", users)
 		}
 	})
@@ -41,7 +42,7 @@ func TestEachCallerGoesOnWithWhatItBroughtAndSharesNoConnection(t *testing.T) {
 func TestACertificateThatIsNotProvedAndHeldReachesNoServer(t *testing.T) {
 	simulate(t, trust.SharedName, describe, func(r *rig) {
 		r.client(ca.Issue("alice")).expect("GET", "--identity")
-		r.client(ca.Issue("carol"), "Authorization", "a").expect("GET", `CN=carol`)
+		r.client(ca.Issue("carol"), "Authorization", "Bearer a").expect("GET", `CN=carol`)
 		keyless := r.client(bob)
 		keyless.TLSClientConfig.Certificates[0].Certificate = ca.Config(alice).Certificates[0].Certificate
 		if resp, err := keyless.open("GET", podPath); err == nil {
@@ -56,7 +57,7 @@ func TestACertificateThatIsNotProvedAndHeldReachesNoServer(t *testing.T) {
 
 func TestCredentialsGoOnlyToAnApiserver(t *testing.T) {
 	simulate(t, "a-kubelet", describe, func(r *rig) {
-		r.client(nil, "Authorization", "a").expect("POST", "failed to verify certificate")
+		r.client(nil, "Authorization", "Bearer a").expect("POST", "failed to verify certificate")
 		if n := r.requests.Load(); n != 0 {
 			t.Errorf("the servers got %d requests", n)
 		}
@@ -67,17 +68,17 @@ func TestOneCallers429sOr401sMoveItAndNoOther(t *testing.T) {
 	// A 401 is put to the other server at once, and a write's 429 is not.
 	for status, atFirst := range map[int]string{http.StatusTooManyRequests: "429 home", http.StatusUnauthorized: "200 other"} {
 		simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
-			if server == "home" && r.Header.Get("Authorization") == "unlucky" {
+			if server == "home" && r.Header.Get("Authorization") == "Bearer unlucky" {
 				w.WriteHeader(status)
 			}
 			describe(server, w, r)
 		}, func(r *rig) {
-			unlucky, home := r.client(nil, "Authorization", "unlucky"), r.config.Pool.Home()
+			unlucky, home := r.client(nil, "Authorization", "Bearer unlucky"), r.config.Pool.Home()
 			for range 3 {
 				unlucky.expect("POST", atFirst)
 			}
 			unlucky.expect("POST", "200 other")
-			r.client(nil, "Authorization", "a").expect("POST", "200 home")
+			r.client(nil, "Authorization", "Bearer a").expect("POST", "200 home")
 			if home.Health() != balancer.Healthy {
 				t.Errorf("after %d the pool holds the server to be %s", status, home.Health())
 			}
@@ -89,7 +90,7 @@ func TestOneCallers429sOr401sMoveItAndNoOther(t *testing.T) {
 
 // pester sends requests with an expired token until the test ends. Most of the time, it is the latest caller.
 func (r *rig) pester() {
-	neighbour := r.client(nil, "Authorization", "expired")
+	neighbour := r.client(nil, "Authorization", "Bearer expired")
 	go wait.Until(func() {
 		if resp, err := neighbour.open("GET", podPath); err == nil {
 			resp.Body.Close()
@@ -142,7 +143,7 @@ func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {
 	const size = 32 << 20
 	var written atomic.Int64
 	simulate(t, trust.SharedName, func(server string, w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == podPath {
+		if r.URL.Path != "/api/v1/pods" {
 			describe(server, w, r)
 			return
 		}
@@ -152,7 +153,7 @@ func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {
 			_, _ = w.Write(chunk)
 		}
 	}, func(r *rig) {
-		deaf := r.client(nil, "Authorization", "a")
+		deaf := r.client(nil, "Authorization", "Bearer a")
 		deaf.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
 		resp, err := deaf.open("GET", "/api/v1/pods")
 		if err != nil {
@@ -160,7 +161,7 @@ func TestAResponseThatIsNotReadHoldsUpNobodyAndIsNotStored(t *testing.T) {
 		}
 		defer resp.Body.Close()
 		time.Sleep(time.Minute)
-		r.client(nil, "Authorization", "a").expect("GET", "200 home")
+		r.client(nil, "Authorization", "Bearer a").expect("GET", "200 home")
 		r.client(alice).expect("GET", "200 home")
 		if n := written.Load(); n > 2*maxUnread {
 			t.Errorf("the proxy took %d bytes that its caller had not", n)
@@ -187,19 +188,19 @@ func TestANamedProgramIsKeptFromOlderServers(t *testing.T) {
 			"kubectl/v1.35.0":        "200 home",
 		} {
 			r.client(alice, "User-Agent", agent).expect("POST", want)
-			r.client(nil, "User-Agent", agent, "Authorization", "a").expect("GET", want)
+			r.client(nil, "User-Agent", agent, "Authorization", "Bearer a").expect("GET", want)
 		}
 	})
 }
 
-func TestIdleCallersAreForgottenAndBusyOnesAreNot(t *testing.T) {
+func TestHeadersThatAreTooLargeCostOnlyTheirOwnRequest(t *testing.T) {
 	simulate(t, trust.SharedName, describe, func(r *rig) {
-		busy := r.sessions.acquire(caller{major: 1})
-		for i := range 2 * maxIdle {
-			r.sessions.release(r.sessions.acquire(caller{major: 2, minor: uint(i)}))
-		}
-		if n := len(r.sessions.byCaller); n != maxIdle+1 || r.sessions.acquire(caller{major: 1}) != busy {
-			t.Errorf("%d are remembered, or the busy one is not", n)
+		for _, http2 := range []bool{true, false} {
+			c := r.client(alice, "X-Large", strings.Repeat("x", 300<<10))
+			c.ForceAttemptHTTP2 = http2
+			c.expect("GET", "431 ")
+			c.header.Set("X-Large", strings.Repeat("x", 200<<10))
+			c.expect("GET", "200 home")
 		}
 	})
 }

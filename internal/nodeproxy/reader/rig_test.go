@@ -65,6 +65,10 @@ type rig struct {
 	withoutEtcd sync.Map
 	// silent has the names of those that answer nothing.
 	silent sync.Map
+	// expired has Authorization headers that get a 401, as do all that start with "Bearer expired".
+	expired sync.Map
+	// opened counts the connections to the servers.
+	opened atomic.Int64
 }
 
 // script answers a request for the server "home", which the pool prefers, or "other".
@@ -89,10 +93,15 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 			server.Handler = http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 				_, noEtcd := r.withoutEtcd.Load(name)
 				_, silent := r.silent.Load(name)
+				_, expired := r.expired.Load(req.Header.Get("Authorization"))
 				switch {
 				case silent:
 					<-req.Context().Done()
-				case req.Header.Get("Authorization") == "expired":
+				case expired || strings.HasPrefix(req.Header.Get("Authorization"), "Bearer expired"):
+					if req.ProtoMajor == 2 {
+						// As an apiserver does.
+						w.Header().Set("Connection", "close")
+					}
 					w.WriteHeader(http.StatusUnauthorized)
 				case req.URL.Path != "/readyz":
 					r.requests.Add(1)
@@ -102,6 +111,9 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 				}
 			})
 			server.ConnState = func(conn net.Conn, state http.ConnState) {
+				if state == http.StateNew {
+					r.opened.Add(1)
+				}
 				if state == http.StateClosed {
 					r.closed.Store(conn.RemoteAddr().String(), true)
 				}

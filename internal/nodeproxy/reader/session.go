@@ -5,11 +5,9 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/internal/client/gateway"
 	"github.com/apilb/apilb/internal/client/transport"
@@ -18,23 +16,27 @@ import (
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 )
 
-const (
-	// maxIdle is how many callers with no open request are remembered. Forgetting one costs it a connection and a consistent read.
-	maxIdle = 256
-	// maxUnread is how much of a response the proxy takes while its caller reads none. Go's default is four times that.
-	maxUnread = 1 << 20
-)
+// maxUnread is how much of a response the proxy takes while its caller reads none. Go's default is four times that.
+const maxUnread = 1 << 20
+
+// origin is where requests are addressed until the balancer has picked a server. It is never dialled.
+var origin = &url.URL{Scheme: "https", Host: servingca.Name}
 
 // session is one caller's balancer and connections. Its 429s spend its own
 // budget, and its 401s and unread responses touch only its own connections.
 type session struct {
 	caller caller
-	// forwarder reads the CA file at its first call, and so is not called under the lock of sessions.
+	// These two read the CA file at their first call, and so are not called under the lock of sessions.
+	balanced  func() http.RoundTripper
 	forwarder func() http.Handler
 	balancer  *transport.Balancer
 	plain     *http.Transport
-	// open counts its requests.
+	// last holds a standing.
+	last atomic.Uint32
+
+	// The lock of sessions guards these. open counts its requests, and used is when the last ended.
 	open int
+	used time.Time
 }
 
 func newSession(config Config, c caller, unsent func(error)) *session {
@@ -43,14 +45,31 @@ func newSession(config Config, c caller, unsent func(error)) *session {
 	// Anonymous callers share a session, and a WebSocket may have a token elsewhere. So a failed upgrade must leave nothing for the next.
 	upgrades := newTransport(config, c, false)
 	upgrades.DisableKeepAlives = true
-	// Requests are addressed to this until the balancer has picked a server. It is never dialled.
-	origin := trust.Origin{Server: address.Server{Scheme: "https", HostPort: servingca.Name + ":443"}, Host: servingca.Name, Credentials: config.Credentials}
-	s.balancer = transport.New(config.Pool, origin, transport.Options{MinVersion: c.minVersion(), Counters: config.Counters, Log: config.Log})
+	s.balancer = transport.New(config.Pool,
+		trust.Origin{Server: address.Server{Scheme: origin.Scheme, HostPort: origin.Host + ":443"}, Host: origin.Host, Credentials: config.Credentials},
+		transport.Options{MinVersion: c.minVersion(), Counters: config.Counters, Log: config.Log})
+	s.balanced = sync.OnceValue(func() http.RoundTripper { return s.balancer.Wrap(s.plain) })
 	s.forwarder = sync.OnceValue(func() http.Handler {
-		balance := s.balancer.Config(&rest.Config{}).WrapTransport
-		return gateway.NewForwarder(&url.URL{Scheme: origin.Scheme, Host: origin.Host}, balance(s.plain), balance(upgrades), unsent)
+		return gateway.NewForwarder(origin, noting{s, s.balanced()}, noting{s, s.balancer.Wrap(upgrades)}, unsent)
 	})
 	return s
+}
+
+func (s *session) standing() standing { return standing(s.last.Load()) }
+func (s *session) stand(now standing) { s.last.Store(uint32(now)) }
+
+// noting keeps a session's standing current.
+type noting struct {
+	session *session
+	next    http.RoundTripper
+}
+
+func (n noting) RoundTrip(req *http.Request) (*http.Response, error) {
+	resp, err := n.next.RoundTrip(req)
+	if err == nil {
+		n.session.stand(standingOf(resp))
+	}
+	return resp, err
 }
 
 func (s *session) closeIdleConnections() {
@@ -73,56 +92,4 @@ func newTransport(config Config, c caller, http2 bool) *http.Transport {
 		t.TLSClientConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.certificate, nil }
 	}
 	return t
-}
-
-// sessions is safe for concurrent use.
-type sessions struct {
-	config Config
-	unsent func(error)
-
-	mu       sync.Mutex
-	byCaller map[caller]*session
-	// idle has the longest idle first.
-	idle []*session
-}
-
-func newSessions(config Config, unsent func(error)) *sessions {
-	return &sessions{config: config, unsent: unsent, byCaller: map[caller]*session{}}
-}
-
-func (all *sessions) acquire(c caller) *session {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	s := all.byCaller[c]
-	if s == nil {
-		s = newSession(all.config, c, all.unsent)
-		all.byCaller[c] = s
-	} else if s.open == 0 {
-		all.idle = slices.DeleteFunc(all.idle, func(other *session) bool { return other == s })
-	}
-	s.open++
-	return s
-}
-
-func (all *sessions) release(s *session) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	s.open--
-	if s.open == 0 {
-		all.idle = append(all.idle, s)
-	}
-	if len(all.idle) > maxIdle {
-		// A TLS goodbye could block.
-		go all.idle[0].closeIdleConnections()
-		delete(all.byCaller, all.idle[0].caller)
-		all.idle = slices.Delete(all.idle, 0, 1)
-	}
-}
-
-func (all *sessions) close() {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	for _, s := range all.byCaller {
-		s.closeIdleConnections()
-	}
 }
