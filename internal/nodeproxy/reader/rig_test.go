@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -106,7 +107,7 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 				case req.URL.Path != "/readyz":
 					r.requests.Add(1)
 					answer(name, w, req)
-				case noEtcd && req.URL.RawQuery == "":
+				case noEtcd && !slices.Contains(req.URL.Query()["exclude"], "etcd"):
 					http.Error(w, "[-]etcd failed", http.StatusInternalServerError)
 				}
 			})
