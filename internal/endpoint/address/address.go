@@ -162,7 +162,10 @@ func ParseServer(text string) (Server, error) {
 		return Server{}, errors.New("a server's URL must not hold credentials: put them in the kubeconfig's user")
 	}
 	full := text
-	if !strings.Contains(full, "://") {
+	if hostPort, err := HostPort(text); err == nil {
+		// Unlike a URL, it may have any host in brackets, so one template serves for IPv4 and IPv6.
+		full = "https://" + hostPort
+	} else if !strings.Contains(full, "://") {
 		full = "https://" + full
 	}
 	u, err := url.Parse(full)
