@@ -49,6 +49,8 @@ func (o *Proxy) AddFlags(flags *pflag.FlagSet) {
 	address.ListenVar(flags, &o.config.ReadingListen, "reading-listen", "",
 		"Loopback address on which every caller is read, with no TLS name. Defaults to one that is chosen once and kept in --serving-dir: 127.0.0.1:17445 for the default --listen.")
 	flags.StringVar(&o.config.TrustBundle, "trust-bundle", "", "File to keep filled with the proxy's CA and the cluster's, for a pod to mount as its ca.crt. Every user can read it.")
+	flags.StringVar(&o.config.ServiceAccountDir, "service-account-dir", "",
+		"For a sidecar: the pod's ServiceAccount folder. Its token and other files are kept copied beside --trust-bundle, where every user can read them, for the pod's containers to mount.")
 	flags.StringArrayVar(&o.config.Identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")
 	flags.IntVar(&o.config.MaxCallers, "max-callers", reader.DefaultMaxCallers,
 		"Most tokens whose requests are read. One keeps its place for a minute after its last request, and further ones get 429. An --identity needs no place.")
@@ -63,6 +65,9 @@ func (o *Proxy) Run(ctx context.Context, logTo io.Writer) error {
 	config := o.config
 	if config.ServingDir == "" && (len(config.Identities) > 0 || config.ReadingListen != "" || config.TrustBundle != "" || o.flags.Changed("never-older-for")) {
 		return errors.New("--reading-listen, --trust-bundle, --identity and --never-older-for apply only to requests that the proxy reads: add --serving-dir")
+	}
+	if config.ServiceAccountDir != "" && config.TrustBundle == "" {
+		return errors.New("--service-account-dir is copied to the folder of --trust-bundle: add that")
 	}
 	if min(config.PodLimits.Total, config.PodLimits.PerSource, config.MaxCallers) < 1 {
 		return errors.New("--max-callers, --pod-max-connections and --pod-max-connections-per-address must each be at least 1")

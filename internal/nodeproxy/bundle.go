@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/apilb/apilb/internal/files/trustbundle"
+	"github.com/apilb/apilb/internal/nodeproxy/serviceaccount"
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 	"github.com/apilb/apilb/internal/program/ratelog"
 )
@@ -29,8 +30,17 @@ func (c Config) keepBundle(ctx context.Context, authority *servingca.Authority) 
 	if err != nil {
 		return nil, fmt.Errorf("--trust-bundle: %w", err)
 	}
+	account := serviceaccount.Mirror{From: c.ServiceAccountDir, To: filepath.Dir(bundle.Path)}
+	if account.From != "" {
+		if err := account.Copy(); err != nil {
+			return nil, fmt.Errorf("--service-account-dir: %w", err)
+		}
+	}
 	ctx, cancel := context.WithCancel(klog.NewContext(ctx, c.Log))
 	var following sync.WaitGroup
+	if account.From != "" {
+		following.Go(func() { account.Follow(ctx, ratelog.New(ctx, "Cannot copy the ServiceAccount's files")) })
+	}
 	following.Go(func() { bundle.Follow(ctx, ratelog.New(ctx, "Cannot update the trust bundle")) })
 	return func() { cancel(); following.Wait() }, nil
 }

@@ -46,6 +46,7 @@ type Config struct {
 	// ServingDir turns on reading requests. The next five apply only then.
 	ServingDir                 string
 	ReadingListen, TrustBundle string
+	ServiceAccountDir          string
 	Identities, NeverOlderFor  []string
 	MaxCallers                 int
 	Log                        logr.Logger
