@@ -82,8 +82,8 @@ func bootstrapEnvoyCommand() *cobra.Command {
 	sidecar.AddFlags(cmd.Flags())
 	complete(cmd, "apiserver-affinity", balancer.AffinityChoices())
 	address.ListenVar(cmd.Flags(), &config.Admin, "admin-address", "", "Loopback address for Envoy's admin port, which is off by default.")
-	cmd.Flags().DurationVar(&config.ProbeInterval, "probe-interval", 250*time.Millisecond, "Time between the sidecar's probes of one server. Without --certificate-authority the default is 1s.")
-	cmd.Flags().DurationVar(&config.ProbeTimeout, "probe-timeout", 600*time.Millisecond, "How long a server may be silent before its connections are closed. Allow three round trips.")
+	cmd.Flags().DurationVar(&config.ProbeInterval, "probe-interval", envoy.ProbeInterval, "Time between the sidecar's probes of one server. Without --certificate-authority the default is 1s.")
+	cmd.Flags().DurationVar(&config.ProbeTimeout, "probe-timeout", envoy.ProbeTimeout, "How long a server may be silent before its connections are closed. Allow three round trips.")
 	cmd.Flags().StringVar(&config.Cluster, "cluster", snapshot.APIServers, "What to proxy to: kube-apiserver or etcd.")
 	complete(cmd, "cluster", snapshot.APIServers+", "+snapshot.Etcd)
 	return cmd

@@ -10,7 +10,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
+	"strconv"
 	"text/template"
 	"time"
 	"unicode/utf8"
@@ -48,9 +50,13 @@ var layout = template.Must(template.New("bootstrap").Funcs(template.FuncMap{
 	"duration": func(d time.Duration) (string, error) { return asJSON(durationpb.New(d)) },
 	"isIP":     address.IsIP,
 	"host":     address.HostOf,
-	"port": func(hostPort string) uint32 {
-		_, port := address.Split(hostPort)
-		return port
+	"port": func(hostPort string) (string, error) {
+		_, port, _ := net.SplitHostPort(hostPort)
+		if _, err := strconv.Atoi(port); err != nil {
+			// It is a variable of a pod. Envoy takes a number in quotes too.
+			return quote(port)
+		}
+		return port, nil
 	},
 }).Parse(source))
 
@@ -69,7 +75,17 @@ type Config struct {
 	// CAFile is the cluster's CA. With it, probes ask /readyz.
 	CAFile                      string
 	ProbeInterval, ProbeTimeout time.Duration
+	// TokenSecret is the path of a file that holds what TokenSecret returns, or empty to send no token.
+	TokenSecret string
+	// Livez is an address at which to answer a kubelet's probes, or empty.
+	Livez string
 }
+
+// The defaults for a sidecar that has the cluster's CA.
+const (
+	ProbeInterval = 250 * time.Millisecond
+	ProbeTimeout  = 600 * time.Millisecond
+)
 
 // values are what the template reads.
 type values struct {
@@ -113,8 +129,27 @@ func (s tlsSocket) SNI() string {
 
 // Bootstrap returns the YAML.
 func Bootstrap(c Config) ([]byte, error) {
+	text, err := JSON(c)
+	if err != nil {
+		return nil, err
+	}
+	return textfile.JSONToYAML(text)
+}
+
+// TokenSecret returns an SDS file that names a token's file. Envoy follows a token's rotation only by way of one.
+func TokenSecret(tokenFile string) (string, error) {
+	path, err := quote(tokenFile)
+	return `{"resources": [{"@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret", ` +
+		`"name": "xds-token", "generic_secret": {"secret": {"filename": ` + path + `}}}]}`, err
+}
+
+// JSON returns the bootstrap on one line, with all text in quotes.
+func JSON(c Config) ([]byte, error) {
 	if c.XDS[0].TokenFile != "" {
 		return nil, errors.New("an Envoy sidecar cannot read a token from a file: give it a client certificate")
+	}
+	if c.TokenSecret != "" && !c.XDS[0].TLS {
+		return nil, errors.New("a token must not be sent in plaintext: name xds-server's CA")
 	}
 	if c.XDS[0].TLS && c.XDS[0].Files.CA == "" {
 		return nil, errors.New("an Envoy sidecar verifies no certificate unless it is given a CA: name xds-server's")
@@ -147,11 +182,7 @@ func Bootstrap(c Config) ([]byte, error) {
 		return nil, err
 	}
 	// The way through JSON drops the comments and blank lines, and sorts the keys.
-	text, err := yaml.YAMLToJSONStrict(filled.Bytes())
-	if err != nil {
-		return nil, err
-	}
-	return textfile.JSONToYAML(text)
+	return yaml.YAMLToJSONStrict(filled.Bytes())
 }
 
 func quote(text string) (string, error) {
