@@ -60,7 +60,7 @@ func NewCommand() *cobra.Command {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(
-		bootstrapCommand(), proxyCommand(), nodeCommand(), statusCommand(), historyCommand(), checkCommand(), forgetCommand(),
+		bootstrapCommand(), proxyCommand(), injectCommand(), nodeCommand(), statusCommand(), historyCommand(), checkCommand(), forgetCommand(),
 		drainCommand(), undrainCommand(), rollCommand(), weightCommand(), registerCommand(), kubeconfigCommand(), runCommand(), versionCommand(),
 	)
 	return root
