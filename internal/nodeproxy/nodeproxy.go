@@ -73,7 +73,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	defer listener.Close()
 	ports := []proxy.Port{{Listener: listener}}
 	if config.PodListen != "" {
-		pods, err := listenOn(ctx, "--pod-listen", config.PodListen)
+		pods, err := listenForPods(ctx, config.PodListen)
 		if err != nil {
 			return err
 		}

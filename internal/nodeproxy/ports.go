@@ -34,6 +34,15 @@ func listenForClients(ctx context.Context, address string) (clientPorts, error) 
 	return clientPorts{shared: inherited[0], held: true}, nil
 }
 
+// listenForPods takes an address that the machine may not have yet. The kubelet's proxy must start whether or not the pods' address has been added.
+func listenForPods(ctx context.Context, address string) (net.Listener, error) {
+	listener, err := (&net.ListenConfig{Control: bindFreely}).Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("--pod-listen: %w", err)
+	}
+	return listener, nil
+}
+
 func listenOn(ctx context.Context, flag, address string) (net.Listener, error) {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {

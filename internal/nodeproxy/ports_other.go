@@ -1,0 +1,7 @@
+//go:build !linux
+
+package nodeproxy
+
+import "syscall"
+
+func bindFreely(string, string, syscall.RawConn) error { return nil }
