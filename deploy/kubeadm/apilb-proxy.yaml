@@ -17,7 +17,7 @@ spec:
   containers:
   - name: proxy
     image: ghcr.io/apilb/apilb:v0.1.0
-    command: [/usr/local/bin/apilb, proxy]
+    command: [/usr/local/bin/apilb-proxy]
     args:
     - --xds-server=192.0.2.11:18000,192.0.2.12:18000,192.0.2.13:18000
     - --apiserver-endpoints=192.0.2.11:6443,192.0.2.12:6443,192.0.2.13:6443

@@ -24,7 +24,7 @@ func xdsFlags(t *testing.T, root string) []string {
 		Root: root, Say: func(string) {},
 		Systemctl: func(context.Context, ...string) (string, error) { return "", nil },
 		Dial:      func(context.Context, string, string) (net.Conn, error) { return nil, offline },
-	}.Install(t.Context(), node.Options{APILB: os.DevNull, XDSServer: os.DevNull})
+	}.Install(t.Context(), node.Options{APILB: os.DevNull, Proxy: os.DevNull, XDSServer: os.DevNull})
 	if !errors.Is(err, offline) {
 		t.Fatalf("the install should get as far as granting the roles: %v", err)
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -16,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/apilb/apilb/internal/cli/node"
+	"github.com/apilb/apilb/internal/cli/node/redirect"
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/program/logging"
 	"github.com/apilb/apilb/internal/program/process"
@@ -28,7 +30,7 @@ func nodeCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(nodeInstallCommand(), nodeUninstallCommand(), nodeStatusCommand(), nodeMaintainCommand())
+	cmd.AddCommand(nodeInstallCommand(), nodeUninstallCommand(), nodeStatusCommand(), nodeMaintainCommand(), nodeRedirectCommand())
 	return cmd
 }
 
@@ -36,6 +38,7 @@ func nodeCommand() *cobra.Command {
 func thisNode(cmd *cobra.Command, dryRun bool) node.Node {
 	return node.Node{
 		Root: "/", DryRun: dryRun, Patience: node.DefaultPatience, Dial: (&net.Dialer{Timeout: 5 * time.Second}).DialContext,
+		Run: redirect.Exec,
 		Systemctl: func(ctx context.Context, args ...string) (string, error) {
 			out, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput() //nolint:gosec // The arguments are our own.
 			return string(out), err
@@ -53,12 +56,13 @@ const dryRunUsage = "Print the changes, and make none."
 
 func nodeInstallCommand() *cobra.Command {
 	var hashes []string
-	var dryRun bool
+	var dryRun, pods bool
 	var timeout time.Duration
 	cmd := &cobra.Command{
 		Use:   "install [APISERVER...]",
 		Short: "Run the proxy on this node, and xds-server if it is a control-plane node, and move the kubelet to the proxy",
-		Long: "Run it as root: before kubeadm init, before kubeadm join, or on a running node. Run it again to upgrade apilb.\n\n" +
+		Long: "Run it as root: before kubeadm init, before kubeadm join, or on a running node. Run it again to upgrade apilb. " +
+			"It copies apilb-proxy and xds-server from the folder that apilb is in.\n\n" +
 			"Only a node that has yet to join needs the apiservers' addresses, of which one must answer, and the CA's hash. " +
 			"It then joins " + node.Endpoint + ".",
 		Example: "  apilb node install\n  apilb node install 192.0.2.11:6443 192.0.2.12:6443 --discovery-token-ca-cert-hash sha256:...",
@@ -66,6 +70,9 @@ func nodeInstallCommand() *cobra.Command {
 			options, err := installOptions(args, hashes)
 			if err != nil {
 				return err
+			}
+			if cmd.Flags().Changed("pods") {
+				options.Pods = &pods
 			}
 			n := thisNode(cmd, dryRun)
 			n.Patience = timeout
@@ -81,12 +88,17 @@ func nodeInstallCommand() *cobra.Command {
 	}
 	address.ListVar(cmd.Flags(), &hashes, "discovery-token-ca-cert-hash", "Hash of the cluster's CA, as kubeadm join takes it. May be repeated.")
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, dryRunUsage)
+	cmd.Flags().BoolVar(&pods, "pods", false,
+		"Also lead the node's pods to the proxy, with an nftables rule for the kubernetes Service. A later install keeps this, until it is given --pods=false.")
 	cmd.Flags().DurationVar(&timeout, "timeout", node.DefaultPatience, "How long the kubelet has to renew its lease through the proxy, before it is moved back.")
 	return cmd
 }
 
 func installOptions(servers, hashes []string) (o node.Options, err error) {
 	for _, text := range address.Items(strings.Split(strings.Join(servers, ","), ",")) {
+		if text == "true" || text == "false" {
+			return o, fmt.Errorf("%s is not an apiserver's address: join it to its flag, as in --pods=%[1]s", text)
+		}
 		server, err := address.WithPort(strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(text), "https://"), "/"), 6443)
 		if err != nil {
 			return o, fmt.Errorf("an apiserver's address: %w", err)
@@ -106,7 +118,8 @@ func installOptions(servers, hashes []string) (o node.Options, err error) {
 		o.Pins = append(o.Pins, pin)
 	}
 	o.APILB, err = os.Executable()
-	o.XDSServer = filepath.Join(filepath.Dir(o.APILB), "xds-server")
+	folder := filepath.Dir(o.APILB)
+	o.Proxy, o.XDSServer = filepath.Join(folder, "apilb-proxy"), filepath.Join(folder, "xds-server")
 	return o, err
 }
 
@@ -130,7 +143,7 @@ func nodeStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Say whether this node's installation works, and what it needs if not",
-		Long:  "Exits with 0 if all is well, 1 if something is wrong, and 2 if apilb is not installed or cannot look.",
+		Long:  "Exits with 0 if all is well or there are only warnings, 1 if something is wrong, and 2 if apilb is not installed or cannot look.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			format, err := parseOutput(output, "text", "json", "yaml")
@@ -161,7 +174,13 @@ func printNodeFindings(cmd *cobra.Command, findings []node.Finding, format strin
 		return printDocument(cmd.OutOrStdout(), text, format)
 	}
 	for _, f := range findings {
-		fmt.Fprintf(cmd.OutOrStdout(), "[%s] %s: %s\n", map[bool]string{true: "pass", false: "fail"}[f.OK], f.Part, printable(f.Detail))
+		result := "pass"
+		if !f.OK {
+			result = "fail"
+		} else if f.Warning {
+			result = "warn"
+		}
+		fmt.Fprintf(cmd.OutOrStdout(), "[%s] %s: %s\n", result, f.Part, printable(f.Detail))
 	}
 	return nil
 }
@@ -189,6 +208,36 @@ func nodeMaintainCommand() *cobra.Command {
 			return nil
 		},
 	}
+	options.AddFlags(cmd.Flags())
+	return cmd
+}
+
+func nodeRedirectCommand() *cobra.Command {
+	var options logging.Options
+	var text string
+	cmd := &cobra.Command{
+		Use:   "redirect",
+		Short: "Renew the rule that leads pods to the proxy, while the proxy serves; install --pods runs this as a service",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			service, _ := netip.ParseAddrPort(text)
+			if !redirect.ValidService(service) {
+				return fmt.Errorf("--service: want the kubernetes Service's cluster IP and port, such as 10.96.0.1:443, and got %q", text)
+			}
+			log, err := options.New(cmd.ErrOrStderr())
+			if err != nil {
+				return err
+			}
+			return thisNode(cmd, false).Redirect(process.UntilSignal(cmd.Context()), service, func(err error) {
+				if err != nil {
+					log.Error(err, "Not renewing the rule, so kube-proxy takes over", "within", redirect.Lapse)
+				} else {
+					log.Info("Leading new connections to the proxy", "service", service.String())
+				}
+			})
+		},
+	}
+	cmd.Flags().StringVar(&text, "service", "", "Cluster IP and port of the kubernetes Service.")
 	options.AddFlags(cmd.Flags())
 	return cmd
 }

@@ -14,7 +14,8 @@ func TestNodeInstallArguments(t *testing.T) {
 	}
 	for text, want := range map[string]string{
 		"127.0.0.1:7445": "is this machine", "localhost": "is this machine", "0.0.0.0": "is this machine",
-		"6443": "an apiserver's address", "a --listen=:1": "an apiserver's address", "a\nB=c": "an apiserver's address", "$HOST": "an apiserver's address",
+		"false": "--pods=false",
+		"6443":  "an apiserver's address", "a --listen=:1": "an apiserver's address", "a\nB=c": "an apiserver's address", "$HOST": "an apiserver's address",
 	} {
 		if _, err := installOptions([]string{text}, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", text, err, want)

@@ -13,15 +13,18 @@ import (
 	"strings"
 
 	"github.com/apilb/apilb/deploy"
+	"github.com/apilb/apilb/internal/cli/node/redirect"
 )
 
 // Options say what to install, and for which cluster.
 type Options struct {
-	// APILB and XDSServer are the paths of the programs. Only a control-plane node needs the second.
-	APILB, XDSServer string
+	// APILB, Proxy and XDSServer are the paths of the programs. Only a control-plane node needs the last.
+	APILB, Proxy, XDSServer string
 	// APIServers, as "host:port", replace those that the node knows.
 	APIServers []string
 	Pins       []Pin
+	// Pods says whether to lead the node's pods to the proxy. Nil keeps the last choice, which at first is no.
+	Pods *bool
 }
 
 // Install installs or upgrades apilb, and returns what the user should know or do next.
@@ -42,7 +45,10 @@ func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
 		if err = p.follow(ctx); err == nil && len(o.APIServers) > 0 && !p.DryRun {
 			err = p.awaitReady(ctx)
 		}
-		next = p.next()
+		if err == nil && p.redirects() && !p.DryRun {
+			err = p.awaitRule(ctx)
+		}
+		next = p.next() + p.nextForPods()
 		return err
 	})
 	return next, err
@@ -55,6 +61,18 @@ func (p *pass) prepare(ctx context.Context, o Options) ([]*x509.Certificate, err
 	}
 	if err := p.findLocal(); err != nil {
 		return nil, err
+	}
+	// One that is installed already will not do, since it may not know the flags of this release.
+	if info, err := os.Stat(o.Proxy); err != nil || info.IsDir() {
+		return nil, fmt.Errorf("a node needs apilb-proxy, from the same release as apilb: put it beside apilb, as %s", o.Proxy)
+	}
+	if o.Pods != nil {
+		p.record.Pods.Wanted = *o.Pods
+	}
+	if p.record.Pods.Wanted {
+		if err := redirect.Supported(ctx, p.Run); err != nil {
+			return nil, fmt.Errorf("this node cannot lead its pods to the proxy; give --pods=false, or %w", err)
+		}
 	}
 	if _, err := os.Stat(o.XDSServer); err != nil && p.record.Local != "" && !p.exists(binDir+"/xds-server") {
 		return nil, fmt.Errorf("a control-plane node needs xds-server: put it beside apilb, as %s", o.XDSServer)
@@ -121,8 +139,8 @@ func (p *pass) installFiles(ctx context.Context, o Options, cas []*x509.Certific
 		return err
 	}
 	release := crc64.New(crc64.MakeTable(crc64.ECMA))
-	for i, name := range []string{"apilb", "xds-server"} {
-		program, err := os.ReadFile([]string{o.APILB, o.XDSServer}[i])
+	for i, name := range []string{"apilb", "apilb-proxy", "xds-server"} {
+		program, err := os.ReadFile([]string{o.APILB, o.Proxy, o.XDSServer}[i])
 		if name == "xds-server" && errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {
@@ -173,5 +191,16 @@ func (p *pass) next() string {
 		return "The kubelet will be moved to the proxy once it runs and has registered."
 	default:
 		return "The kubelet reaches the cluster through the proxy."
+	}
+}
+
+func (p *pass) nextForPods() string {
+	switch {
+	case p.redirects():
+		return " Pods' new connections go to the proxy; apilb node status says whether anything is in their way."
+	case p.record.Pods.Wanted:
+		return " Pods will be led to the proxy once the node has joined."
+	default:
+		return ""
 	}
 }

@@ -13,6 +13,8 @@ import (
 	"net"
 	"path/filepath"
 	"time"
+
+	"github.com/apilb/apilb/internal/cli/node/redirect"
 )
 
 // Endpoint is the proxy's address on every node, and so the cluster's controlPlaneEndpoint.
@@ -71,6 +73,7 @@ const (
 const (
 	proxySocket  = "apilb-proxy.socket"
 	proxyUnit    = "apilb-proxy.service"
+	podsUnit     = "apilb-pods.service"
 	xdsUnit      = "apilb-xds-server.service"
 	maintainUnit = "apilb-node.service"
 	kubeletUnit  = "kubelet.service"
@@ -82,7 +85,9 @@ type Node struct {
 	Root string
 	// Systemctl runs that program, and returns what it printed.
 	Systemctl func(ctx context.Context, args ...string) (string, error)
-	Dial      func(ctx context.Context, network, address string) (net.Conn, error)
+	// Run runs nft and ip, and only on a node that has, or is to have, the rule for pods.
+	Run  redirect.Runner
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Say is told of each change before it is made.
 	Say    func(string)
 	DryRun bool
@@ -101,6 +106,8 @@ type pass struct {
 	saved     string
 	// installing also starts what has been stopped, and tries again what has failed.
 	installing bool
+	// rechecking also asks the cluster again for what seldom changes.
+	rechecking bool
 	// pretended holds what a dry run would have written.
 	pretended map[string][]byte
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -18,6 +19,10 @@ import (
 // runningNodes are what an install may find.
 var runningNodes = map[string]func(*rig){
 	"a control-plane node": func(r *rig) { r.initialize(balancer) },
+	"a worker whose pods are to use the proxy": func(r *rig) {
+		r.join(balancer)
+		r.options.Pods = new(true)
+	},
 	"a worker with a proxy of its own": func(r *rig) {
 		r.join(balancer)
 		r.put(unitDir+"/"+proxyUnit, []byte("an older unit"))
@@ -222,9 +227,14 @@ func TestRefusalsChangeNothing(t *testing.T) {
 		{"something listens on " + proxyMetrics, nil, func(r *rig) { r.up[proxyMetrics] = true }},
 		{"something listens on " + xdsMetrics, nil, func(r *rig) { r.initialize(balancer); r.up[xdsMetrics] = true }},
 		{"needs xds-server", nil, func(r *rig) { r.initialize(balancer); r.options.XDSServer += "-missing" }},
+		{"needs apilb-proxy", nil, func(r *rig) { r.join(balancer); r.options.Proxy += "-missing" }},
+		{"install nftables", nil, func(r *rig) { r.join(balancer); r.options.Pods, r.noNFT = new(true), true }},
+		{"is damaged: restore", nil, func(r *rig) {
+			r.put(recordFile, []byte(`{"version": 2, "pods": {"service": "[fd00::1%a; flush ruleset]:443"}}`))
+		}},
 		{"does not run systemd", nil, func(r *rig) { must(0, os.Remove(r.path("/run/systemd/system"))) }},
 		{"is damaged", nil, func(r *rig) { r.put(recordFile, []byte(`{"files": null}`)) }},
-		{"from a later apilb", nil, func(r *rig) { r.put(recordFile, []byte(`{"version": 2}`)) }},
+		{"from a later apilb", nil, func(r *rig) { r.put(recordFile, []byte(`{"version": 3}`)) }},
 	} {
 		t.Run(c.want, func(t *testing.T) {
 			simulate(t, func(r *rig) {
@@ -384,14 +394,48 @@ func TestParsePin(t *testing.T) {
 	}
 }
 
-func TestVersion1OpensWhole(t *testing.T) {
+func TestEachVersionOpensWhole(t *testing.T) {
+	for version := 1; version <= recordVersion; version++ {
+		simulate(t, func(r *rig) {
+			text := must(os.ReadFile(fmt.Sprintf("testdata/version%d.json", version)))
+			r.put(recordFile, text)
+			r.want(must(r.look()).save())
+			var got, want bytes.Buffer
+			must(0, errors.Join(json.Compact(&got, []byte(r.text(recordFile))), json.Compact(&want, text)))
+			if got.String() != want.String() {
+				r.t.Errorf("got %s, want %s", &got, &want)
+			}
+		})
+	}
+}
+
+func TestUpgradeOfANodeWhoseProxyIsPartOfAPILB(t *testing.T) {
 	simulate(t, func(r *rig) {
-		text := must(os.ReadFile("testdata/version1.json"))
-		r.put(recordFile, text)
-		var want bytes.Buffer
-		must(0, json.Compact(&want, text))
-		if got := must(json.Marshal(must(r.look()).record)); string(got) != want.String() {
-			r.t.Errorf("got %s, want %s", got, &want)
+		r.join(balancer)
+		blank := r.state()
+		r.want(r.install())
+		p := must(r.look())
+		for _, name := range []string{binDir + "/apilb-proxy", unitDir + "/" + podsUnit} {
+			must(0, os.Remove(r.path(name)))
+			delete(p.record.Files, name)
 		}
+		r.put(unitDir+"/"+proxyUnit, []byte("ExecStart=/usr/local/bin/apilb proxy"))
+		r.want(p.save())
+
+		r.put("/download/apilb", []byte("apilb 2"))
+		before, proxy := r.state(), r.options.Proxy
+		r.options.Proxy += "-missing"
+		r.want(r.install(), "nothing was changed", "needs apilb-proxy")
+		r.wantState(before)
+
+		r.options.Proxy = proxy
+		r.want(r.install())
+		r.wantRestarts(maintainUnit, proxyUnit)
+		if !strings.Contains(r.text(unitDir+"/"+proxyUnit), "ExecStart="+binDir+"/apilb-proxy ") || r.text(binDir+"/apilb-proxy") != "apilb-proxy 1" {
+			r.t.Errorf("the unit does not run the new program, after %q", r.changes)
+		}
+		r.put("/download/apilb", []byte("apilb 1"))
+		r.want(r.uninstall())
+		r.wantState(blank)
 	})
 }

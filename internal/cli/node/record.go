@@ -5,11 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/apilb/apilb/internal/cli/node/redirect"
 )
 
-const recordVersion = 1
+// Version 2 added Pods. A record without that is saved as version 1, so that the node can go back to a release that knows no other.
+const recordVersion = 2
 
 // record is what a pass cannot see from the node itself. What must be undone is saved before it is done, and what has been achieved, after.
 type record struct {
@@ -35,6 +39,17 @@ type record struct {
 	Kubelet move   `json:"kubelet,omitzero"`
 	// Patience is that of the last install, for a move that comes later.
 	Patience metav1.Duration `json:"patience,omitzero"`
+	Pods     pods            `json:"pods,omitzero"`
+}
+
+// pods is how far the node's pods are led to the proxy.
+type pods struct {
+	// Wanted is the user's choice.
+	Wanted bool `json:"wanted,omitempty"`
+	// Service is the kubernetes Service's address, while that is wanted and the node has joined.
+	Service netip.AddrPort `json:"service,omitzero"`
+	// Begun says that the node may have the nftables table, and the proxy's address for pods.
+	Begun bool `json:"begun,omitempty"`
 }
 
 // move is how far the kubelet has been moved to the proxy.
@@ -55,7 +70,9 @@ func (p *pass) load() error {
 	} else if err != nil {
 		return fmt.Errorf("%w; run this as root", err)
 	}
-	if err := json.Unmarshal(text, &p.record); err != nil || p.record.Files == nil || p.record.Started == nil {
+	err = json.Unmarshal(text, &p.record)
+	service := p.record.Pods.Service
+	if err != nil || p.record.Files == nil || p.record.Started == nil || service.IsValid() && !redirect.ValidService(service) {
 		return fmt.Errorf("%s is damaged: restore it, or remove it and run apilb node install, after which uninstall cannot restore what was replaced", recordFile)
 	}
 	if p.record.Version > recordVersion {
@@ -67,6 +84,10 @@ func (p *pass) load() error {
 
 // save writes the record, if it has changed.
 func (p *pass) save() error {
+	p.record.Version = recordVersion
+	if p.record.Pods == (pods{}) {
+		p.record.Version = 1
+	}
 	text, _ := json.MarshalIndent(p.record, "", "  ") // Plain fields cannot fail.
 	if p.DryRun || string(text) == p.saved {
 		return nil

@@ -19,6 +19,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -96,12 +97,21 @@ type rig struct {
 	allergic, deaf bool
 	renewed        time.Time
 	applied        []string
+
+	// clusterIP is the kubernetes Service's, and policies are the items of the list of NetworkPolicies.
+	clusterIP, policies string
+	// table and address are what apilb-pods.service leaves in the kernel, and unreached the elements of that set.
+	table, address bool
+	unreached      string
+	// noNFT takes nft away.
+	noNFT bool
 }
 
 func simulate(t *testing.T, body func(*rig)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, ca: newAuthority(), up: map[string]bool{first: true, second: true, balancer: true}, active: map[string]bool{}, enabled: map[string]bool{}}
+		r.clusterIP = "10.96.0.1"
 		network, site := simnet.New(1), &simnet.Site{}
 		client, far := network.Host("10.0.0.1", site), network.Host("10.0.0.2", site)
 		secure, plain := far.Listen(), far.Listen()
@@ -111,7 +121,7 @@ func simulate(t *testing.T, body func(*rig)) {
 		defer time.Sleep(time.Minute)
 		defer server.Close()
 		r.Node = Node{
-			Root: t.TempDir(), Patience: DefaultPatience, Systemctl: r.systemctl,
+			Root: t.TempDir(), Patience: DefaultPatience, Systemctl: r.systemctl, Run: r.run,
 			Say: func(change string) { r.burn(); r.changes = append(r.changes, change) },
 			Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
 				r.mu.Lock()
@@ -131,8 +141,9 @@ func simulate(t *testing.T, body func(*rig)) {
 			must(0, os.MkdirAll(r.path(dir), 0o755))
 		}
 		r.put("/download/apilb", []byte("apilb 1"))
+		r.put("/download/apilb-proxy", []byte("apilb-proxy 1"))
 		r.put("/download/xds-server", []byte("xds-server 1"))
-		r.options = Options{APILB: r.path("/download/apilb"), XDSServer: r.path("/download/xds-server")}
+		r.options = Options{APILB: r.path("/download/apilb"), Proxy: r.path("/download/apilb-proxy"), XDSServer: r.path("/download/xds-server")}
 		body(r)
 	})
 }
@@ -248,9 +259,37 @@ func (r *rig) systemctl(_ context.Context, args ...string) (string, error) {
 			return "its service is already active", errors.New("exit status 1")
 		}
 		r.active[unit] = verb != "stop" && verb != "disable"
+		if unit == podsUnit && r.active[unit] {
+			r.table, r.address = true, true
+		}
 		if unit == proxyUnit && r.active[unit] && strings.Contains(r.text("/etc/default/apilb-proxy"), servingDir) {
 			must(servingca.Open(r.path(servingDir)))
 		}
+	}
+	return "", nil
+}
+
+// run stands in for nft and ip.
+func (r *rig) run(_ context.Context, input, program string, args ...string) (string, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	const listing = `{"nftables": [{"metainfo": {}}, {"set": {"elem": [%s]}}]}`
+	switch command := program + " " + strings.Join(args, " "); {
+	case program == "nft" && r.noNFT:
+		return "", exec.ErrNotFound
+	case command == "ip -Version" || args[0] == "--check":
+	case strings.HasPrefix(command, "ip address flush dev lo to "):
+		r.address = false
+	case strings.HasSuffix(input, "delete table inet apilb\n"):
+		r.table = false
+	case !r.table:
+		return "", errors.New("no such table")
+	case strings.HasSuffix(command, " unreached"):
+		return fmt.Sprintf(listing, r.unreached), nil
+	case r.active[podsUnit] && r.active[proxyUnit] && strings.Contains(r.text("/etc/default/apilb-proxy"), "--pod-listen="):
+		return fmt.Sprintf(listing, `{"elem": {"val": 443, "expires": 4}}`), nil
+	default:
+		return fmt.Sprintf(listing, ""), nil
 	}
 	return "", nil
 }
@@ -284,6 +323,10 @@ func (r *rig) serve(w http.ResponseWriter, req *http.Request) {
 		fmt.Fprintf(w, `{"data": {"kubeconfig": %s}}`, must(json.Marshal(string(config))))
 	case path == "/api/v1/namespaces/default/endpoints/kubernetes":
 		fmt.Fprint(w, `{"subsets": [{"addresses": [{"ip": "192.0.2.11"}, {"ip": "192.0.2.12"}], "ports": [{"port": 6443}]}]}`)
+	case path == "/api/v1/namespaces/default/services/kubernetes":
+		fmt.Fprintf(w, `{"spec": {"clusterIP": %q, "ports": [{"port": 443}]}}`, r.clusterIP)
+	case path == "/apis/networking.k8s.io/v1/networkpolicies":
+		fmt.Fprintf(w, `{"items": [%s]}`, r.policies)
 	case path == "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/n":
 		if r.kubeletWorks() {
 			r.renewed = time.Now()
@@ -309,7 +352,7 @@ func (r *rig) state() string {
 			lines = append(lines, fmt.Sprint(unit, r.active[unit], r.enabled[unit]))
 		}
 	}
-	return strings.Join(lines, "\n")
+	return strings.Join(append(lines, fmt.Sprint("table ", r.table, ", address ", r.address)), "\n")
 }
 
 func (r *rig) wantState(want string) {
@@ -337,7 +380,7 @@ func (r *rig) uninstall() error { return r.Uninstall(r.t.Context(), false) }
 
 func (r *rig) maintain() error {
 	r.changes = nil
-	return r.maintainOnce(r.t.Context())
+	return r.maintainOnce(r.t.Context(), false)
 }
 
 // status returns the findings that are not OK.

@@ -14,13 +14,15 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"k8s.io/client-go/util/cert"
 
+	"github.com/apilb/apilb/internal/cli/node/redirect"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/files/statefile"
 )
 
 // follow brings our files and services in line with kubeadm's. One part's failure does not hold up the others.
 func (p *pass) follow(ctx context.Context) error {
-	found := errors.Join(p.followCA(), p.findLocal(), p.findSeeds(ctx), p.save())
-	return errors.Join(found, p.runXDSServer(ctx), p.runProxy(ctx), p.moveKubelet(ctx), p.save())
+	found := errors.Join(p.followCA(), p.findLocal(), p.findSeeds(ctx), p.findService(ctx), p.save())
+	return errors.Join(found, p.runXDSServer(ctx), p.withRedirect(ctx, func() error { return p.runProxy(ctx) }), p.moveKubelet(ctx), p.save())
 }
 
 // followCA copies what the node trusts. A node that has been reset keeps the copy, and so can join again.
@@ -60,6 +62,20 @@ func (p *pass) seeds() []string {
 	return p.record.APIServers
 }
 
+// knownServers are the apiservers that the proxy was given, and those that it has saved.
+func (p *pass) knownServers() []string {
+	servers := slices.Clone(p.seeds())
+	if len(servers) == 0 {
+		return nil
+	}
+	text, _ := p.read(proxyState)
+	state, _, _ := statefile.Parse(text, xdsServerOf(servers[0]))
+	for _, m := range state.Snapshot.Members {
+		servers = append(servers, m.Address)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(servers)))
+}
+
 // findSeeds asks the cluster, for a worker that has joined and was given no address.
 func (p *pass) findSeeds(ctx context.Context) (err error) {
 	if len(p.seeds()) > 0 || !p.exists(kubeletConf) || p.exists(apiserverCert) {
@@ -90,13 +106,17 @@ func (p *pass) runProxy(ctx context.Context) error {
 	if err := p.write(rotatedIdentity, identity, 0o644); err != nil {
 		return err
 	}
-	flags, err := p.writeFlags(proxyUnit, []string{
+	args := []string{
 		"--apiserver-endpoints=" + strings.Join(seeds, ","), "--certificate-authority=" + ownCA, "--state-file=" + proxyState,
 		"--xds-server=" + strings.Join(xdsServers, ","), "--xds-server-name=" + xdsName,
 		"--xds-ca-file=" + ownCA, "--xds-cert-file=" + kubeletCert, "--xds-key-file=" + kubeletCert,
 		"--serving-dir=" + servingDir, "--identity=" + kubeletConf, "--identity=" + rotatedIdentity,
 		"--never-older-for=kubelet,kube-controller-manager,kube-scheduler", "--metrics-bind-address=" + proxyMetrics,
-	})
+	}
+	if p.redirects() {
+		args = append(args, "--pod-listen="+redirect.Listener(p.record.Pods.Service).String())
+	}
+	flags, err := p.writeFlags(proxyUnit, args)
 	if err != nil {
 		return err
 	}
@@ -131,7 +151,7 @@ func (p *pass) runXDSServer(ctx context.Context) error {
 		return err
 	}
 	if !p.exists(binDir + "/xds-server") {
-		return errors.New("this is a control-plane node, which needs xds-server: run apilb node install from a folder that has both programs")
+		return errors.New("this is a control-plane node, which needs xds-server: run apilb node install from a folder that has all three programs")
 	}
 	flags, startErr := p.writeFlags(xdsUnit, args)
 	if startErr == nil {

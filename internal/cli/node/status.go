@@ -13,15 +13,28 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/endpoint/trust"
-	"github.com/apilb/apilb/internal/files/statefile"
 )
 
 // Finding is the state of one part of an installation.
 type Finding struct {
 	Part string `json:"part"`
 	OK   bool   `json:"ok"`
+	// Warning marks a part that is OK, and yet may need something.
+	Warning bool `json:"warning,omitempty"`
 	// Detail says, for a part that is not OK, what it needs.
 	Detail string `json:"detail"`
+}
+
+// finding has the detail, or else the error.
+func finding(part, detail string, err error) Finding {
+	if err != nil {
+		detail = err.Error()
+	}
+	return Finding{Part: part, OK: err == nil, Detail: detail}
+}
+
+func warning(part, format string, args ...any) Finding {
+	return Finding{Part: part, OK: true, Warning: true, Detail: fmt.Sprintf(format, args...)}
 }
 
 // Status looks at the installation, and changes nothing.
@@ -35,16 +48,13 @@ func (n Node) Status(ctx context.Context) ([]Finding, error) {
 	var findings []Finding
 	add := func(part string, check func(context.Context) (string, error)) {
 		detail, err := check(ctx)
-		if err != nil {
-			detail = err.Error()
-		}
-		findings = append(findings, Finding{part, err == nil, detail})
+		findings = append(findings, finding(part, detail, err))
 	}
 	add("services", p.checkServices)
 	if len(p.seeds()) == 0 && p.exists(kubeletConf) {
-		return append(findings, Finding{"apiservers", false, "the node has joined, and has found none: run apilb node install with the address of one"}), nil
+		return append(findings, finding("apiservers", "", errors.New("the node has joined, and has found none: run apilb node install with the address of one"))), nil
 	} else if len(p.seeds()) == 0 {
-		return append(findings, Finding{"apiservers", true, p.next()}), nil
+		return append(findings, finding("apiservers", p.next(), nil)), nil
 	}
 	add("apiservers", p.checkAPIServers)
 	add("kubelet", p.checkKubelet)
@@ -55,7 +65,7 @@ func (n Node) Status(ctx context.Context) ([]Finding, error) {
 	if p.record.Local != "" {
 		add("xds-server", p.checkXDSServer)
 	}
-	return findings, nil
+	return append(findings, p.podFindings(ctx)...), nil
 }
 
 func (p *pass) checkServices(ctx context.Context) (string, error) {
@@ -73,7 +83,7 @@ func (p *pass) checkServices(ctx context.Context) (string, error) {
 
 // checkAPIServers tries those that the proxy was given and those that it has saved.
 func (p *pass) checkAPIServers(ctx context.Context) (string, error) {
-	servers := slices.Clone(p.seeds())
+	servers := p.knownServers()
 	if len(servers) == 0 {
 		return "", nil
 	}
@@ -81,12 +91,6 @@ func (p *pass) checkAPIServers(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%w; run apilb node install", err)
 	}
-	text, _ := p.read(proxyState)
-	state, _, _ := statefile.Parse(text, xdsServerOf(servers[0]))
-	for _, m := range state.Snapshot.Members {
-		servers = append(servers, m.Address)
-	}
-	servers = slices.Compact(slices.Sorted(slices.Values(servers)))
 	list := strings.Join(servers, ", ")
 	switch err := p.greet(ctx, servers, cas); {
 	case err == nil:
@@ -162,12 +166,12 @@ func (p *pass) checkXDSServer(context.Context) (string, error) {
 }
 
 // askProxy gets a page from the proxy's metrics port.
-func (p *pass) askProxy(ctx context.Context, page string) (string, error) {
+func (n Node) askProxy(ctx context.Context, page string) (string, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+proxyMetrics+page, nil)
 	if err != nil {
 		return "", err
 	}
-	resp, err := (&http.Client{Timeout: requestTimeout, Transport: &http.Transport{DialContext: p.Dial, DisableKeepAlives: true}}).Do(req)
+	resp, err := (&http.Client{Timeout: requestTimeout, Transport: &http.Transport{DialContext: n.Dial, DisableKeepAlives: true}}).Do(req)
 	if err != nil {
 		return "", err
 	}

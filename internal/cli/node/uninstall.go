@@ -24,11 +24,17 @@ func (n Node) Uninstall(ctx context.Context, force bool) error {
 		if err := p.moveBack(ctx); err != nil {
 			return err
 		}
+		if err := p.removeRule(ctx); err != nil {
+			return err
+		}
 		// The socket goes before its service, which it would start again.
 		for _, unit := range []string{xdsUnit, proxySocket, proxyUnit} {
 			if err := p.stop(ctx, unit); err != nil {
 				return err
 			}
+		}
+		if err := p.removeAddress(ctx); err != nil {
+			return err
 		}
 		if err := p.restoreAll(ctx); err != nil {
 			return err
