@@ -16,9 +16,13 @@ import (
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
-// within is Eventually with a deadline, after which the test fails but goes on to its other checks.
-func within(t *testing.T, deadline time.Time, what string, check func() error) {
+// reactionLimit tells a reaction from none. No fault here ends by itself, so a client gains nothing by waiting.
+const reactionLimit = 30 * time.Second
+
+// reacts is Eventually, except that after reactionLimit the test fails and goes on to its other checks.
+func reacts(t *testing.T, what string, check func() error) {
 	t.Helper()
+	deadline := time.Now().Add(reactionLimit)
 	for err := check(); err != nil; err = check() {
 		if time.Now().After(deadline) {
 			t.Errorf("waiting until %s: %v", what, err)
@@ -47,21 +51,21 @@ func newOperator(t *testing.T, x *cluster.XDS) operator {
 }
 
 // isTold requires that the status and the alert name one server, and no other.
-func (o operator) isTold(t *testing.T, deadline time.Time, victim *cluster.APIServer, want cause) {
+func (o operator) isTold(t *testing.T, victim *cluster.APIServer, want cause) {
 	t.Helper()
-	statusNames(t, o.x, deadline, victim, want)
-	within(t, deadline, "the alert fires for "+victim.Advertised+" alone", func() error {
+	statusNames(t, o.x, victim, want)
+	reacts(t, "the alert fires for "+victim.Advertised+" alone", func() error {
 		alerts, err := o.prometheus.Query(t, `count by (server) (ALERTS{alertname="ApilbServerHalfWorking",alertstate="firing"})`)
 		return cluster.Expect(len(alerts) == 1 && alerts[0]["server"] == victim.Advertised, "it fires for %v (%v)", alerts, err)
 	})
 }
 
-func statusNames(t *testing.T, x *cluster.XDS, deadline time.Time, victim *cluster.APIServer, want cause) {
+func statusNames(t *testing.T, x *cluster.XDS, victim *cluster.APIServer, want cause) {
 	t.Helper()
 	matches := func(p *apilbv1.Problem) bool {
 		return p.GetKind() == want.kind && strings.Contains(p.GetDetail(), want.text) && !p.GetShared()
 	}
-	within(t, deadline, fmt.Sprintf("the status has %v %q for %s alone", want.kind, want.text, victim.Advertised), func() error {
+	reacts(t, fmt.Sprintf("the status has %v %q for %s alone", want.kind, want.text, victim.Advertised), func() error {
 		now := must(x.Status(t))(t)
 		for _, s := range now.GetServers() {
 			if slices.ContainsFunc(s.GetProblems(), matches) != (s.GetName() == victim.Advertised) {

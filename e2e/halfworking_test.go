@@ -22,9 +22,6 @@ var (
 	sideBySide     = slices.Concat([]halfworking.Contender{halfworking.Plain}, blind, seeing)
 )
 
-// reactionLimit tells a reaction from none. No fault here ends by itself, so nothing is gained by waiting.
-const reactionLimit = 30 * time.Second
-
 // halfFault is a case, and what is expected in it.
 type halfFault struct {
 	halfworking.Case
@@ -123,14 +120,14 @@ func clientsLeaveOneServer(t *testing.T, c *cluster.Cluster, fault halfFault) {
 		cluster.Must(t, victim.Ready(t.Context()))
 	}
 	for _, contender := range blind {
-		within(t, since.Add(reactionLimit), string(contender)+" leaves", func() error {
+		reacts(t, string(contender)+" leaves", func() error {
 			outcome := f.Outcome(contender, since)
 			return cluster.Expect(outcome.Failing == 0, "%v", outcome)
 		})
 	}
-	operator.isTold(t, since.Add(reactionLimit), victim, fault.cause)
+	operator.isTold(t, victim, fault.cause)
 	if f.Checked != f.XDS {
-		statusNames(t, f.Checked, since.Add(reactionLimit), victim, cause{kind: apilbv1.ProblemKind_PROBLEM_KIND_CHECK})
+		statusNames(t, f.Checked, victim, cause{kind: apilbv1.ProblemKind_PROBLEM_KIND_CHECK})
 	}
 
 	f.Stop()
@@ -251,7 +248,7 @@ func oneFailingKMSIsNamed(t *testing.T, c *cluster.Cluster) {
 	heal, since := cluster.FailKMSStatus.Inject(t, victim), time.Now()
 	defer heal()
 	awaitUnready(t, victim)
-	operator.isTold(t, time.Now().Add(reactionLimit), victim, cause{apilbv1.ProblemKind_PROBLEM_KIND_CHECK, "KMS"})
+	operator.isTold(t, victim, cause{apilbv1.ProblemKind_PROBLEM_KIND_CHECK, "KMS"})
 	f.Stop()
 	noneFailed(t, f, since, seeing...)
 }

@@ -42,7 +42,7 @@ func watchesLeaveOneStuckCache(t *testing.T) {
 		}
 	}
 	delivers("busy", busy, traffic.UnhedgedWait)
-	operator.isTold(t, time.Now().Add(reactionLimit), victim, cause{apilbv1.ProblemKind_PROBLEM_KIND_REPORTED, "watch configmaps"})
+	operator.isTold(t, victim, cause{apilbv1.ProblemKind_PROBLEM_KIND_REPORTED, "watch configmaps"})
 	delivers("quiet", quiet, quietLimit)
 	cluster.Must(t, victim.Ready(t.Context()))
 

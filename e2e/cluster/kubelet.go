@@ -30,9 +30,11 @@ type Kubelet struct {
 	Namespace string
 	// Execs counts the commands run, and Tunnels the forwarded connections that are open.
 	Execs, Tunnels atomic.Int64
+	// Repeats counts the commands that were the same as an earlier one.
+	Repeats atomic.Int64
 
-	cluster *Cluster
-	targets sync.Map
+	cluster           *Cluster
+	targets, commands sync.Map
 }
 
 // Kubelet registers a node.
@@ -116,6 +118,9 @@ func (k *Kubelet) ExecInContainer(ctx context.Context, pod, uid, container strin
 	tty bool, resize <-chan remotecommand.TerminalSize, _ time.Duration,
 ) error {
 	k.Execs.Add(1)
+	if _, repeated := k.commands.LoadOrStore(strings.Join(command, " "), true); repeated {
+		k.Repeats.Add(1)
+	}
 	fmt.Fprintln(out, "ran", strings.Join(command, " "))
 	return k.AttachContainer(ctx, pod, uid, container, in, out, errOut, tty, resize)
 }

@@ -30,8 +30,8 @@ type Case struct {
 // Workload is one call, which each client repeats.
 type Workload struct {
 	call func(context.Context, *Caller) error
-	// twice, if set, counts the calls that took effect again, given how many succeeded.
-	twice func(succeeded int) int
+	// twice, if set, counts the calls that took effect again.
+	twice func() int
 	// check has the flags with which an operator would make xds-server try the same. It is empty if xds-server can tell unaided.
 	check []string
 	// holder, if set, is the client certificate that everyone uses in place of a token.
@@ -52,7 +52,7 @@ var (
 	}}
 	Exec = Case{Name: "exec", Fault: cluster.LoseKubelets, Prepare: func(t cluster.T, c *cluster.Cluster) Workload {
 		k, pod := runningPod(t, c)
-		return Workload{call: exec(pod), check: checkRead(t, pod+"/log"), twice: func(succeeded int) int { return int(k.Execs.Load()) - succeeded }}
+		return Workload{call: exec(pod), check: checkRead(t, pod+"/log"), twice: func() int { return int(k.Repeats.Load()) }}
 	}}
 	AggregatedAPI = Case{Name: "aggregated-api", Fault: cluster.LoseAggregatedAPIs, Prepare: func(t cluster.T, c *cluster.Cluster) Workload {
 		api := c.AggregatedAPI(t)
@@ -90,7 +90,7 @@ func Creates(t cluster.T, c *cluster.Cluster, namespace string) Workload {
 			_, err := caller.core.ConfigMaps(namespace).Create(ctx, object, metav1.CreateOptions{})
 			return err
 		},
-		twice: func(int) int {
+		twice: func() int {
 			stored := cluster.Value(c.Servers[0].Admin.CoreV1().ConfigMaps(namespace).List(t.Context(), metav1.ListOptions{}))(t).Items
 			tokens := map[string]bool{}
 			for _, object := range stored {
@@ -113,10 +113,11 @@ func runningPod(t cluster.T, c *cluster.Cluster) (k *cluster.Kubelet, path strin
 	return k, "/api/v1/namespaces/" + k.Namespace + "/pods/p"
 }
 
-// exec has every other client use WebSocket, since the apiserver words that failure differently from SPDY's.
+// exec runs a command of its own each time, so that a repeat would show. Every other
+// client uses WebSocket, since the apiserver words that failure differently from SPDY's.
 func exec(pod string) func(context.Context, *Caller) error {
 	return func(ctx context.Context, caller *Caller) error {
-		url := caller.core.RESTClient().Post().AbsPath(pod, "exec").Param("command", "date").Param("stdout", "true").URL()
+		url := caller.core.RESTClient().Post().AbsPath(pod, "exec").Param("command", rand.Text()).Param("stdout", "true").URL()
 		executor, err := remotecommand.NewSPDYExecutor(caller.config, http.MethodPost, url)
 		if caller.n%2 == 1 {
 			executor, err = remotecommand.NewWebSocketExecutor(caller.config, http.MethodGet, url.String())

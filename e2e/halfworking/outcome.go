@@ -3,7 +3,6 @@ package halfworking
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/apilb/apilb/e2e/cluster"
@@ -57,11 +56,7 @@ func (f *Field) Twice() int {
 	if f.workload.twice == nil {
 		return 0
 	}
-	succeeded := 0
-	for _, c := range f.callers {
-		succeeded += len(slices.DeleteFunc(slices.Clone(c.Calls(time.Time{})), func(call Call) bool { return call.Err != nil }))
-	}
-	return f.workload.twice(succeeded)
+	return f.workload.twice()
 }
 
 // Request is one that a server answered.
