@@ -138,7 +138,8 @@ func stories() []story {
 		}, alerts{"ApilbEtcdFull": 0}},
 		{"certificates expire", 11 * minute, func(s scrape, _ time.Duration) {
 			s.server("apilb_server_certificate_expiry_timestamp_seconds", "a", 1)
-			s.server("apilb_server_certificate_expiry_timestamp_seconds", "b", float64(time.Now().AddDate(1, 0, 0).Unix()))
+			// The stories begin a week ago, so this one has a few days left.
+			s.server("apilb_server_certificate_expiry_timestamp_seconds", "b", float64(time.Now().AddDate(0, 0, -4).Unix()))
 			s.server("apilb_server_problem kind=certificate_expiring", "c", 1)
 		}, alerts{"ApilbServerCertificateExpiring a": 10 * minute, "ApilbServerCertificateExpiring c": 10 * minute}},
 		{"servers differ", 16 * minute, func(s scrape, _ time.Duration) {

@@ -54,9 +54,10 @@ groups:
     expr: max by (xds_cluster) (apilb_server_problem{kind="etcd_full"}) == 1
     labels: {severity: critical}
     annotations: {summary: "etcd is out of space, and takes no writes."}
+  # xds-server gives a short-lived certificate less notice, so this goes by its finding until the time has passed.
   - alert: ApilbServerCertificateExpiring
     expr: >-
-      min by (xds_cluster, server) (apilb_server_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 24 * 3600
+      min by (xds_cluster, server) (apilb_server_certificate_expiry_timestamp_seconds) < time()
       or max by (xds_cluster, server) (apilb_server_problem{kind="certificate_expiring"}) == 1
     for: 10m
     labels: {severity: warning}
