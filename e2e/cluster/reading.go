@@ -2,9 +2,12 @@ package cluster
 
 import (
 	"path/filepath"
+	"strings"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 )
 
 // Reading is an apilb proxy that reads requests.
@@ -12,7 +15,9 @@ type Reading struct {
 	*Sidecar
 	// CAFile is its own CA.
 	CAFile string
-	tester *rest.Config
+	// ReadingAddress is where it reads a caller that sends no TLS name.
+	ReadingAddress string
+	tester         *rest.Config
 }
 
 // ReadingProxy starts "apilb proxy --serving-dir".
@@ -23,7 +28,9 @@ func (c *Cluster) ReadingProxy(t T, flags ...string) *Reading {
 	written, err := clientcmd.BuildConfigFromFlags("", r.Kubeconfig(t, c.Kubeconfig(t)))
 	Must(t, err)
 	r.tester = c.Config(r.Address)
+	r.ReadingAddress = strings.TrimPrefix(written.Host, "https://")
 	r.tester.TLSClientConfig = written.TLSClientConfig
+	r.tester.ServerName = servingca.Name
 	return r
 }
 
@@ -33,5 +40,5 @@ func (r *Reading) Kubeconfig(t T, direct string) string {
 	return File(t, "reading.conf", []byte(APILB(t, "kubeconfig", "--kubeconfig", direct, "--sidecar", r.Address, "--sidecar-ca", r.CAFile).OK(t)))
 }
 
-// Config returns the tester's plain config, whose requests are read.
+// Config returns the tester's plain config, which asks by the TLS name to be read.
 func (r *Reading) Config() *rest.Config { return rest.CopyConfig(r.tester) }

@@ -3,7 +3,6 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -27,6 +26,7 @@ type kubeconfigOptions struct {
 	cluster       clusterFlags
 	sidecar       string
 	sidecarCA     string
+	byName        bool
 	dryRun, prune bool
 }
 
@@ -38,7 +38,8 @@ func kubeconfigCommand() *cobra.Command {
 		Long: "Set the current cluster's alternateServers to its present apiservers, in the file that defines it. " +
 			"They come from xds-server if one is named, and else from the kubernetes EndpointSlice. " +
 			"A server that may only be restarting stays.\n\n" +
-			"With --sidecar, change nothing, and print a kubeconfig for the current context that points at the sidecar.",
+			"With --sidecar, change nothing, and print a kubeconfig for the current context that points at the sidecar. " +
+			"With --sidecar-ca too, it points at the address on which that proxy reads every caller, and needs no TLS name.",
 		Example: "  apilb kubeconfig\n  apilb kubeconfig --sidecar 127.0.0.1:7445 > sidecar.conf",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
@@ -46,6 +47,8 @@ func kubeconfigCommand() *cobra.Command {
 	o.cluster.add(cmd.Flags())
 	address.DialVar(cmd.Flags(), &o.sidecar, "sidecar", "", "Host and port of a sidecar to point at.")
 	cmd.Flags().StringVar(&o.sidecarCA, "sidecar-ca", "", "The ca.crt in apilb proxy's --serving-dir. With it, the proxy reads the requests, and keeps the promises of clientlb.")
+	cmd.Flags().BoolVar(&o.byName, "sidecar-by-name", false,
+		"With --sidecar-ca, keep the address of --sidecar, and ask to be read by the TLS name "+servingca.Name+". Use it for a kubelet, if systemd holds that port.")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers that would be listed, and change nothing.")
 	cmd.Flags().BoolVar(&o.prune, "prune", false, "Drop the servers that are not members now, though they may only be restarting.")
 	return cmd
@@ -54,6 +57,9 @@ func kubeconfigCommand() *cobra.Command {
 func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 	if o.sidecarCA != "" && o.sidecar == "" {
 		return errors.New("--sidecar-ca needs the proxy's address: add --sidecar")
+	}
+	if o.byName && o.sidecarCA == "" {
+		return errors.New("--sidecar-by-name applies only to a proxy that reads requests: add --sidecar-ca")
 	}
 	resolved, err := o.cluster.resolve()
 	if err != nil {
@@ -114,23 +120,6 @@ func (o *kubeconfigOptions) reconcile(cmd *cobra.Command, listed, found []string
 	}
 	slices.Sort(found)
 	return slices.Compact(found)
-}
-
-func (o *kubeconfigOptions) printForSidecar(cmd *cobra.Command) (err error) {
-	sidecar := kubeconfig.Sidecar{HostPort: o.sidecar}
-	if o.sidecarCA != "" {
-		sidecar.Name = servingca.Name
-		if sidecar.CA, err = servingca.ReadCA(o.sidecarCA); errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("--sidecar-ca: %w; apilb proxy makes it as it first starts with --serving-dir", err)
-		} else if err != nil {
-			return fmt.Errorf("--sidecar-ca: %w", err)
-		}
-	}
-	text, err := kubeconfig.ForSidecar(o.cluster.clientConfig(), sidecar)
-	if err == nil {
-		_, err = cmd.OutOrStdout().Write(text)
-	}
-	return err
 }
 
 func (o *kubeconfigOptions) find(cmd *cobra.Command) ([]string, error) {

@@ -25,6 +25,7 @@ func Merged(clientConfig clientcmd.ClientConfig) (clientcmdapi.Config, error) {
 type Sidecar struct {
 	HostPort string
 	// Name and CA, which is PEM, verify a sidecar that ends TLS itself. They are empty for one that passes it through.
+	// Name is also empty if the sidecar's certificate has its address.
 	Name string
 	CA   []byte
 }
@@ -47,14 +48,15 @@ func ForSidecar(clientConfig clientcmd.ClientConfig, sidecar Sidecar) ([]byte, e
 		if sidecar.CA != nil {
 			// In the file itself, so that a static pod needs no further mount.
 			cluster.CertificateAuthority, cluster.CertificateAuthorityData, cluster.TLSServerName = "", sidecar.CA, sidecar.Name
+		} else {
+			// The sidecar's own address is seldom in an apiserver's certificate.
+			cluster.TLSServerName = cmp.Or(cluster.TLSServerName, trust.SharedName)
 		}
 		if cluster.InsecureSkipTLSVerify || server.Scheme != "https" {
 			return nil, errors.New("a sidecar's clients must verify TLS, or their credentials would go to any address that it is given: " +
 				"give the cluster a certificate-authority")
 		}
 		cluster.Server, cluster.ProxyURL = "https://"+sidecar.HostPort, ""
-		// The sidecar's own address is in no apiserver's certificate.
-		cluster.TLSServerName = cmp.Or(cluster.TLSServerName, trust.SharedName)
 		maps.DeleteFunc(cluster.Extensions, func(name string, _ runtime.Object) bool { return isOurs(name) })
 	}
 	return clientcmd.Write(*config)
