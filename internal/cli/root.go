@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/apilb/apilb/internal/cli/run/incluster"
 	"github.com/apilb/apilb/internal/program/version"
 )
 
@@ -30,6 +31,8 @@ func Main(args []string) int {
 	case "kubectl_complete-apilb":
 		// kubectl runs this name to complete a plugin's arguments.
 		rest = append([]string{cobra.ShellCompRequestCmd}, rest...)
+	case incluster.HelperName:
+		return incluster.Helper(rest)
 	case "kubectl-apilb":
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl apilb"}
 	}

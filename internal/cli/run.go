@@ -6,6 +6,7 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
@@ -31,6 +32,7 @@ func runCommand() *cobra.Command {
 		Long: "Run a command with a stand-in for your kubeconfig, whose contexts all go through the balancer. The stand-in is in $KUBECONFIG, " +
 			"and replaces a file that the command is given with --kubeconfig. It holds none of your credentials. " +
 			"What the command changes in it is saved to your own kubeconfig when the command ends.\n\n" +
+			"In a pod, the command's in-cluster config goes through the balancer too.\n\n" +
 			"Signals are passed on. The exit code is the command's, 128 plus the signal that ended it, or 127 if it could not be started.",
 		Example: "  apilb run -- kubectl get pods\n  alias kubectl='apilb run -- kubectl'",
 		Args:    cobra.MinimumNArgs(1),
@@ -83,4 +85,14 @@ func (o *runOptions) OpenOther(ctx context.Context, contextName string, route le
 		return nil, err
 	}
 	return reach.Open(ctx, config)
+}
+
+func (o *runOptions) OpenInCluster(ctx context.Context) (*reach.Cluster, error) {
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, err
+	}
+	return reach.Open(ctx, reach.Config{
+		Cluster: kubeconfig.Resolved{Config: config}, AddressMap: o.cluster.addressMap, Affinity: o.balancer.Affinity, Purpose: o.cluster.purpose, Log: o.balancer.Logger,
+	})
 }

@@ -8,9 +8,13 @@ import (
 	"syscall"
 )
 
-func runChild(args, env []string) (code int, err error) {
+func newChild(args, env []string) *exec.Cmd {
 	child := exec.Command(args[0], args[1:]...) //nolint:gosec,noctx // The user's own command, which only signals end.
 	child.Stdin, child.Stdout, child.Stderr, child.Env = os.Stdin, os.Stdout, os.Stderr, append(os.Environ(), env...)
+	return child
+}
+
+func runChild(child *exec.Cmd) (code int, err error) {
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, passedSignals...)
 	defer signal.Stop(signals)

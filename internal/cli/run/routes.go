@@ -10,6 +10,7 @@ import (
 	"k8s.io/client-go/rest"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
+	"github.com/apilb/apilb/internal/cli/run/incluster"
 	"github.com/apilb/apilb/internal/cli/run/lend"
 	"github.com/apilb/apilb/internal/cli/run/standin"
 	"github.com/apilb/apilb/internal/reach"
@@ -21,7 +22,9 @@ type routes struct {
 	// original is the user's kubeconfig. In config, the context that the flags chose is the current one.
 	original, config clientcmdapi.Config
 	chosen           lend.Route
-	opened           []*reach.Cluster
+	// chosenIsPods means that the flags chose the pod's own cluster and ServiceAccount.
+	chosenIsPods bool
+	opened       map[lend.Route]*reach.Cluster
 }
 
 func newRoutes(o Options) (*routes, error) {
@@ -30,7 +33,7 @@ func newRoutes(o Options) (*routes, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kubeconfig: %w", err)
 	}
-	r := &routes{clusters: o.Clusters, original: raw, config: *raw.DeepCopy()}
+	r := &routes{clusters: o.Clusters, original: raw, config: *raw.DeepCopy(), opened: map[lend.Route]*reach.Cluster{}}
 	r.config.CurrentContext = cmp.Or(o.Context, raw.CurrentContext)
 	entry := r.config.Contexts[r.config.CurrentContext]
 	resolved, err := o.Clusters.Resolve()
@@ -46,23 +49,34 @@ func newRoutes(o Options) (*routes, error) {
 	}
 	if err == nil {
 		r.config.Clusters[entry.Cluster].Server = resolved.Config.Host
+		r.chosenIsPods = resolved.Cluster == nil && !resolved.Overridden && resolved.Config.BearerTokenFile == incluster.TokenFile
 	}
 	return r, nil
 }
 
 func (r *routes) open(ctx context.Context, route lend.Route) (*rest.Config, error) {
-	cluster, err := r.balance(ctx, route)
-	if err != nil {
-		return nil, err
+	if route.InCluster && r.chosenIsPods {
+		route = r.chosen
 	}
-	r.opened = append(r.opened, cluster)
-	standin.KeepCache(r.config.Clusters[route.Cluster].Server)
-	return cluster.Config(), nil
+	if r.opened[route] == nil {
+		cluster, err := r.balance(ctx, route)
+		if err != nil {
+			return nil, err
+		}
+		r.opened[route] = cluster
+		if !route.InCluster {
+			standin.KeepCache(r.config.Clusters[route.Cluster].Server)
+		}
+	}
+	return r.opened[route].Config(), nil
 }
 
 func (r *routes) balance(ctx context.Context, route lend.Route) (*reach.Cluster, error) {
 	if route == r.chosen {
 		return r.clusters.OpenChosen(ctx)
+	}
+	if route.InCluster {
+		return r.clusters.OpenInCluster(ctx)
 	}
 	// The current context will not do: it may have been deleted, and an empty override would leave its user in place.
 	names := slices.Sorted(maps.Keys(r.original.Contexts))

@@ -33,6 +33,8 @@ type Clusters interface {
 	OpenChosen(ctx context.Context) (*reach.Cluster, error)
 	// OpenOther reaches another route, which overrides the named context, or the chosen one if the name is empty.
 	OpenOther(ctx context.Context, contextName string, route lend.Route, inChosenCluster bool) (*reach.Cluster, error)
+	// OpenInCluster reaches the pod's own cluster, when the flags chose a kubeconfig's.
+	OpenInCluster(ctx context.Context) (*reach.Cluster, error)
 }
 
 // Options are what apilb run was given.
@@ -87,11 +89,18 @@ func Run(ctx context.Context, line CommandLine, o Options) (code int, err error)
 	if err != nil {
 		return 0, err
 	}
+	child := newChild(replace(file.Path), file.Env())
+	done, err := o.redirectInCluster(ctx, child, line.Program(), g)
+	if err != nil {
+		file.Remove()
+		return 0, err
+	}
+	defer done()
 
 	// A command that lasts may hold many watches. For a short one, collecting would only cost time.
 	defer time.AfterFunc(time.Second, process.CollectEarly).Stop()
 	started.Store(true)
-	code, startErr := runChild(replace(file.Path), file.Env())
+	code, startErr := runChild(child)
 	mended, mendErr := file.Mend(o.Kubeconfig, routes.original)
 	for _, path := range mended {
 		fmt.Fprintf(o.Stderr, "apilb: %s copied its stand-in kubeconfig to %s; your own servers and credentials are back in it\n", line.Program(), path)
@@ -144,5 +153,5 @@ func (o *Options) runDirectly(line CommandLine, words int, names ...string) (cod
 			passed = append(passed, theirs+"="+o.Flags.Lookup(name).Value.String())
 		}
 	}
-	return runChild(slices.Concat(line[:words], passed, line[words:]), env)
+	return runChild(newChild(slices.Concat(line[:words], passed, line[words:]), env))
 }

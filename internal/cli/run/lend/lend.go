@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -20,7 +21,11 @@ import (
 )
 
 // Route names a kubeconfig's cluster, and the user to be there.
-type Route struct{ Cluster, User string }
+type Route struct {
+	Cluster, User string
+	// InCluster names the pod's own cluster instead. Nothing is lent there: a caller brings its own token.
+	InCluster bool
+}
 
 // Gateway lends a kubeconfig's clusters to a child process, until Close. The child chooses a cluster
 // by a loopback port and a user by a one-time token, and the real credentials stay in this process.
@@ -32,6 +37,7 @@ type Gateway struct {
 	secret      string
 	open        func(Route) (*rest.Config, error)
 	servers     []*http.Server
+	used        atomic.Bool
 
 	mu         sync.Mutex
 	forwarders map[Route]http.Handler
@@ -48,6 +54,18 @@ func (g *Gateway) Token(user string) string { return g.secret + "." + hex.Encode
 
 // Listen serves a cluster, and returns its URL.
 func (g *Gateway) Listen(ctx context.Context, cluster string) (string, error) {
+	return g.listen(ctx, func(w http.ResponseWriter, r *http.Request) { g.serve(w, r, cluster) })
+}
+
+// ListenInCluster serves the pod's own cluster, and returns its URL.
+func (g *Gateway) ListenInCluster(ctx context.Context) (string, error) {
+	return g.listen(ctx, func(w http.ResponseWriter, r *http.Request) { g.forward(w, r, Route{InCluster: true}) })
+}
+
+// Used reports whether any request has come.
+func (g *Gateway) Used() bool { return g.used.Load() }
+
+func (g *Gateway) listen(ctx context.Context, handler http.HandlerFunc) (string, error) {
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", "127.0.0.1:0")
 	if err != nil {
 		return "", err
@@ -55,7 +73,7 @@ func (g *Gateway) Listen(ctx context.Context, cluster string) (string, error) {
 	server := &http.Server{
 		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{g.certificate}},
 		ErrorLog:  gateway.Quiet, ReadHeaderTimeout: time.Minute,
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { g.serve(w, r, cluster) }),
+		Handler: handler,
 	}
 	g.servers = append(g.servers, server)
 	go func() { _ = server.ServeTLS(listener, "", "") }()
@@ -70,12 +88,17 @@ func (g *Gateway) serve(w http.ResponseWriter, r *http.Request, cluster string) 
 		gateway.Refuse(w, http.StatusUnauthorized, errors.New("apilb run: the command must use the kubeconfig in $KUBECONFIG, with no credentials of its own"))
 		return
 	}
-	forwarder, err := g.forwarder(Route{cluster, string(user)})
+	r.Header.Del("Authorization")
+	g.forward(w, r, Route{Cluster: cluster, User: string(user)})
+}
+
+func (g *Gateway) forward(w http.ResponseWriter, r *http.Request, route Route) {
+	g.used.Store(true)
+	forwarder, err := g.forwarder(route)
 	if err != nil {
 		gateway.Refuse(w, http.StatusBadGateway, err)
 		return
 	}
-	r.Header.Del("Authorization")
 	forwarder.ServeHTTP(w, r)
 }
 
@@ -97,6 +120,12 @@ func (g *Gateway) forwarder(route Route) (http.Handler, error) {
 	config, err := g.open(route)
 	if err != nil {
 		return nil, err
+	}
+	if route.InCluster {
+		// The balancer is in WrapTransport, which this would drop along with the credentials.
+		balance, as := config.WrapTransport, config.Impersonate
+		config = rest.AnonymousClientConfig(config)
+		config.WrapTransport, config.Impersonate = balance, as
 	}
 	forwarder, err := forwarderFor(config)
 	if err == nil {
