@@ -71,3 +71,47 @@ func TestTheGatewayTradesItsTokenForTheRealCredentials(t *testing.T) {
 		}
 	}
 }
+
+func TestTheInClusterPortLendsNothing(t *testing.T) {
+	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, r.Header["Authorization"], r.Header["Balanced"])
+	}))
+	defer server.Close()
+	g, err := New(func(Route) (*rest.Config, error) {
+		config := &rest.Config{Host: server.URL, BearerToken: "pods", WrapTransport: func(next http.RoundTripper) http.RoundTripper { return marked{next} }}
+		config.CAData = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
+		return config, nil
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer g.Close()
+	base, err := g.ListenInCluster(t.Context())
+	if err != nil || g.Used() {
+		t.Fatal(err, g.Used())
+	}
+	for token, want := range map[string]string{"own": "[Bearer own] [yes]", "": "[] [yes]"} {
+		client, err := rest.HTTPClientFor(&rest.Config{BearerToken: token, TLSClientConfig: rest.TLSClientConfig{CAData: g.CA}})
+		if err != nil {
+			t.Fatal(err)
+		}
+		resp, err := client.Get(base + "/api")
+		if err != nil {
+			t.Fatal(err)
+		}
+		body, _ := io.ReadAll(resp.Body)
+		resp.Body.Close()
+		if string(body) != want || !g.Used() {
+			t.Errorf("with the token %q, got %s", token, body)
+		}
+	}
+}
+
+// marked stands in for the balancer.
+type marked struct{ next http.RoundTripper }
+
+func (m marked) RoundTrip(req *http.Request) (*http.Response, error) {
+	req = req.Clone(req.Context())
+	req.Header.Set("Balanced", "yes")
+	return m.next.RoundTrip(req)
+}
