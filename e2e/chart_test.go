@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -63,6 +64,12 @@ extraVolumeMounts: [{name: more, mountPath: /more}]
 clientCA: {secret: envoy-ca, key: bundle.pem}
 service: {annotations: {internal: true}}
 monitoring: {dashboard: {enabled: true}}
+checks:
+- {name: webhooks, create: /api/v1/namespaces/default/configmaps, object: {metadata: {generateName: check-}}, interval: 5s}
+- {name: nodes, get: "/api/v1/nodes?limit=1"}
+checkRules:
+- {namespace: default, apiGroups: [""], resources: [configmaps], verbs: [create]}
+- {apiGroups: [""], resources: [nodes], verbs: [list]}
 `
 
 func TestChartInstallsAndUpgrades(t *testing.T) {
@@ -96,8 +103,20 @@ func TestChartInstallsAndUpgrades(t *testing.T) {
 	contains(t, string(must(json.Marshal(deployed()))(t)),
 		`"image":"registry.example/apilb:1.10@sha256:0123`, `"imagePullPolicy":"Always"`, `"imagePullSecrets":[{"name":"registry"}]`, `"--affinity=local"`,
 		`"key":"pool"`, `"nodeSelector":{"infra":"true"}`, `"effect":"NoSchedule"},{"key":"dedicated"`, `"topologyKey":"zone"`,
-		`{"note":"a: {{ b }}","port":"18002"}`, `{"app.kubernetes.io/name":"xds-server","team":"platform"}`, `{"runAsUser":1000680000,"runAsNonRoot":true,"seccomp`,
+		`"note":"a: {{ b }}","port":"18002"}`, `{"app.kubernetes.io/name":"xds-server","team":"platform"}`, `{"runAsUser":1000680000,"runAsNonRoot":true,"seccomp`,
 		`"runAsGroup":7,"readOnlyRootFilesystem":true`, `"GOMAXPROCS"`, `"mountPath":"/more"`, `"secretName":"envoy-ca","items":[{"key":"bundle.pem","path":"ca.crt"}]`)
+	contains(t, string(must(json.Marshal(deployed()))(t)), `"checksum/checks"`, `"--checks-file=/etc/apilb/checks/checks.json"`, `"configMap":{"name":"apilb-checks"`)
+	checks := must(admin.CoreV1().ConfigMaps(namespace).Get(t.Context(), "apilb-checks", metav1.GetOptions{}))(t).Data["checks.json"]
+	x := c.LaunchXDS(t, cluster.IP(1), namespace, "--checks-file="+cluster.File(t, "checks.json", []byte(checks)),
+		"--kubeconfig="+c.KubeconfigFor(t, c.Servers[0], token(t, c, namespace, "xds-server")))
+	x.AwaitHealthy(t, c.Servers...)
+	cluster.Sleep(t, 6*time.Second)
+	if log := x.Log(); strings.Contains(log, "fails the check") || strings.Contains(log, "APIServices") {
+		t.Errorf("with the chart's roles, xds-server logged:\n%s", log)
+	}
+	cluster.Must(t, admin.RbacV1().RoleBindings(metav1.NamespaceDefault).Delete(t.Context(), "apilb-checks-0", metav1.DeleteOptions{}))
+	awaitPrints(t, `fails the check "webhooks": status 403`, "status", "--xds-server", x.Address)
+	x.Stop(t)
 	dashboard := must(admin.CoreV1().ConfigMaps(namespace).Get(t.Context(), "apilb-dashboard", metav1.GetOptions{}))(t)
 	if dashboard.Data["apilb.json"] != string(read(t, "deploy/monitoring/dashboard.json")) || dashboard.Labels["grafana_dashboard"] != "1" {
 		t.Errorf("the dashboard is %+v", dashboard)
@@ -145,6 +164,7 @@ func TestChartValues(t *testing.T) {
 	for set, want := range map[string]string{
 		"nodeselector.a=b": "nodeselector", "affinity=near": "affinity", "image.tag=7": "tag", "replicas=-1": "replicas",
 		"monitoring.serviceMonitor.enable=true": "enable", "clientCA.secret=a,clientCA.configMap=b": "not both",
+		"checks[0].name=a": "get", "checks[0].name=a,checks[0].create=/api/v1/nodes/n/proxy,checks[0].object.a=b": "create",
 	} {
 		if result := helmTemplate(t, chartDir, "--set", set); result.Code == 0 || !strings.Contains(result.Stderr, want) {
 			t.Errorf("--set %s gave exit code %d and %s", set, result.Code, result.Stderr)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -100,6 +101,7 @@ func TestALostServerStaysInView(t *testing.T) {
 	awaitLost(t, x, victim)
 	heal()
 	awaitLost(t, x)
+	contains(t, ask(t, x, "history"), "back after ", "2 of 3 serving")
 }
 
 func TestStatusFailsWhileXDSServerKnowsNoServer(t *testing.T) {
@@ -121,7 +123,7 @@ func TestASlowEtcdIsOneChangeWithItsCause(t *testing.T) {
 	x.AwaitStatus(t, "finds it slow", degraded)
 	cluster.Sleep(t, 18*time.Second)
 	history := ask(t, x, "history")
-	if strings.Count(history, slow.Advertised) != 1 {
+	if len(regexp.MustCompile(slow.Advertised+` +(healthy|degraded|unhealthy) `).FindAllString(history, -1)) != 1 {
 		t.Errorf("want one change in:\n%s", history)
 	}
 	contains(t, history, "far slower than its peers")

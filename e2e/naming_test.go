@@ -54,10 +54,13 @@ func TestAServerWithAnotherServiceAccountKeyIsNamed(t *testing.T) {
 	_, key := testpki.NewCA("other").Write(cluster.Dir(t), "sa")
 	odd.RestartWith(t, "--service-account-key-file="+key, "--service-account-signing-key-file="+key)
 	c.Heal(t)
-	inPod, static := xdsAs(t, c, withToken), xdsAs(t, c, withCertificate)
+	inPod, static := c.LaunchXDS(t, cluster.IP(1), "apilb-system", "--kubeconfig="+withToken), xdsAs(t, c, withCertificate)
+	inPod.AwaitHealthy(t, c.Servers[:2]...)
 	const keys = "has other ServiceAccount keys than 2 of 3"
 	awaitNamed(t, inPod, odd, "rejects xds-server's credentials, accepted by 2 of 3")
 	awaitNamed(t, static, odd, keys)
+	awaitPrints(t, keys, "history", "--xds-server", static.Address)
+	contains(t, metricsOf(t, static), `apilb_server_differs{kind="service_account_keys",server="`+odd.Advertised+`",xds_cluster="kube-apiserver"} 1`)
 
 	for _, test := range []struct {
 		kubeconfig string

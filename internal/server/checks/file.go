@@ -101,7 +101,7 @@ func objectsIn(text []byte) (objects []json.RawMessage, err error) {
 	return objects, err
 }
 
-var validName = regexp.MustCompile(`^[\pL\pN][\pL\pN ._-]{0,62}$`)
+var validName = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN ._-]{0,62}$`)
 
 func (e entry) parse() (c Custom, err error) {
 	c.name = strings.TrimSpace(e.Name)
