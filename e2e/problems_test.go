@@ -241,7 +241,8 @@ func TestTheHistoryTellsHowLongAndHowBad(t *testing.T) {
 	x.AwaitHealthy(t, c.Servers...)
 	history := ask(t, x, "history")
 	t.Log("\n" + history)
-	if !regexp.MustCompile(`(?s)stopped +xds-server .*it saw nothing for \d.*0 of 3 serving.*back after \d.*with none.*was killed or crashed.*it saw nothing for`).MatchString(history) {
-		t.Error("the history lacks a stop, an outage or a crash")
+	if !regexp.MustCompile(`(?s)stopped +xds-server .*it saw nothing for \d.*0 of 3 serving.*back after \d.*with none.*was killed or crashed.*it saw nothing for`).MatchString(history) ||
+		strings.Contains(history, "fails new connections") {
+		t.Error("the history should have a stop, an outage and a crash, and take no hang for a problem")
 	}
 }

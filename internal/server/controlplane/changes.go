@@ -115,9 +115,13 @@ func (p *pipeline) absence(now time.Time, name string) string {
 // noteServing tells when fewer are serving, and when an outage of all has ended.
 func (p *pipeline) noteServing(now time.Time, servers []server) {
 	count, was := 0, p.serving
+	var failed time.Time
 	for _, s := range servers {
 		if !s.told.since.IsZero() && s.told.left.IsZero() && !s.draining {
 			count++
+		}
+		if !s.told.since.Before(now) && s.told.left.After(failed) {
+			failed = s.told.left
 		}
 	}
 	p.serving = count
@@ -136,10 +140,11 @@ func (p *pipeline) noteServing(now time.Time, servers []server) {
 	if ended {
 		cause, p.outage = cause+", after "+span(now.Sub(p.outage))+" with none", time.Time{}
 	} else if count == 0 {
-		p.outage = now
+		p.outage = cmp.Or(failed, now)
 	}
 	p.log.Info("The number of serving apiservers changed", "serving", count, "expected", expected)
-	p.plane.history.Add(newChange(now, serving, p.name, "", cause))
+	// The verdicts of this step are a little later than now, and should be read first.
+	p.plane.history.Add(newChange(time.Now(), serving, p.name, "", cause))
 }
 
 // told is what the history has of a server's present health.
@@ -166,7 +171,8 @@ func (p *pipeline) noteHealth(now time.Time, was told, s server) told {
 	}
 	var left time.Time
 	if v.Health != balancer.Healthy {
-		left = cmp.Or(was.left, s.since)
+		// A stall that all share is judged only after several seconds.
+		left = cmp.Or(was.left, slices.MinFunc([]time.Time{s.since, cmp.Or(v.Failing, s.since)}, time.Time.Compare))
 	} else if !was.left.IsZero() {
 		change.Cause = "back after " + span(v.Since.Sub(was.left))
 	}

@@ -117,8 +117,11 @@ func (j *Judge) FinishFunctional(name, check string, result Result, now time.Tim
 	}
 }
 
-// works reports whether a member passes its basic checks, however slowly.
-func (j *Judge) works(m *member) bool { return m.health != balancer.Unhealthy && j.failure(m) == "" }
+// works reports whether a member passes its basic checks soon enough that it could pass a functional one.
+func (j *Judge) works(m *member) bool {
+	overdue := func(c checkState) bool { return c.since != 0 && j.clock-c.since >= functionalTimeout }
+	return m.health != balancer.Unhealthy && j.failure(m) == "" && !slices.ContainsFunc(m.checks, overdue)
+}
 
 // untrusted reports whether new connections to a member fail for its certificate.
 func (m *member) untrusted() bool {

@@ -187,6 +187,21 @@ func TestWhoIsTakenOut(t *testing.T) {
 	}
 }
 
+func TestAStallOfAllIsNoProblem(t *testing.T) {
+	eachPhase(t, func(t *testing.T, f *fleet) {
+		for _, result := range []Result{hangs, {}} {
+			for _, check := range []string{"basic", "tls", "x"} {
+				f.set("abc", check, result)
+			}
+			for range 10 * time.Second / Tick {
+				if f.run(Tick); f.problems() != "" {
+					t.Fatalf("with %+v, got %s", result, f.problems())
+				}
+			}
+		}
+	})
+}
+
 func TestAnotherServersAccidentsDoNotBringOneBack(t *testing.T) {
 	withFleet(t, "abc", func(t *testing.T, f *fleet) {
 		f.set("a", "x", fails)
