@@ -2,20 +2,12 @@ package gateway
 
 import "sync"
 
-// A watch keeps its buffer while it waits, which is nearly always.
-var smallBuffers, largeBuffers = &buffers{size: 2 << 10}, &buffers{size: 32 << 10}
+const bufferSize = 32 << 10
+
+var freeBuffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
 // buffers implements httputil.BufferPool.
-type buffers struct {
-	size int
-	free sync.Pool
-}
+type buffers struct{}
 
-func (b *buffers) Get() []byte {
-	if buffer, found := b.free.Get().(*[]byte); found {
-		return *buffer
-	}
-	return make([]byte, b.size)
-}
-
-func (b *buffers) Put(buffer []byte) { b.free.Put(&buffer) }
+func (buffers) Get() []byte       { return freeBuffers.Get().(*[bufferSize]byte)[:] }
+func (buffers) Put(buffer []byte) { freeBuffers.Put((*[bufferSize]byte)(buffer)) }

@@ -19,10 +19,9 @@ import (
 // Quiet is for net/http's own log, which would repeat what callers have been told, at a rate that they choose.
 var Quiet = log.New(io.Discard, "", 0)
 
-// forwarder has one proxy for each size of buffer.
 type forwarder struct {
-	watches, others httputil.ReverseProxy
-	unsent          func(error)
+	proxy  httputil.ReverseProxy
+	unsent func(error)
 }
 
 // NewForwarder returns a handler that sends each request to the target, with its own
@@ -30,8 +29,8 @@ type forwarder struct {
 // unsent is told why a write reached no server, since its caller is not.
 func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper, unsent func(error)) http.Handler {
 	f := &forwarder{unsent: unsent}
-	f.others = httputil.ReverseProxy{
-		Transport: transports{plain, upgrades}, BufferPool: largeBuffers, ErrorLog: Quiet,
+	f.proxy = httputil.ReverseProxy{
+		Transport: transports{plain, upgrades}, BufferPool: buffers{}, ErrorLog: Quiet,
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) { f.fail(w, classOf(r), err) },
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(target)
@@ -40,8 +39,6 @@ func NewForwarder(target *url.URL, plain, upgrades http.RoundTripper, unsent fun
 			chooseEncoding(r.Out.Header, classOf(r.In).Proxied())
 		},
 	}
-	f.watches = f.others
-	f.watches.BufferPool = smallBuffers
 	return f
 }
 
@@ -54,10 +51,10 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case classOf(r).Class == apirequest.Watch && translatable(r):
 		f.watchOverWebSocket(w, r)
 	case classOf(r).Class == apirequest.Watch:
-		f.watches.ServeHTTP(w, r)
+		f.watch(w, r)
 	default:
 		limitUpload(w, r)
-		f.others.ServeHTTP(w, r)
+		f.proxy.ServeHTTP(w, r)
 	}
 }
 
@@ -79,6 +76,8 @@ func (t transports) RoundTrip(req *http.Request) (*http.Response, error) {
 	switch {
 	case req.Header.Get("Upgrade") != "":
 		return t.upgrades.RoundTrip(req)
+	case classOf(req).Class == apirequest.Watch:
+		return roundTripAside(t.plain, req)
 	case req.Method == http.MethodGet || req.Method == http.MethodHead || classOf(req).Proxied():
 		return t.plain.RoundTrip(req)
 	default:

@@ -22,7 +22,7 @@ func EndWatches(stopping context.Context, next http.Handler) http.Handler {
 		defer end()
 		defer context.AfterFunc(stopping, func() { time.AfterFunc(time.Until(old), end) })()
 		defer func() {
-			// This is how a ReverseProxy asks for the reset.
+			// This is how the forwarder asks for the reset.
 			if p := recover(); p != nil && (p != http.ErrAbortHandler || stopping.Err() == nil) { //nolint:errorlint // net/http compares it so.
 				panic(p)
 			}

@@ -35,7 +35,7 @@ func (f *forwarder) watchOverWebSocket(w http.ResponseWriter, r *http.Request) {
 			delete(plain.Header, name)
 		}
 	}
-	proxy := f.watches
+	proxy := f.proxy
 	proxy.ModifyResponse = func(resp *http.Response) error {
 		format := apirequest.FormatOf(resp.Header)
 		if resp.StatusCode != http.StatusOK || format == nil {
@@ -47,7 +47,7 @@ func (f *forwarder) watchOverWebSocket(w http.ResponseWriter, r *http.Request) {
 	}
 	proxy.ErrorHandler = func(w http.ResponseWriter, r *http.Request, err error) {
 		if !errors.Is(err, errServed) {
-			f.watches.ErrorHandler(w, r, err)
+			f.proxy.ErrorHandler(w, r, err)
 		}
 	}
 	proxy.ServeHTTP(w, plain)

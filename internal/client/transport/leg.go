@@ -12,6 +12,9 @@ import (
 	"github.com/apilb/apilb/internal/client/wire"
 )
 
+// legBuffer is small, since each watch keeps one while it waits, and net/http has its own beneath.
+const legBuffer = 1 << 10
+
 // frame is one whole event, or the error that ended a leg.
 type frame struct {
 	wire.Event
@@ -50,7 +53,7 @@ func startLeg(ctx context.Context, r reply, format wire.Format) *leg {
 	l.attempt.conn.Load().hear()
 	go func() {
 		defer body.Close()
-		next := format.Frames(bufio.NewReader(body))
+		next := format.Frames(bufio.NewReaderSize(body, legBuffer))
 		for {
 			f := nextFrame(format, next)
 			if f.err != nil && body.broke != retry.Running {

@@ -96,11 +96,29 @@ func (w *watchBody) adopt(r reply) {
 	w.balancer.locked(func(now time.Time) { w.machine.Opened(now, l) })
 }
 
-func (w *watchBody) Read(p []byte) (int, error) {
+// await reports whether there is something in pending, and else leaves an error in err.
+func (w *watchBody) await() bool {
 	for len(w.pending) == 0 && w.err == nil {
 		w.err = w.step()
 	}
-	if len(w.pending) == 0 {
+	return len(w.pending) > 0
+}
+
+// WriteTo writes each event whole, and needs no buffer while it waits.
+func (w *watchBody) WriteTo(out io.Writer) (written int64, err error) {
+	for err == nil && w.await() {
+		var n int
+		n, err = out.Write(w.pending)
+		w.pending, written = nil, written+int64(n)
+	}
+	if err == nil && w.err != io.EOF { //nolint:errorlint // io.Copy compares it so.
+		err = w.err
+	}
+	return written, err
+}
+
+func (w *watchBody) Read(p []byte) (int, error) {
+	if !w.await() {
 		return 0, w.err
 	}
 	n := copy(p, w.pending)
