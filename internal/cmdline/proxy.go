@@ -82,5 +82,6 @@ func (o *Proxy) Run(ctx context.Context, logTo io.Writer) error {
 	config.Listen, config.CAFile = o.sidecar.Listen, o.sidecar.CAFile
 	config.Client, config.Affinity = o.sidecar.Identity.Client, o.sidecar.Identity.Affinity
 	process.CollectEarly()
+	process.UseOneCore()
 	return nodeproxy.Run(process.UntilSignal(ctx), config)
 }

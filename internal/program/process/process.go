@@ -5,7 +5,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
-	"runtime/debug"
+	"runtime"
 	"syscall"
 )
 
@@ -16,11 +16,10 @@ func UntilSignal(ctx context.Context) context.Context {
 	return ctx
 }
 
-// CollectEarly tunes the garbage collector for a server, unless GOGC does.
-// Nearly all of its memory is idle connections and it makes little garbage, so
-// Go's default would leave as much again unused.
-func CollectEarly() {
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(20)
+// UseOneCore runs Go code on one thread at a time, unless GOMAXPROCS says otherwise. It suits a program that
+// passes each request through several goroutines and does little with it: waking another thread would cost more than the work.
+func UseOneCore() {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(1)
 	}
 }

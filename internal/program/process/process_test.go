@@ -5,7 +5,7 @@ package process
 import (
 	"context"
 	"os"
-	"runtime/debug"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -22,13 +22,13 @@ func TestASignalEndsTheContextAndNotTheProcess(t *testing.T) {
 	}
 }
 
-func TestCollectEarlyYieldsToGOGC(t *testing.T) {
-	defer debug.SetGCPercent(debug.SetGCPercent(100))
-	for gogc, want := range map[string]int{"": 20, "100": 100} {
-		t.Setenv("GOGC", gogc)
-		CollectEarly()
-		if got := debug.SetGCPercent(100); got != want {
-			t.Errorf("GOGC=%s: got %d", gogc, got)
+func TestUseOneCoreYieldsToGOMAXPROCS(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(3))
+	for variable, want := range map[string]int{"": 1, "3": 3} {
+		t.Setenv("GOMAXPROCS", variable)
+		UseOneCore()
+		if got := runtime.GOMAXPROCS(3); got != want {
+			t.Errorf("GOMAXPROCS=%s: got %d", variable, got)
 		}
 	}
 }
