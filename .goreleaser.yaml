@@ -9,6 +9,8 @@ builds:
   goos: [linux, darwin]
   goarch: [amd64, arm64]
   flags: [-trimpath]
+  # It leaves out gRPC's debug pages, which nothing serves, and the template engine with them.
+  tags: [grpcnotrace]
   ldflags: ["-s -w -X github.com/apilb/apilb/internal/program/version.release=v{{ .Version }}"]
 - <<: *build
   id: xds-server
