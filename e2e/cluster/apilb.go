@@ -161,11 +161,11 @@ func RunEnvoy(t T, listen, config string) *Sidecar {
 	return s
 }
 
-// Proxy starts "apilb proxy".
+// Proxy starts apilb-proxy.
 func Proxy(t T, flags ...string) *Sidecar {
 	t.Helper()
 	listen := Address(IP(3))
-	s := &Sidecar{Spawn(t, "proxy", append([]string{Program(t, programs.APILB), "proxy", "--listen", listen}, flags...)...), listen}
+	s := &Sidecar{Spawn(t, "proxy", append([]string{Program(t, programs.APILBProxy), "--listen", listen}, flags...)...), listen}
 	s.AwaitLog(t, "Serving")
 	return s
 }

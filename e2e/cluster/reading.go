@@ -20,7 +20,7 @@ type Reading struct {
 	tester         *rest.Config
 }
 
-// ReadingProxy starts "apilb proxy --serving-dir".
+// ReadingProxy starts "apilb-proxy --serving-dir".
 func (c *Cluster) ReadingProxy(t T, flags ...string) *Reading {
 	t.Helper()
 	dir := Dir(t)

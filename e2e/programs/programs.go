@@ -42,7 +42,12 @@ const (
 
 // Require makes the programs ready for Path, here and in child processes. Call
 // it before entering a network namespace, which has no way out.
-func Require(names ...Name) error {
+func Require(names ...Name) error { return require(provide, names) }
+
+// RequireReleased is Require for our own programs as a release builds them: static and stripped.
+func RequireReleased(names ...Name) error { return require(released, names) }
+
+func require(provide func(Name) (string, error), names []Name) error {
 	for _, name := range names {
 		if os.Getenv(name.variable()) != "" {
 			continue
@@ -141,6 +146,12 @@ func own(name Name) (string, error) {
 	}
 	say("Building %s", name)
 	return path, run(Root(), append(args, "-o", path, "./cmd/"+string(name))...)
+}
+
+func released(name Name) (string, error) {
+	path := filepath.Join(Root(), "bin", "static", string(name))
+	say("Building %s as it is released", name)
+	return path, run(Root(), "env", "CGO_ENABLED=0", "go", "build", "-trimpath", "-tags", "grpcnotrace", "-ldflags", "-s -w", "-o", path, "./cmd/"+string(name))
 }
 
 func say(format string, args ...any) { fmt.Fprintf(os.Stderr, "==> "+format+"\n", args...) }

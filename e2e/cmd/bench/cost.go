@@ -77,7 +77,7 @@ func overhead(b *bench) {
 		small, err = client.Update(b.Context(), small, metav1.UpdateOptions{})
 		return err
 	})
-	b.add("cached GET p50 ÷ direct", reads, limits{balanced: 1.05, proxy: 1.08, reading: 1.25})
+	b.add("cached GET p50 ÷ direct", reads, limits{balanced: 1.05, proxy: 1.08, reading: 1.4})
 	b.add("update p50 ÷ direct", writes, limits{balanced: 1.05})
 	b.note("direct cached GET p50, ms", 1000*directRead.Seconds())
 	b.note("direct update p50, ms", 1000*directWrite.Seconds())

@@ -12,13 +12,14 @@ import (
 	"github.com/apilb/apilb/e2e/cluster"
 )
 
-// figure is one row of the result. Lower is better in all of them.
+// figure is one row of the result. Lower is better, unless it is a rate.
 type figure struct {
 	Scenario, Name string
 	// Values are by contender.
 	Values map[string]float64
 	// Limits are the targets of the contenders that have one, as they stood in this run.
 	Limits map[string]float64
+	Rate   bool `json:",omitempty"`
 	// Series, if set, is each contender's value over time, five seconds apart.
 	Series map[string][]float64 `json:",omitempty"`
 }
@@ -27,6 +28,11 @@ type limits = map[string]float64
 
 func (b *bench) add(name string, values map[string]float64, targets limits) {
 	b.figures = append(b.figures, figure{Scenario: b.name, Name: name, Values: values, Limits: targets})
+}
+
+// rate adds a figure of which more is better.
+func (b *bench) rate(name string, values map[string]float64) {
+	b.figures = append(b.figures, figure{Scenario: b.name, Name: name, Values: values, Rate: true})
 }
 
 // solo adds a figure that has one contender.
@@ -78,7 +84,11 @@ func worst(figures []figure) []*row {
 		r := rows[i]
 		for _, contender := range slices.Sorted(maps.Keys(f.Values)) {
 			value := f.Values[contender]
-			r.Values[contender] = max(r.Values[contender], value)
+			if f.Rate {
+				r.Values[contender] = min(r.Values[contender], value)
+			} else {
+				r.Values[contender] = max(r.Values[contender], value)
+			}
 			if limit, set := f.Limits[contender]; set && value > limit {
 				r.misses = append(r.misses, fmt.Sprintf("%s %s > %s", contender, number(value), number(limit)))
 			}

@@ -104,6 +104,7 @@ func choose(t cluster.T, only string) []scenario {
 
 func measure(t cluster.T, common *shared, chosen []scenario, runs int, save string) {
 	cluster.Must(t, programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.HAProxy, programs.Nginx, programs.XDSServer, programs.APILB))
+	cluster.Must(t, programs.RequireReleased(programs.APILBProxy))
 	if err := sandbox.Enter(); err != nil {
 		t.Logf("%v: scenarios that drop packets will fail", err)
 	}

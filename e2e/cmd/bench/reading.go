@@ -20,6 +20,8 @@ import (
 
 func readingScenarios() []scenario {
 	return []scenario{
+		{"proxy-load", "cost", proxyLoad},
+		{"proxy-tokens", "memory", proxyTokens},
 		{"proxy-watches", "memory", proxyWatches},
 		{"proxy-big-list", "memory", proxyBigList},
 		{"reading-all-slow", "reading", func(b *bench) {
@@ -88,7 +90,7 @@ func proxyWatches(b *bench) {
 		b.add("resident "+when+", MB", megabytes(b, all, (*cluster.Process).Memory), limits{proxy: limit, reading: limit})
 		b.add("not from files, "+when+", MB", megabytes(b, all, (*cluster.Process).PrivateMemory), nil)
 	}
-	measure("when idle", 35)
+	measure("when idle", 25)
 	watches := map[watch.Interface]string{}
 	for name, p := range all {
 		for range 10 {
@@ -111,7 +113,7 @@ func proxyWatches(b *bench) {
 			cluster.Must(b, cluster.Expect(e.Type == watch.Added || name == tuned, "a watch through %s got %+v", name, e))
 		}
 	}
-	measure("with 1,000 watches", 80)
+	measure("with 1,000 watches", 60)
 }
 
 // proxyBigList streams a list through each proxy in turn, with no compression, and throws it away.
