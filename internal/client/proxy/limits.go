@@ -5,7 +5,12 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"time"
 )
+
+// leastStay is how long even the briefest connection counts against the limits. Each one that ends keeps one of this
+// machine's 28,000 ports to its server for a minute, so without a bound on their rate they could take all.
+const leastStay = 5 * time.Second
 
 // Limits bound the connections that a port has open, or is opening. Zero means no bound.
 type Limits struct {
@@ -37,6 +42,9 @@ func (l *limiter) admit(client net.Conn) (release func(), err error) {
 			return nil, err
 		}
 	}
+	if l.Limits == (Limits{}) {
+		return func() {}, nil
+	}
 	var source netip.Addr
 	if tcp, is := client.RemoteAddr().(*net.TCPAddr); is {
 		source = tcp.AddrPort().Addr().Unmap()
@@ -51,7 +59,8 @@ func (l *limiter) admit(client net.Conn) (release func(), err error) {
 	}
 	l.total++
 	l.bySource[source]++
-	return func() { l.release(source) }, nil
+	earliest := time.Now().Add(leastStay)
+	return func() { time.AfterFunc(time.Until(earliest), func() { l.release(source) }) }, nil
 }
 
 func (l *limiter) release(source netip.Addr) {

@@ -66,11 +66,13 @@ func TestAPortAtItsLimitResetsAtOnceAndCrowdsOutNoOther(t *testing.T) {
 		expect("the other port's", a, kubelets, true)
 		first.Close()
 		time.Sleep(time.Second)
+		expect("one straight after the first has ended", a, pods, false)
+		time.Sleep(leastStay)
 		expect("one in place of the first", a, pods, true)
 		time.Sleep(handshakeTimeout)
 		expect("one in place of the silent one", a, pods, true)
-		if got := p.counters.refused.Load(); got != 2 {
-			t.Errorf("%d refusals were counted, of 2", got)
+		if got := p.counters.refused.Load(); got != 3 {
+			t.Errorf("%d refusals were counted, of 3", got)
 		}
 	})
 }
