@@ -103,6 +103,7 @@ func proxyWatches(b *bench) {
 			}
 		}
 	}
+	measure("with 1,000 watches", 60)
 	for range 5 {
 		object := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "event-"}, Data: map[string]string{"x": strings.Repeat("x", 4000)}}
 		_, err := c.Servers[0].Admin.CoreV1().ConfigMaps(namespace).Create(b.Context(), object, metav1.CreateOptions{})
@@ -113,7 +114,7 @@ func proxyWatches(b *bench) {
 			cluster.Must(b, cluster.Expect(e.Type == watch.Added || name == tuned, "a watch through %s got %+v", name, e))
 		}
 	}
-	measure("with 1,000 watches", 60)
+	measure("after five events for each", 60)
 }
 
 // proxyBigList streams a list through each proxy in turn, with no compression, and throws it away.
