@@ -8,7 +8,7 @@ import (
 	"time"
 )
 
-// leastStay is how long even the briefest connection counts against the limits. Each one that ends keeps one of this
+// leastStay is how long even the briefest connection to a server counts against the limits. Each one that ends keeps one of this
 // machine's 28,000 ports to its server for a minute, so without a bound on their rate they could take all.
 const leastStay = 5 * time.Second
 
@@ -35,7 +35,8 @@ func newLimiter(limits Limits) *limiter {
 }
 
 // admit counts a connection until release is called, or says why it must be refused.
-func (l *limiter) admit(client net.Conn) (release func(), err error) {
+// One for which no server was dialled gives up its place at once. A probe would otherwise hold places of its own, and never find the port full.
+func (l *limiter) admit(client net.Conn) (release func(dialled bool), err error) {
 	if tcp, is := client.(*net.TCPConn); is {
 		raw, _ := tcp.SyscallConn() // It is open.
 		if err := affordable(raw); err != nil {
@@ -43,7 +44,7 @@ func (l *limiter) admit(client net.Conn) (release func(), err error) {
 		}
 	}
 	if l.Limits == (Limits{}) {
-		return func() {}, nil
+		return func(bool) {}, nil
 	}
 	var source netip.Addr
 	if tcp, is := client.RemoteAddr().(*net.TCPAddr); is {
@@ -60,7 +61,13 @@ func (l *limiter) admit(client net.Conn) (release func(), err error) {
 	l.total++
 	l.bySource[source]++
 	earliest := time.Now().Add(leastStay)
-	return func() { time.AfterFunc(time.Until(earliest), func() { l.release(source) }) }, nil
+	return func(dialled bool) {
+		if dialled {
+			time.AfterFunc(time.Until(earliest), func() { l.release(source) })
+		} else {
+			l.release(source)
+		}
+	}, nil
 }
 
 func (l *limiter) release(source netip.Addr) {

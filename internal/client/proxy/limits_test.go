@@ -58,6 +58,11 @@ func TestAPortAtItsLimitResetsAtOnceAndCrowdsOutNoOther(t *testing.T) {
 			}
 			return conn
 		}
+		for range 3 {
+			// Probes, which take no place once they have hung up.
+			dial(a, pods).Close()
+			time.Sleep(100 * time.Millisecond)
+		}
 		first := expect("a pod's first", a, pods, true)
 		dial(a, pods)
 		expect("its third, beside one that says nothing", a, pods, false)

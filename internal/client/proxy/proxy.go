@@ -123,35 +123,36 @@ func (p *Proxy) serve(ctx context.Context, port Port) {
 			continue
 		}
 		open.Go(func() {
-			l := p.route(opening, client, port)
+			l, dialled := p.route(opening, client, port)
 			if l == nil {
-				release()
+				release(dialled)
 				return
 			}
 			// On new goroutines, which leave behind the stack that dialling grew.
 			open.Add(1)
-			l.start(ctx, func() { release(); open.Done() })
+			l.start(ctx, func() { release(dialled); open.Done() })
 		})
 	}
 }
 
-// route returns a link to a server, or nil if it has handed the connection over or reset it.
-func (p *Proxy) route(ctx context.Context, client net.Conn, port Port) *link {
+// route returns a link to a server, or nil if it has handed the connection over or reset it, and whether it tried any server.
+func (p *Proxy) route(ctx context.Context, client net.Conn, port Port) (l *link, dialled bool) {
 	stop := context.AfterFunc(ctx, func() { client.Close() })
 	defer stop()
 	// A liveness probe connects and hangs up. An apiserver that was dialled for it would count a failed handshake.
 	if hello, err := readHello(client); err == nil {
 		if port.OwnOnly || p.Own != nil && !port.PassOnly && strings.EqualFold(serverName(ctx, hello), p.OwnName) {
 			p.Own(&replayConn{Conn: client, unread: hello})
-			return nil
+			return nil, false
 		}
-		if l := p.connect(ctx, client.(halfCloser), hello); l != nil {
-			return l
+		dialled = true
+		if l = p.connect(ctx, client.(halfCloser), hello); l != nil {
+			return l, dialled
 		}
 	}
 	// A kubelet waits for a connection that hangs before it starts static pods.
 	reset(client)
-	return nil
+	return nil, dialled
 }
 
 // reset ends a connection so that its peer knows at once, and drops what is unsent.
