@@ -2,6 +2,7 @@ package clientlb_test
 
 import (
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -22,7 +23,7 @@ func TestACachedReadGivesUpItsGuardOnlyIfNoServerHasEtcd(t *testing.T) {
 			})
 			for f, status := range map[*fake]int{r.a: 500, r.b: 500, r.c: others} {
 				f.setReady(func(w http.ResponseWriter, req *http.Request) {
-					if req.URL.RawQuery == "" {
+					if !slices.Contains(req.URL.Query()["exclude"], "etcd") {
 						reply(status, "[-]etcd failed")(w, req)
 					}
 				})

@@ -21,7 +21,7 @@ func (c *cluster) proxied() *client {
 	cl.startPool()
 	p, listener := &proxy.Proxy{Pool: cl.pool, Dial: cl.host.Dial, TLS: ca.Config(nil)}, cl.host.Listen()
 	p.TLS.ServerName, cl.url = trust.SharedName, "https://"+listener.Addr().String()
-	c.running.Go(func() { p.Serve(c.Context(), listener) })
+	c.running.Go(func() { p.Serve(c.Context(), proxy.Port{Listener: listener}) })
 	return cl.connect(cl.config())
 }
 
