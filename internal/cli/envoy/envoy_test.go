@@ -7,7 +7,12 @@ import (
 
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/aggregate/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/credential_injector/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/router/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/upstream_codec/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/http/injected_credentials/generic/v3"
 	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
 	"google.golang.org/protobuf/encoding/protojson"
@@ -67,6 +72,11 @@ func TestBootstrap(t *testing.T) {
 		},
 		"TLS without a CA": {change: func(c *Config) { c.XDS[0].TLS = true }, problem: "given a CA"},
 		"a token":          {change: func(c *Config) { c.XDS[0].TokenFile = "/token" }, problem: "client certificate"},
+		"a token by way of SDS, and a kubelet's probes": {
+			change: func(c *Config) { c.XDS[0], c.TokenSecret, c.Livez = secure, "/sds.json", "10.0.0.7:7446" },
+			has:    []string{"path_config_source: path: /sds.json", "address: 10.0.0.7 port_value: 7446", "path: /livez"}, lacks: []string{"admin:"},
+		},
+		"a token in plaintext": {change: func(c *Config) { c.TokenSecret = "/sds.json" }, problem: "plaintext"},
 		"text stays text": {
 			change: func(c *Config) { c.CAFile = "/a}\nadmin: {" },
 			has:    []string{"filename: |- /a} admin: {"},

@@ -39,6 +39,9 @@ func (p *pod) exemption() (string, error) {
 // clients returns the containers that are to use the sidecar.
 func (p *pod) clients() ([]manifest.Field, error) {
 	containers, skip := p.containers(), p.annotations.Get(skipAnnotation)
+	if container, found := find(containers, ""); found {
+		return nil, container.Errorf("has no name")
+	}
 	skipped := address.Items(strings.Split(skip.Text(), ","))
 	for _, name := range skipped {
 		if _, found := find(containers, name); !found {

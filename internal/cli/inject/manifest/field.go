@@ -55,8 +55,11 @@ func isNull(node *yaml.Node) bool { return node.Kind == yaml.ScalarNode && node.
 // value returns nil for an absent field.
 func (f Field) value() *yaml.Node {
 	node := f.node
-	if at := f.indexes(); len(at) > 0 {
-		node = f.parent.value().Content[at[0]+1]
+	if node == nil {
+		mapping := f.parent.value()
+		if at := indexes(mapping, f.key); len(at) > 0 {
+			node = mapping.Content[at[0]+1]
+		}
 	}
 	if node != nil && node.Kind == yaml.AliasNode {
 		return node.Alias
@@ -64,14 +67,11 @@ func (f Field) value() *yaml.Node {
 	return node
 }
 
-// indexes returns where the field's key is in its parent's content.
-func (f Field) indexes() (at []int) {
-	if f.node != nil {
-		return nil
-	}
-	if mapping := f.parent.value(); mapping != nil && mapping.Kind == yaml.MappingNode {
-		for i := 0; i < len(mapping.Content); i += 2 {
-			if mapping.Content[i].Value == f.key {
+// indexes returns where a key is in a node's content, if the node is a mapping.
+func indexes(node *yaml.Node, key string) (at []int) {
+	if node != nil && node.Kind == yaml.MappingNode {
+		for i := 0; i < len(node.Content); i += 2 {
+			if node.Content[i].Value == key {
 				at = append(at, i)
 			}
 		}
@@ -96,9 +96,8 @@ func (f Field) as(kind yaml.Kind, name string) *yaml.Node {
 func (f Field) Get(keys ...string) Field {
 	for _, key := range keys {
 		parent := f
-		parent.as(yaml.MappingNode, "a set of fields")
 		f = Field{parent: &parent, key: key, fault: f.fault}
-		if len(f.indexes()) > 1 {
+		if len(indexes(parent.as(yaml.MappingNode, "a set of fields"), key)) > 1 {
 			f.fail("is given twice: keep one")
 		}
 	}
@@ -201,7 +200,7 @@ func (f Field) Prepend(values ...Value) {
 // Remove takes the field out of its mapping, or the item out of its list.
 func (f Field) Remove() {
 	parent := f.parent.value()
-	if at := f.indexes(); len(at) > 0 {
+	if at := indexes(parent, f.key); len(at) > 0 {
 		parent.Content = slices.Delete(parent.Content, at[0], at[0]+2)
 	} else if f.node != nil {
 		parent.Content = slices.DeleteFunc(parent.Content, func(item *yaml.Node) bool { return item == f.node })

@@ -18,7 +18,11 @@ import (
 // Separator goes between the documents that Edit returns.
 const Separator = "---\n"
 
-const byteOrderMark = "\ufeff"
+const (
+	byteOrderMark = "\ufeff"
+	// maxDepth is several times that of a large CRD. Indentation grows with the square of the depth.
+	maxDepth = 200
+)
 
 // marker starts a document. YAML allows such a line nowhere else, and kubectl splits its input
 // there too. The byte order mark is that of a second file, as cat leaves it.
@@ -136,7 +140,9 @@ func (r *reader) document(root *yaml.Node) (changed bool, err error) {
 	if len(root.Content) == 0 || isNull(root.Content[0]) {
 		return false, nil
 	}
-	r.documents++
+	if r.documents++; depth(root) > maxDepth {
+		return false, fmt.Errorf("document %d: it is nested deeper than the limit of %d", r.documents, maxDepth)
+	}
 	return r.object(root.Content[0], fmt.Sprint("document ", r.documents), Object{})
 }
 
@@ -185,4 +191,12 @@ func walk(node *yaml.Node, visit func(*yaml.Node)) {
 	for _, child := range node.Content {
 		walk(child, visit)
 	}
+}
+
+func depth(node *yaml.Node) int {
+	deepest := 0
+	for _, child := range node.Content {
+		deepest = max(deepest, depth(child))
+	}
+	return deepest + 1
 }
