@@ -34,12 +34,25 @@ certManager:
   # Further names and addresses by which clients reach xds-server.
   dnsNames: []
   ipAddresses: []
-# Clients send a ServiceAccount token. Envoy cannot, so name a ConfigMap or a Secret with the CA of
+# Clients send a ServiceAccount token. An Envoy that is not injected cannot, so name a ConfigMap or a Secret with the CA of
 # its certificate. The ConfigMap kube-root-ca.crt lets in the cluster's own client certificates.
 clientCA:
   configMap: ""
   secret: ""
   key: ca.crt
+
+# A MutatingAdmissionPolicy that gives new pods the sidecar of apilb inject, in each namespace
+# with the label apilb.apilb.github.io/inject=enabled. docs/pods.md has the rules.
+inject:
+  enabled: false
+  # xds-server's CA, as PEM. Defaults to ca.crt in tlsSecret, or else tls.crt, as they are when Helm runs.
+  xdsCA: ""
+  # Each a HOST:PORT. Defaults to xds-server's Service, by name. Pods with no cluster DNS need an IP address.
+  xdsServers: []
+  # Each a HOST:PORT, to use beside the kubernetes Service until an xds-server answers.
+  apiserverEndpoints: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
 
 # The pods' affinity. If empty, they prefer control-plane nodes. A word here is taken for apiserverAffinity.
 affinity:

@@ -63,8 +63,7 @@ spec:
       securityContext: {{ mergeOverwrite (dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault")) $pod | toJson }}
       containers:
       - name: xds-server
-        {{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
-        image: {{ list $image .Values.image.digest | compact | join "@" | quote }}
+        image: {{ include "apilb.image" . | quote }}
         {{- with .Values.image.pullPolicy }}
         imagePullPolicy: {{ . }}
         {{- end }}
