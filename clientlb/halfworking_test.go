@@ -2,6 +2,8 @@ package clientlb_test
 
 import (
 	"bufio"
+	"crypto/sha1"
+	"encoding/base64"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -157,13 +159,19 @@ func TestAQuietWatchLeavesAStuckCache(t *testing.T) {
 
 // translates answers an exec over WebSocket as an apiserver does: it accepts, greets, and only then tells how its dial went.
 func translates(channel byte, message string, wait time.Duration) http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) {
+	return func(w http.ResponseWriter, req *http.Request) {
 		conn, _, _ := http.NewResponseController(w).Hijack()
 		defer conn.Close()
-		fmt.Fprint(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: v5.channel.k8s.io\r\n\r\n\x82\x01\x01")
+		fmt.Fprint(conn, acceptWebSocket(req)+"\x82\x01\x01")
 		time.Sleep(wait)
 		fmt.Fprint(conn, webSocketMessage(channel, message))
 	}
+}
+
+func acceptWebSocket(req *http.Request) string {
+	sum := sha1.Sum([]byte(req.Header.Get("Sec-WebSocket-Key") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"))
+	return "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: v5.channel.k8s.io\r\n" +
+		"Sec-WebSocket-Accept: " + base64.StdEncoding.EncodeToString(sum[:]) + "\r\n\r\n"
 }
 
 func webSocketMessage(channel byte, message string) string {

@@ -71,12 +71,19 @@ func (c *connection) abort() {
 
 // unwrap returns the socket inside the wrapper that client-go uses for certificate files and exec plugins, which has no method for that.
 func unwrap(conn net.Conn) net.Conn {
-	if wrapper := reflect.Indirect(reflect.ValueOf(conn)); wrapper.Kind() == reflect.Struct {
-		if field := wrapper.FieldByName("Conn"); field.IsValid() && field.CanInterface() {
-			if inner, is := reflect.TypeAssert[net.Conn](field); is {
-				return inner
-			}
+	if field := fieldOf(reflect.ValueOf(conn), "Conn"); field.IsValid() && field.CanInterface() {
+		if inner, is := reflect.TypeAssert[net.Conn](field); is {
+			return inner
 		}
 	}
 	return conn
+}
+
+// fieldOf takes a struct or a pointer to one, and returns the zero value if there is no such field.
+func fieldOf(v reflect.Value, name string) reflect.Value {
+	v = reflect.Indirect(v)
+	if v.Kind() == reflect.Struct {
+		return v.FieldByName(name)
+	}
+	return reflect.Value{}
 }

@@ -77,9 +77,7 @@ func (a *attempt) write() reply {
 	if expects && r.code() == http.StatusExpectationFailed && !a.sent.Load() {
 		r.Outcome = retry.Dropped
 	}
-	if obstacle := c.obstacleToWebSocket(r); obstacle != apirequest.NoObstacle {
-		r.Ending = retry.Ending{Outcome: retry.Failed, Obstacle: obstacle}
-	}
+	r = c.findObstacle(r)
 	r.Last = c.body.usedUp() || c.upgrader && a.sent.Load() && r.Obstacle == apirequest.NoObstacle
 	if a.Purpose == retry.Copy && r.code() == http.StatusConflict {
 		return a.settleRenewal(r)
