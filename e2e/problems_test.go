@@ -183,7 +183,7 @@ func TestAFullEtcdIsNamedAndLosesNoServer(t *testing.T) {
 	alarm(etcdserverpb.AlarmRequest_ACTIVATE)
 	defer alarm(etcdserverpb.AlarmRequest_DEACTIVATE)
 	awaitProblem(t, x, apilbv1.ProblemKind_PROBLEM_KIND_ETCD_FULL, c.Servers...)
-	contains(t, ask(t, x, "status"), "3 of 3 apiservers serving", "etcd is out of space (NOSPACE) (like the others)")
+	contains(t, ask(t, x, "status"), "3 of 3 apiservers serving", "etcd is out of space (NOSPACE) (on every working server)")
 	result := c.Operate(t, x, "check")
 	contains(t, result.Stdout, "[fail] etcd has space", "etcdctl alarm disarm")
 	if result.Code != 1 {

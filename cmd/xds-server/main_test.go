@@ -22,7 +22,7 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 		return file("current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\nclusters: [{name: c, cluster: {" + cluster + "}}]")
 	}
 	t.Setenv("XDG_CACHE_HOME", t.TempDir())
-	torn := file("clusters: [")
+	torn, unfinished := file("clusters: ["), file("version: 1\nchecks: [{name: a}]")
 	for flags, want := range map[string]string{
 		"--kubeconfig /no/such/file":                          "/no/such/file",
 		"--kubeconfig " + torn:                                torn,
@@ -43,8 +43,8 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 		"--advertise-address 0.0.0.0:1":      "names no machine",
 		"--etcd-servers etcd":                "https://HOST:PORT",
 		"--checks-file /no/such/checks":      "/no/such/checks",
-		"--checks-file " + file("version: 1\nchecks: [{name: a}]"): "checks[0]: give either get or create",
-		"--logging-format xml": "text or json",
+		"--checks-file " + unfinished:        "checks[0]: give either get or create",
+		"--logging-format xml":               "text or json",
 	} {
 		cmd := newCommand()
 		cmd.SetOut(io.Discard)

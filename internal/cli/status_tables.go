@@ -102,7 +102,7 @@ func why(s *apilbv1.ServerStatus) string {
 	}
 	for _, p := range s.GetProblems() {
 		if p.GetShared() {
-			all = append(all, p.GetDetail()+" (like the others)")
+			all = append(all, p.GetDetail()+" (on every working server)")
 		} else {
 			all = append(all, p.GetDetail())
 		}

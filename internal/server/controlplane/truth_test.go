@@ -115,7 +115,8 @@ func TestAServerThatWorksIsNotLost(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := startReplica(t, "")
 		for _, listed := range []string{"", "a", "b", "abc"} {
-			if r.list(listed, 10*time.Second); len(r.Servers()) != 3 {
+			r.list(listed, 10*time.Second)
+			if len(r.Servers()) != 3 {
 				t.Errorf("with %q listed, the members are %v", listed, r.Servers())
 			}
 		}
@@ -203,11 +204,13 @@ func TestWhatClientsReport(t *testing.T) {
 		want := []string{
 			`cannot call an admission webhook for "create configmaps", say its clients`, "sends no events for requests that another server has, say its clients",
 		}
-		if time.Sleep(10 * time.Minute); !slices.Equal(r.problemsOf(0), want) || r.Servers()[0].GetHealth() != apilbv1.Health_HEALTH_HEALTHY {
+		time.Sleep(10 * time.Minute)
+		if !slices.Equal(r.problemsOf(0), want) || r.Servers()[0].GetHealth() != apilbv1.Health_HEALTH_HEALTHY {
 			t.Errorf("got %v", r.Servers()[0])
 		}
 		r.report("a:1", "b:1", "webhook", "create configmaps", 0)
-		if time.Sleep(10 * time.Minute); !slices.Equal(r.problemsOf(0), want[:1]) {
+		time.Sleep(10 * time.Minute)
+		if !slices.Equal(r.problemsOf(0), want[:1]) {
 			t.Errorf("with one repeated, got %q", r.problemsOf(0))
 		}
 

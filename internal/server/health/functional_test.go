@@ -194,7 +194,8 @@ func TestAStallOfAllIsNoProblem(t *testing.T) {
 				f.set("abc", check, result)
 			}
 			for range 10 * time.Second / Tick {
-				if f.run(Tick); f.problems() != "" {
+				f.run(Tick)
+				if f.problems() != "" {
 					t.Fatalf("with %+v, got %s", result, f.problems())
 				}
 			}
@@ -205,7 +206,8 @@ func TestAStallOfAllIsNoProblem(t *testing.T) {
 func TestAnotherServersAccidentsDoNotBringOneBack(t *testing.T) {
 	withFleet(t, "abc", func(t *testing.T, f *fleet) {
 		f.set("a", "x", fails)
-		f.run(5 * time.Second)
+		// Between two rounds, each change below meets exactly one.
+		f.run(5*time.Second + FunctionalInterval/2)
 		since := f.Verdicts()["a"].Since
 		for range 10 {
 			f.set("b", "x", fails)
