@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -87,7 +88,7 @@ func (p *pipeline) noteChanges(now time.Time, before, after []server) {
 		}
 		if known && s.draining != was.draining {
 			p.log.Info("Drain changed", "server", s.Name, "draining", s.draining)
-			note(map[bool]apilbv1.ChangeKind{true: drained, false: undrained}[s.draining], s, "by the policy")
+			note(map[bool]apilbv1.ChangeKind{true: drained, false: undrained}[s.draining], s, strings.TrimSuffix("by "+cmp.Or(s.drainOwner, "the policy")+": "+s.drainReason, ": "))
 		}
 		if known && s.operator != was.operator {
 			p.log.Info("Weight changed", "server", s.Name, "weight", s.operator, "was", was.operator)

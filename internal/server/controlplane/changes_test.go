@@ -55,10 +55,10 @@ func TestWhatIsRecordedAndLogged(t *testing.T) {
 	judge(balancer.Degraded, "for a moment")
 	judge(balancer.Unhealthy, "late", "etcd", "late", "etcd", "recovering")
 	judge(balancer.Healthy, "")
-	a.draining = true
+	a.draining, a.drainOwner, a.drainReason = true, "ops@laptop", "a new disk"
 	step()
 	judge(balancer.Unhealthy, "refused")
-	a.draining, a.operator = false, 7
+	a.draining, a.drainOwner, a.drainReason, a.operator = false, "", "", 7
 	step(server{Member: snapshot.Member{Endpoint: balancer.Endpoint{Name: "b:1"}}})
 	step()
 	for _, from := range []string{"a:1", "invented:1"} {
@@ -70,7 +70,7 @@ func TestWhatIsRecordedAndLogged(t *testing.T) {
 		got = append(got, strings.TrimSpace(fmt.Sprint(change.GetServer(), " ", history.Word(change.GetKind()), " ", change.GetCause())))
 	}
 	want := []string{
-		"a:1 unhealthy late", "a:1 unhealthy etcd", "a:1 healthy", "a:1 drained by the policy", "a:1 unhealthy refused", "a:1 undrained by the policy",
+		"a:1 unhealthy late", "a:1 unhealthy etcd", "a:1 healthy", "a:1 drained by ops@laptop: a new disk", "a:1 unhealthy refused", "a:1 undrained by the policy",
 		"a:1 policy weight 7, was 0", "b:1 joined", "b:1 removed no longer listed", "a:1 failover " + failoverCauses[otherCause],
 	}
 	if !slices.Equal(got, want) || errorsLogged != 2 {

@@ -64,8 +64,10 @@ type server struct {
 	snapshot.Member
 	verdict  health.Verdict
 	draining bool
-	operator uint32
-	told     told
+	// drainOwner and drainReason are empty if the drain does not say.
+	drainOwner, drainReason string
+	operator                uint32
+	told                    told
 	// since is the verdict's, or earlier if that health has lasted through a restart of this replica.
 	since time.Time
 	// lastUnhealthy is when it last was, or else when it became a member.
@@ -135,6 +137,7 @@ func (p *pipeline) step(ctx context.Context, now time.Time) {
 		s.verdict = verdicts[s.Address]
 		s.Health, s.Leader = s.verdict.Published, s.verdict.Leader
 		s.operator, s.draining = rules.For(m.Address, m.Node)
+		s.drainOwner, s.drainReason = rules.DrainOf(m.Address, m.Node)
 		s.operator = cmp.Or(s.operator, m.Weight, policy.DefaultWeight)
 		if s.Health != balancer.Healthy {
 			s.Reason = s.verdict.Reason

@@ -25,9 +25,9 @@ var reportedCauses = map[string]string{
 	"stale":   "sends no events for %s that another server has, say its clients",
 }
 
-var validRequest = regexp.MustCompile(`^[a-z]{1,20} [a-z0-9][a-z0-9./-]{0,127}$`)
+var validRequest = regexp.MustCompile(`^[a-z]{1,20} [a-z0-9/][a-z0-9./-]{0,127}$`)
 
-// quoteRequest returns a client's text only if it is a verb and a resource.
+// quoteRequest returns a client's text only if it is a verb and a resource or path.
 func quoteRequest(request string) string {
 	if !validRequest.MatchString(request) {
 		return "requests"

@@ -72,7 +72,7 @@ func (c *ControlPlane) describeWithoutLoad(now time.Time, p *pipeline) (all []*a
 		status := &apilbv1.ServerStatus{
 			Name: s.Name, Address: s.Address, Node: s.Node, Zone: s.Zone, Leader: s.Leader,
 			Health: healthToProto(s.verdict.Health), Reason: s.verdict.Reason, Latency: durationpb.New(s.verdict.Latency),
-			Draining: s.draining, OperatorWeight: s.operator, Weight: s.HashWeight,
+			Draining: s.draining, DrainOwner: s.drainOwner, DrainReason: s.drainReason, OperatorWeight: s.operator, Weight: s.HashWeight,
 			Since: timestampOrNil(s.since), CertificateExpiry: timestampOrNil(s.verdict.Certificate.NotAfter),
 		}
 		all = append(all, status)
@@ -162,10 +162,11 @@ func (c *ControlPlane) describeLost(members []*apilbv1.ServerStatus) []*apilbv1.
 			continue
 		}
 		weight, drained := rules.For(s.Name, s.Node)
+		owner, reason := rules.DrainOf(s.Name, s.Node)
 		all = append(all, &apilbv1.ServerStatus{
 			Name: s.Name, Address: c.config.AddressMap.Apply(s.Name), Node: s.Node, Zone: s.Zone,
 			Health: apilbv1.Health_HEALTH_UNHEALTHY, Reason: s.Cause, Since: timestamppb.New(s.Failed), Lost: timestamppb.New(s.Left),
-			Draining: drained, OperatorWeight: cmp.Or(weight, policy.DefaultWeight),
+			Draining: drained, DrainOwner: owner, DrainReason: reason, OperatorWeight: cmp.Or(weight, policy.DefaultWeight),
 		})
 	}
 	return all
