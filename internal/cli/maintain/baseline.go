@@ -51,12 +51,14 @@ func typical(all []facts) facts {
 			versions = append(versions, f.version)
 		}
 		for id, p := range f.problems {
-			if counts[id]++; 2*counts[id] > len(all) {
+			counts[id]++
+			if 2*counts[id] > len(all) {
 				t.problems[id] = p
 			}
 		}
 	}
-	if slices.SortFunc(versions, compareVersions); len(versions) > 0 {
+	slices.SortFunc(versions, compareVersions)
+	if len(versions) > 0 {
 		t.version = versions[(len(versions)-1)/2]
 	}
 	return t

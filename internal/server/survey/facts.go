@@ -148,11 +148,12 @@ func versionIn(r reply) string {
 }
 
 func startedIn(r reply) time.Time {
+	// The limit keeps it within the years that a Timestamp can hold.
 	seconds, err := strconv.ParseUint(r.started, 10, 36)
 	if err != nil {
 		return time.Time{}
 	}
-	return time.Unix(int64(seconds), 0) //nolint:gosec // It has 36 bits.
+	return time.Unix(int64(seconds), 0)
 }
 
 func keysIn(r reply) []string {
