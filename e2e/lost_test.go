@@ -82,6 +82,9 @@ func TestALostServerStaysInView(t *testing.T) {
 	awaitLost(t, fresh)
 	x.AwaitHealthy(t, c.Servers[0], c.Servers[1], heir)
 	contains(t, c.Operate(t, x, "forget", heir.Advertised).Stderr, "still a member")
+	// A roll whose command fails leaves its own drain.
+	kubeconfig := c.KubeconfigFor(t, c.Servers[0], c.Token)
+	contains(t, cluster.APILB(t, "roll", heir.Advertised, "--kubeconfig", kubeconfig, "--xds-server", x.Address, "-n", x.Namespace, "--", "false").Stderr, "left drained")
 	c.Operate(t, x, "drain", heir.Advertised).OK(t)
 	x.AwaitStatus(t, "drains it", func(s *status) bool { return server(s, heir).GetDraining() })
 	c.Retire(t, heir)

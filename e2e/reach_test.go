@@ -47,7 +47,7 @@ func everyCommand(t *testing.T, c *cluster.Cluster, namespace string) []invocati
 
 func TestEveryCommandIsTriedWithoutItsServer(t *testing.T) {
 	// The first two are tried apart. The others use no kubeconfig's server.
-	tried := []string{"register", "forget", "bootstrap", "completion", "help", "node", "proxy", "version"}
+	tried := []string{"register", "forget", "bootstrap", "completion", "help", "inject", "node", "proxy", "version"}
 	for _, command := range everyCommand(t, shared(t), "") {
 		tried = append(tried, command.args[0])
 	}

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/apilb/apilb/internal/cli/fleet"
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/kube/policy"
 	"github.com/apilb/apilb/internal/server/roster"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
@@ -62,6 +63,10 @@ func (e *editor) forget(cmd *cobra.Command, text string) error {
 	if s := fleet.Find(view.Status.GetLostServers(), name); s.GetDraining() || s.GetOperatorWeight() != policy.DefaultWeight {
 		err := policy.Edit(ctx, client, e.namespace, func(p *policy.Policy) error {
 			delete(p.Servers, name)
+			// A roll drains by the host.
+			if host := address.HostOf(name); p.Records.Drains[host].Roll {
+				p.Undrain(host)
+			}
 			return nil
 		})
 		if err != nil {

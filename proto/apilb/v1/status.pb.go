@@ -485,7 +485,7 @@ type ServerStatus struct {
 	Started *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=started,proto3" json:"started,omitempty"`
 	// The IDs of the keys by which it verifies ServiceAccount tokens, sorted. Empty if it has not told.
 	ServiceAccountKeys []string `protobuf:"bytes,23,rep,name=service_account_keys,json=serviceAccountKeys,proto3" json:"service_account_keys,omitempty"`
-	// The API group versions that it serves, such as "batch/v1", sorted. Empty if it has not told.
+	// The built-in API group versions that it serves, such as "batch/v1", sorted. Empty if it has not told.
 	ApiVersions []string `protobuf:"bytes,24,rep,name=api_versions,json=apiVersions,proto3" json:"api_versions,omitempty"`
 	// When its serving certificate expires. Unset if no handshake has shown it.
 	CertificateExpiry *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=certificate_expiry,json=certificateExpiry,proto3" json:"certificate_expiry,omitempty"`
