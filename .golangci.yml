@@ -31,7 +31,7 @@ linters:
         pure:
           files: ["**/internal/{detector,client/apirequest,client/budget,client/retry,client/session,client/watch}/*.go", "!$test"]
           list-mode: strict
-          allow: [cmp, fmt, hash/maphash, maps, math, net/http$, net/url, slices, strconv, strings, time, k8s.io/apimachinery/pkg/api/equality,
+          allow: [cmp, fmt, hash/maphash, maps, math, net/http$, net/url, regexp, slices, strconv, strings, time, k8s.io/apimachinery/pkg/api/equality,
             k8s.io/apimachinery/pkg/apis/meta/v1, github.com/apilb/apilb/pkg/balancer, github.com/apilb/apilb/internal/detector,
             github.com/apilb/apilb/internal/client/apirequest, github.com/apilb/apilb/internal/client/budget, github.com/apilb/apilb/internal/client/retry,
             github.com/apilb/apilb/internal/client/session, github.com/apilb/apilb/internal/client/wire]

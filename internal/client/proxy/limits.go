@@ -74,7 +74,8 @@ func (l *limiter) release(source netip.Addr) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.total--
-	if l.bySource[source]--; l.bySource[source] == 0 {
+	l.bySource[source]--
+	if l.bySource[source] == 0 {
 		delete(l.bySource, source)
 	}
 }

@@ -13,7 +13,7 @@ import (
 const keepFor = time.Minute
 
 // errUnauthorized has the apiserver's own words.
-var errUnauthorized = errors.New("Unauthorized") //nolint:staticcheck // As above.
+var errUnauthorized = errors.New("Unauthorized")
 
 // sessions is safe for concurrent use.
 type sessions struct {

@@ -46,7 +46,7 @@ func TestPastTheLimitOnlyANewTokenIsRefused(t *testing.T) {
 		defer log.Body.Close()
 		r.bearer("idle").expect("GET", "200 home")
 
-		refusal := must(r.bearer("new").open("GET", podPath))
+		refusal := must(r.bearer("new").open("GET", podPath)) //nolint:bodyclose // The next line does.
 		refusal.Body.Close()
 		if refusal.StatusCode != http.StatusTooManyRequests || refusal.Header.Get("Retry-After") == "" {
 			r.t.Errorf("got %s with %v", refusal.Status, refusal.Header)

@@ -35,5 +35,5 @@ func retune() {
 }
 
 func gcPercent(live uint64) int {
-	return int(min(max(100*leastGarbage/max(live, 1), leastPercent), defaultPercent)) //nolint:gosec // It is at most 100.
+	return int(min(max(100*leastGarbage/max(live, 1), leastPercent), defaultPercent))
 }
