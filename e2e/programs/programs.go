@@ -113,6 +113,12 @@ func provide(name Name) (string, error) {
 		return prometheus(cache)
 	case Python:
 		return python(cache)
+	case Fabric8, Java:
+		return client(cache, name, fromMaven)
+	case Kopf:
+		return client(cache, name, fromPyPI)
+	case JavaScript:
+		return javaScript(cache)
 	case XDSServer, APILB, APILBProxy:
 		return own(name)
 	default:
