@@ -33,7 +33,9 @@ $(APILB_CACHE)/guest/.installed: e2e/guest/image/build.sh e2e/guest/image/config
 # The programs are built as deploy/Dockerfile builds them, since they go into its image.
 test-guest: $(APILB_CACHE)/guest/.installed ## Run apilb node, kubeadm and a kubelet in QEMU. Needs root, qemu-system-x86, mmdebstrap and haproxy.
 	CGO_ENABLED=0 go build -trimpath -tags grpcnotrace -ldflags '-s -w' -o "$(BIN)/static/" ./cmd/...
-	APILB_E2E_GUEST="$(<D)" APILB_E2E_APILB="$(BIN)/static/apilb" APILB_E2E_APILB_PROXY="$(BIN)/static/apilb-proxy" APILB_E2E_XDS_SERVER="$(BIN)/static/xds-server" \
+	CGO_ENABLED=0 go build -C e2e -trimpath -ldflags '-s -w' -o "$(BIN)/static/" ./guest/witness
+	APILB_E2E_GUEST="$(<D)" APILB_E2E_APILB="$(BIN)/static/apilb" APILB_E2E_APILB_PROXY="$(BIN)/static/apilb-proxy" \
+		APILB_E2E_XDS_SERVER="$(BIN)/static/xds-server" APILB_E2E_WITNESS="$(BIN)/static/witness" \
 		go test -C e2e -count=1 -timeout 2h -v ./guest $(TESTFLAGS)
 
 simulate: ## Run the simulated networks at length, and print the figures.

@@ -18,9 +18,10 @@ import (
 // faultLasts is long enough to hold a renewal of the kubelet's lease, which comes every 10 s.
 const faultLasts = 15 * time.Second
 
-// auditEvent is a request of the kubelet, as an apiserver recorded it.
+// auditEvent is a request of the kubelet or a pod, as an apiserver recorded it.
 type auditEvent struct {
 	Stage, Verb, RequestURI, UserAgent string
+	SourceIPs                          []string
 	ObjectRef                          struct{ Resource string }
 	ResponseStatus                     struct{ Code int }
 	StageTimestamp                     time.Time

@@ -60,8 +60,12 @@ func boot(t *testing.T) *machine {
 		host(t, append([]string{"cp", "-rLt", filepath.Join(opt, folder)}, files...)...)
 	}
 	put(".", programs.Path(programs.Etcd), "image/containers.sh")
+	put(".", programs.Path(witnessProgram))
+	if previous := programs.Path(previousAPILB); previous != "" {
+		put("previous", previous)
+	}
 	put("apilb", filepath.Join(programs.Root(), "deploy"))
-	put("apilb/bin", programs.Path(programs.APILB), programs.Path(programs.XDSServer))
+	put("apilb/bin", programs.Path(programs.APILB), programs.Path(programs.APILBProxy), programs.Path(programs.XDSServer))
 	for variable, k := range map[string]kubernetesDir{"NEW": newest(), "OLD": oldest()} {
 		for _, name := range []string{"kubeadm", "kubelet", "kubectl", "kube-proxy", "kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
 			put(m.variables[variable], k.program(name))

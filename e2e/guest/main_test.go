@@ -20,6 +20,13 @@ import (
 // imageVariable names the folder that image/build.sh has filled.
 const imageVariable = "APILB_E2E_GUEST"
 
+// The programs that only the guest runs. Their paths come from APILB_E2E_WITNESS and APILB_E2E_PREVIOUS_APILB.
+const (
+	witnessProgram programs.Name = "witness"
+	// previousAPILB is optional. TestPods then joins with that release, and so upgrades from it.
+	previousAPILB programs.Name = "previous-apilb"
+)
+
 func TestMain(m *testing.M) {
 	klog.SetLogger(logr.Discard())
 	if err := prepare(); err != nil {
@@ -30,10 +37,10 @@ func TestMain(m *testing.M) {
 }
 
 func prepare() error {
-	if os.Getenv(imageVariable) == "" {
-		return errors.New(imageVariable + " is not set: run make test-guest")
+	if os.Getenv(imageVariable) == "" || programs.Path(witnessProgram) == "" {
+		return errors.New(imageVariable + " or APILB_E2E_WITNESS is not set: run make test-guest")
 	}
-	if err := programs.Require(programs.APIServer, programs.OldestAPIServer, programs.Etcd, programs.HAProxy, programs.XDSServer, programs.APILB); err != nil {
+	if err := programs.Require(programs.APIServer, programs.OldestAPIServer, programs.Etcd, programs.HAProxy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
 		return err
 	}
 	return sandbox.Enter()
@@ -44,7 +51,12 @@ const patience = 10 * time.Minute
 
 func eventually(t *testing.T, what string, check func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(patience / 2); ; cluster.Sleep(t, time.Second) {
+	within(t, patience/2, what, check)
+}
+
+func within(t *testing.T, limit time.Duration, what string, check func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(limit); ; cluster.Sleep(t, time.Second) {
 		if err := check(); err == nil {
 			return
 		} else if time.Now().After(deadline) {

@@ -56,10 +56,10 @@ encryptionAlgorithm: ECDSA-P256
 etcd: {external: {endpoints: [%q]}}
 `
 
-// auditPolicy records what kubelets ask for.
+// auditPolicy records what kubelets and the pods of TestPods ask for.
 const auditPolicy = `apiVersion: audit.k8s.io/v1
 kind: Policy
-rules: [{level: Metadata, userGroups: ["system:nodes"]}]
+rules: [{level: Metadata, userGroups: ["system:nodes", "system:serviceaccounts:pods"]}]
 `
 
 // startPlane runs three apiservers. The caller makes the endpoint lead to them, and then calls finish.

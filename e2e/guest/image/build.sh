@@ -5,7 +5,7 @@ out=$1
 rm -rf --one-file-system "$out"
 mkdir -p "$out"
 mmdebstrap --variant=apt \
-	--include=linux-image-cloud-amd64,systemd-sysv,udev,dbus,kmod,procps,iproute2,iptables \
+	--include=linux-image-cloud-amd64,systemd-sysv,udev,dbus,kmod,procps,iproute2,iptables,nftables \
 	--include=containerd,runc,containernetworking-plugins,buildah,busybox-static,ca-certificates,curl \
 	--dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
 	--customize-hook="chroot \"\$1\" sh -eu < '$(dirname "$0")/configure.sh'" \
