@@ -39,7 +39,8 @@ func (r Renewer) Run(ctx context.Context) error {
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		err := probe(ctx, Listener(r.Service), r.ProxyReady)
 		s := leave
-		switch failures++; {
+		failures++
+		switch {
 		case ctx.Err() != nil:
 			return
 		case err == nil:
