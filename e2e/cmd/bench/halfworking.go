@@ -1,7 +1,11 @@
 package main
 
 import (
+	"strconv"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/halfworking"
@@ -12,7 +16,12 @@ const halfClients = 12
 
 func halfWorkingScenarios() []scenario {
 	const group = "half-working"
-	return []scenario{{"one-half-works", group, oneHalfWorks}, {"webhook-down-for-all", group, webhookDownForAll}, {"stuck-cache", group, stuckCache}}
+	return []scenario{
+		{"one-half-works", group, oneHalfWorks},
+		{"webhook-down-for-all", group, webhookDownForAll},
+		{"stuck-cache", group, stuckCache},
+		{"comparison-cost", group, comparisonCost},
+	}
 }
 
 var halfContenders = []halfworking.Contender{
@@ -114,4 +123,33 @@ func stuckCache(b *bench) {
 		one, other := busyHistory.Judge(string(c)), quietHistory.Judge(string(c))
 		return float64(one.Relists + one.Missed + one.Repeated + other.Relists + other.Missed + other.Repeated)
 	}), limits{balanced: 0, reading: 0})
+}
+
+// comparisonCost times the second watch with which a client checks a quiet one, beside an update, as every node makes of its Lease.
+func comparisonCost(b *bench) {
+	const n, atOnce = 3000, 500
+	c := cluster.StartUnlinked(b, 1)
+	s := c.Servers[0]
+	configMaps := s.Admin.CoreV1().ConfigMaps(c.Namespace(b))
+	object := cluster.Value(configMaps.Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "quiet"}}, metav1.CreateOptions{}))(b)
+	measure := func(what string, atOnce int, request func(int) error) {
+		before := s.CPU(b)
+		inParallel(b, n, atOnce, request)
+		b.note("an apiserver's processor time for "+what+", ms", (s.CPU(b)-before).Seconds()*1000/n)
+	}
+	measure("a comparison", atOnce, func(int) error {
+		w, err := configMaps.Watch(b.Context(), metav1.ListOptions{
+			FieldSelector: "metadata.name=quiet", ResourceVersion: object.ResourceVersion, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(4)),
+		})
+		if err == nil {
+			<-w.ResultChan()
+			w.Stop()
+		}
+		return err
+	})
+	measure("an update", 1, func(i int) (err error) {
+		object.Data = map[string]string{"n": strconv.Itoa(i)}
+		object, err = configMaps.Update(b.Context(), object, metav1.UpdateOptions{})
+		return err
+	})
 }
