@@ -3,6 +3,7 @@ package e2e
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"net"
 	"net/http"
 	"os"
@@ -49,7 +50,8 @@ func (p *injectedPod) project(t *testing.T, tokens map[string]string) {
 	write := func(volume string, files map[string]string) {
 		dir := filepath.Join(p.volumes, volume)
 		cluster.Must(t, os.MkdirAll(dir, 0o700))
-		version := must(os.MkdirTemp(dir, "..version"))(t)
+		version := filepath.Join(dir, ".."+rand.Text())
+		cluster.Must(t, os.Mkdir(version, 0o700))
 		for name, text := range files {
 			cluster.Must(t, os.WriteFile(filepath.Join(version, name), []byte(text), 0o600))
 			_ = os.Symlink("..data/"+name, filepath.Join(dir, name))

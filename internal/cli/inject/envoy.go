@@ -16,13 +16,13 @@ import (
 
 // envoySidecar passes TLS through. So clients keep their ServiceAccount folder, and need a name that the apiservers can prove.
 func envoySidecar(config Config, site site) (sidecar, error) {
-	const secretFile = "xds-token-sds.json"
+	const sdsFile = "xds-token-sds.json"
 	settings := envoy.Config{
 		Identity: xdsnode.Identity{Client: balancer.Client{ID: podID, Node: "$(NODE_NAME)"}},
 		Cluster:  snapshot.APIServers, Seeds: append([]string{serviceSeed}, config.Seeds...),
 		Listen: fmt.Sprintf("%s:%d", loopback, site.port), Livez: fmt.Sprintf("%s:%d", cmp.Or(site.probeHost(), "$(POD_IP)"), site.port+1),
 		CAFile: configDir + "/ca.crt", ProbeInterval: envoy.ProbeInterval, ProbeTimeout: envoy.ProbeTimeout,
-		TokenSecret: configDir + "/" + secretFile,
+		TokenSecret: configDir + "/" + sdsFile,
 	}
 	for _, server := range config.XDSServers {
 		settings.XDS = append(settings.XDS, bootstrap.Server{
@@ -41,7 +41,7 @@ func envoySidecar(config Config, site site) (sidecar, error) {
 	return sidecar{
 		annotations: map[string]string{sidecarAnnotation: kindEnvoy, caAnnotation: config.XDSCA, secretAnnotation: secret},
 		container:   c,
-		volumes:     []corev1.Volume{projected(annotationFile(secretFile, secretAnnotation))},
+		volumes:     []corev1.Volume{projected(annotationFile(sdsFile, secretAnnotation))},
 		aliases:     []corev1.HostAlias{{IP: loopback, Hostnames: []string{envoyHost}}},
 		env:         clientEnv(envoyHost, site.port),
 	}, err

@@ -95,7 +95,7 @@ func (p *pod) port() (int32, error) {
 			}
 		}
 	}
-	return int32(port), nil //nolint:gosec // It is at most highestPort.
+	return int32(port), nil
 }
 
 // checkNames refuses a pod that has a container or a volume of its own with a name of ours.

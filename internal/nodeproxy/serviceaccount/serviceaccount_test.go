@@ -13,7 +13,8 @@ import (
 // project writes a folder as the kubelet does: each name is a link through ..data, which it swaps.
 func project(t *testing.T, dir, token string) {
 	t.Helper()
-	version, err := os.MkdirTemp(dir, "..version")
+	version := filepath.Join(dir, ".."+token)
+	err := os.Mkdir(version, 0o700)
 	for name, text := range map[string]string{"token": token, "namespace": "shop", "ca.crt": "the cluster's"} {
 		err = errors.Join(err, os.WriteFile(filepath.Join(version, name), []byte(text), 0o600))
 		_ = os.Symlink("..data/"+name, filepath.Join(dir, name))

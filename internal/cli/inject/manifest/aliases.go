@@ -33,7 +33,8 @@ func (r *reader) copy(node *yaml.Node, within []*yaml.Node) (*yaml.Node, error) 
 	copied.Anchor, copied.Content = "", nil
 	if len(within) > 0 {
 		copied.HeadComment, copied.LineComment, copied.FootComment = "", "", ""
-		if r.copies++; r.copies > maxCopies {
+		r.copies++
+		if r.copies > maxCopies {
 			return nil, fmt.Errorf("line %d: the aliases stand for more than the limit of %d values", node.Line, maxCopies)
 		}
 	}

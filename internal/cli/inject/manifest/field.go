@@ -160,11 +160,12 @@ func (f Field) Blank() (spelling string, blank bool) {
 // SetBlank is the reverse of Blank.
 func (f Field) SetBlank(spelling string) {
 	node := &yaml.Node{Kind: yaml.ScalarNode, Value: spelling}
-	if spelling == "[]" {
+	switch {
+	case spelling == "[]":
 		node = &yaml.Node{Kind: yaml.SequenceNode}
-	} else if spelling == "{}" {
+	case spelling == "{}":
 		node = &yaml.Node{Kind: yaml.MappingNode}
-	} else if !isNull(node) {
+	case !isNull(node):
 		node.Value = "null"
 	}
 	f.Set(Value{node})

@@ -140,7 +140,8 @@ func (r *reader) document(root *yaml.Node) (changed bool, err error) {
 	if len(root.Content) == 0 || isNull(root.Content[0]) {
 		return false, nil
 	}
-	if r.documents++; depth(root) > maxDepth {
+	r.documents++
+	if depth(root) > maxDepth {
 		return false, fmt.Errorf("document %d: it is nested deeper than the limit of %d", r.documents, maxDepth)
 	}
 	return r.object(root.Content[0], fmt.Sprint("document ", r.documents), Object{})
