@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"net"
 	"os"
 	"path/filepath"
@@ -125,7 +126,8 @@ func newAccountVolume(t *testing.T, namespace, token string, ca []byte) accountV
 // project replaces every file at once, and removes the old ones, as a kubelet does for each new token.
 func (v accountVolume) project(t *testing.T, namespace, token string, ca []byte) {
 	t.Helper()
-	dir, link := must(os.MkdirTemp(string(v), "..at-"))(t), filepath.Join(string(v), "..data")
+	dir, link := filepath.Join(string(v), "..at-"+rand.Text()), filepath.Join(string(v), "..data")
+	cluster.Must(t, os.Mkdir(dir, 0o755))
 	for name, text := range map[string][]byte{"namespace": []byte(namespace), "token": []byte(token), "ca.crt": ca} {
 		cluster.Must(t, os.WriteFile(filepath.Join(dir, name), text, 0o644))
 	}

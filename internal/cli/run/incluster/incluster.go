@@ -22,11 +22,12 @@ import (
 const (
 	// TokenFile is the ServiceAccount's token.
 	TokenFile = accountDir + "/token"
-	// HostVariable and PortVariable name the server.
-	HostVariable, PortVariable = "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"
+	// HostVariable names the server.
+	HostVariable = "KUBERNETES_SERVICE_HOST"
 
-	accountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
-	caName     = "ca.crt"
+	portVariable = "KUBERNETES_SERVICE_PORT"
+	accountDir   = "/var/run/secrets/kubernetes.io/serviceaccount"
+	caName       = "ca.crt"
 	// In the command's namespace, the pod's folder is mounted on originalName, and viewName takes its place.
 	originalName, viewName = "original", "view"
 )
@@ -34,13 +35,13 @@ const (
 // Available reports whether a program could load in-cluster config here.
 func Available() bool {
 	_, err := os.Stat(TokenFile)
-	return err == nil && os.Getenv(HostVariable) != "" && os.Getenv(PortVariable) != ""
+	return err == nil && os.Getenv(HostVariable) != "" && os.Getenv(portVariable) != ""
 }
 
 // Hide makes in-cluster config fail for a command, which most take as the sign to read $KUBECONFIG.
 func Hide(cmd *exec.Cmd) {
 	cmd.Env = slices.DeleteFunc(cmd.Env, func(entry string) bool {
-		return strings.HasPrefix(entry, HostVariable+"=") || strings.HasPrefix(entry, PortVariable+"=")
+		return strings.HasPrefix(entry, HostVariable+"=") || strings.HasPrefix(entry, portVariable+"=")
 	})
 }
 
@@ -112,7 +113,7 @@ func (v *View) try(ctx context.Context) error {
 // Redirect changes a command so that it has the view, and its in-cluster config leads to an address.
 func (v *View) Redirect(cmd *exec.Cmd, hostPort string) {
 	host, port, _ := net.SplitHostPort(hostPort)
-	cmd.Env = append(cmd.Env, HostVariable+"="+host, PortVariable+"="+port)
+	cmd.Env = append(cmd.Env, HostVariable+"="+host, portVariable+"="+port)
 	cmd.Path, cmd.Args, cmd.SysProcAttr = self, append([]string{HelperName, v.dir, cmd.Path}, cmd.Args...), rightToMount()
 }
 
