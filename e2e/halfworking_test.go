@@ -119,7 +119,7 @@ func clientsLeaveOneServer(t *testing.T, c *cluster.Cluster, fault halfFault) {
 	if !fault.NewConnectionsOnly {
 		cluster.Must(t, victim.Ready(t.Context()))
 	}
-	for _, contender := range blind {
+	for _, contender := range slices.Concat(blind, seeing) {
 		reacts(t, string(contender)+" leaves", func() error {
 			outcome := f.Outcome(contender, since)
 			return cluster.Expect(outcome.Failing == 0, "%v", outcome)
@@ -134,7 +134,7 @@ func clientsLeaveOneServer(t *testing.T, c *cluster.Cluster, fault halfFault) {
 	for _, contender := range sideBySide {
 		outcome := f.Outcome(contender, since)
 		t.Logf("%s: %v", contender, outcome)
-		if slices.Contains(seeing, contender) && (outcome.Stranded > 0 || outcome.Failed*100 > outcome.Calls) {
+		if slices.Contains(seeing, contender) && !fault.Revokes && (outcome.Stranded > 0 || outcome.Failed*100 > outcome.Calls) {
 			t.Errorf("%s may strand no client, and fail at most 1 call in 100", contender)
 		}
 	}

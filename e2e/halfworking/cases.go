@@ -25,6 +25,8 @@ type Case struct {
 	Prepare func(cluster.T, *cluster.Cluster) Workload
 	// NewConnectionsOnly means that the fault spares those that are open.
 	NewConnectionsOnly bool
+	// Revokes means that a process denies what it allowed before. That is final for a client, which therefore waits for xds-server's word.
+	Revokes bool
 }
 
 // Workload is one call, which each client repeats.
@@ -68,7 +70,7 @@ var (
 	Certificate = Case{Name: "certificate", Fault: cluster.ExpireCertificate, NewConnectionsOnly: true, Prepare: func(cluster.T, *cluster.Cluster) Workload {
 		return Workload{call: get("/api/v1/namespaces/default")}
 	}}
-	Credentials = Case{Name: "credentials", Fault: cluster.RejectClientCertificates, Prepare: func(_ cluster.T, c *cluster.Cluster) Workload {
+	Credentials = Case{Name: "credentials", Fault: cluster.RejectClientCertificates, Revokes: true, Prepare: func(_ cluster.T, c *cluster.Cluster) Workload {
 		return Workload{call: get("/api/v1/namespaces/default"), holder: c.CA.Issue("tester")}
 	}}
 	// KMS breaks no call, since the servers have cached their keys. Only a balancer that reacts to /readyz can do harm.

@@ -14,8 +14,8 @@ var (
 	trials = flag.Int("trials", 3, "how often each fault is tried, on each profile")
 )
 
-// warmUp is how long clients run before a fault.
-const warmUp = 65 * time.Second
+// warmUp is how long clients run before a fault, and faultTime how long after its start.
+const warmUp, faultTime = 65 * time.Second, 10 * time.Second
 
 func eachProfile(t *testing.T, test func(*testing.T, profile), more ...profile) {
 	for _, p := range slices.Concat(profiles, more) {
@@ -67,7 +67,7 @@ func TestNoFault(t *testing.T) {
 
 // suffer tries a fault on warm clients, with no packet lost by chance from then on. It leaves
 // out the trials in which a false move took a client off the first server before.
-func suffer(t *testing.T, p profile, lasts time.Duration, fault func(*cluster, []*client)) (busy, watching []record) {
+func suffer(t *testing.T, p profile, fault func(*cluster, []*client)) (busy, watching []record) {
 	for seed := 0; len(busy) < *trials; seed++ {
 		if seed > 2**trials+5 {
 			t.Fatal("the clients do not stay on the first server")
@@ -84,7 +84,7 @@ func suffer(t *testing.T, p profile, lasts time.Duration, fault func(*cluster, [
 				cl.take()
 			}
 			fault(c, clients)
-			time.Sleep(lasts)
+			time.Sleep(faultTime)
 			if home {
 				busy, watching = append(busy, clients[0].take()), append(watching, clients[1].take())
 			}
@@ -115,7 +115,7 @@ func readAgain(r record) time.Duration { return r.readAgain.Sub(r.since) }
 
 func TestASilentServer(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
-		busy, watching := suffer(t, p, 10*time.Second, func(c *cluster, _ []*client) {
+		busy, watching := suffer(t, p, func(c *cluster, _ []*client) {
 			c.servers[0].Pause(time.Minute)
 			if rand.N(2) == 0 {
 				c.servers[0].Isolate(time.Minute)
@@ -128,14 +128,14 @@ func TestASilentServer(t *testing.T) {
 
 func TestAStuckCache(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
-		busy, watching := suffer(t, p, 10*time.Second, func(c *cluster, _ []*client) { c.servers[0].stuck.Store(true) })
+		busy, watching := suffer(t, p, func(c *cluster, _ []*client) { c.servers[0].stuck.Store(true) })
 		expect(t, "latest event", 2600*ms+6*p.rtt(), slices.Concat(busy, watching), stalest)
 	})
 }
 
 func TestTwoSilentServers(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
-		busy, _ := suffer(t, p, 10*time.Second, func(c *cluster, _ []*client) {
+		busy, _ := suffer(t, p, func(c *cluster, _ []*client) {
 			c.servers[0].Pause(time.Minute)
 			c.servers[1].Pause(time.Minute)
 		})
@@ -150,7 +150,7 @@ func TestTwoSilentServers(t *testing.T) {
 
 func TestAllConnectionsDie(t *testing.T) {
 	eachProfile(t, func(t *testing.T, p profile) {
-		busy, watching := suffer(t, p, 10*time.Second, func(_ *cluster, clients []*client) {
+		busy, watching := suffer(t, p, func(_ *cluster, clients []*client) {
 			for _, cl := range clients {
 				cl.host.Forget()
 			}

@@ -80,7 +80,11 @@ func halfWorks(b *bench, servers *cluster.Cluster, c halfworking.Case) {
 		b.add(name, byContender(halfContenders, func(c halfworking.Contender) float64 { return of(f.Outcome(c, since)) }), targets)
 	}
 	figure("stranded clients, of 12", func(o halfworking.Outcome) float64 { return float64(o.Stranded) }, limits{balanced: 0, reading: 0, envoySidecar: 0, proxy: 0})
-	figure("failed calls, %", func(o halfworking.Outcome) float64 { return 100 * float64(o.Failed) / float64(o.Calls) }, limits{balanced: 1, reading: 1})
+	mayFail := limits{balanced: 1, reading: 1}
+	if c.Revokes {
+		mayFail = nil
+	}
+	figure("failed calls, %", func(o halfworking.Outcome) float64 { return 100 * float64(o.Failed) / float64(o.Calls) }, mayFail)
 	figure("last failure, s into a fault of 15", func(o halfworking.Outcome) float64 { return o.LastFailure.Seconds() }, limits{envoySidecar: 5, proxy: 5})
 	cluster.Must(b, cluster.Expect(f.Outcome(halfworking.Plain, since).Stranded > 0, "plain client-go got through, so the scenario proves nothing"))
 	cluster.Must(b, cluster.Expect(f.Twice() == 0, "calls took effect twice"))
