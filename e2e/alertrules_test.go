@@ -102,10 +102,14 @@ func stories() []story {
 			s.falls(now, "b", minute, fault+27*second)
 		}, alerts{"ApilbMostServersDown": fault + 72*second}},
 		{"two falls", 10 * minute, func(s scrape, now time.Duration) { s.falls(now, "a", minute, fault, 5*minute) }, nil},
-		{"a third fall", 10 * minute, func(s scrape, now time.Duration) { s.falls(now, "a", 2*minute, fault, 4*minute, 6*minute+fault) },
-			alerts{"ApilbServerFlapping a": 6*minute + fault + 30*second}},
-		{"three falls that no scrape sees", 5 * minute, func(s scrape, now time.Duration) { s.falls(now, "a", 3*second, fault, fault+minute, fault+2*minute) },
-			alerts{"ApilbServerFlapping a": fault + 2*minute + 30*second}},
+		{
+			"a third fall", 10 * minute, func(s scrape, now time.Duration) { s.falls(now, "a", 2*minute, fault, 4*minute, 6*minute+fault) },
+			alerts{"ApilbServerFlapping a": 6*minute + fault + 30*second},
+		},
+		{
+			"three falls that no scrape sees", 5 * minute, func(s scrape, now time.Duration) { s.falls(now, "a", 3*second, fault, fault+minute, fault+2*minute) },
+			alerts{"ApilbServerFlapping a": fault + 2*minute + 30*second},
+		},
 		{"xds-server keeps restarting", 10 * minute, func(s scrape, now time.Duration) {
 			s.replicas("process_start_time_seconds", now.Truncate(minute).Seconds())
 			s.health("a", 1, now.Truncate(minute))

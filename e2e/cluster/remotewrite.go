@@ -28,7 +28,7 @@ func (p *Prometheus) Write(t T, all []Series) {
 		}
 		for _, at := range slices.SortedFunc(maps.Keys(s.Values), time.Time.Compare) {
 			sample := protowire.AppendFixed64(protowire.AppendTag(nil, 1, protowire.Fixed64Type), math.Float64bits(s.Values[at]))
-			sample = protowire.AppendVarint(protowire.AppendTag(sample, 2, protowire.VarintType), uint64(at.UnixMilli())) //nolint:gosec // It is after 1970.
+			sample = protowire.AppendVarint(protowire.AppendTag(sample, 2, protowire.VarintType), uint64(at.UnixMilli()))
 			series = appendField(series, 2, sample)
 		}
 		message = appendField(message, 1, series)
@@ -51,5 +51,5 @@ func appendField(message []byte, number protowire.Number, value []byte) []byte {
 func snappyLiteral(data []byte) []byte {
 	const literalWithFourByteLength = 63 << 2
 	block := append(binary.AppendUvarint(nil, uint64(len(data))), literalWithFourByteLength)
-	return append(binary.LittleEndian.AppendUint32(block, uint32(len(data)-1)), data...) //nolint:gosec // A test's series are small.
+	return append(binary.LittleEndian.AppendUint32(block, uint32(len(data)-1)), data...)
 }
