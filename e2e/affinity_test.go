@@ -34,7 +34,7 @@ func TestDrainRestartUndrainFailsNoRequest(t *testing.T) {
 	for _, s := range c.Servers {
 		result := c.Operate(t, x, "drain", s.Advertised, "--wait", "--reason", "a new disk")
 		contains(t, result.OK(t), s.Advertised+" drained")
-		contains(t, c.Operate(t, x, "status").OK(t), "a new disk")
+		contains(t, ask(t, x, "status"), "a new disk")
 		contains(t, result.Stderr, "0 watches")
 		drained := time.Now()
 		cluster.Stop.Inject(t, s)()

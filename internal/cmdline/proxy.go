@@ -48,7 +48,7 @@ func (o *Proxy) AddFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.config.ServingDir, "serving-dir", "", "Folder in which the proxy keeps its own CA, as ca.crt. Turns on reading requests, and needs --certificate-authority.")
 	address.ListenVar(flags, &o.config.ReadingListen, "reading-listen", "",
 		"Loopback address on which every caller is read, with no TLS name. Defaults to one that is chosen once and kept in --serving-dir: 127.0.0.1:17445 for the default --listen.")
-	flags.StringVar(&o.config.TrustBundle, "trust-bundle", "", "File to keep filled with the proxy's CA and the cluster's, for a pod to mount as its ca.crt. Every user can read it.")
+	flags.StringVar(&o.config.TrustBundle, "trust-bundle", "", "File to keep filled with the proxy's CA and the cluster's, for in-cluster config to read as its ca.crt. Every user can read it.")
 	flags.StringVar(&o.config.ServiceAccountDir, "service-account-dir", "",
 		"For a sidecar: the pod's ServiceAccount folder. Its token and other files are kept copied beside --trust-bundle, where every user can read them, for the pod's containers to mount.")
 	flags.StringArrayVar(&o.config.Identities, "identity", nil, "Kubeconfig of a caller that has a client certificate, which is then used for that caller alone. May be repeated.")

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/cert"
 
 	"github.com/apilb/apilb/internal/files/textfile"
@@ -48,18 +49,11 @@ func (b Bundle) Write() error {
 
 // Follow repeats Write until ctx ends. After a failure the file stays as it was.
 func (b Bundle) Follow(ctx context.Context, failed func(error)) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			if err := b.Write(); err != nil {
-				failed(err)
-			}
+	wait.UntilWithContext(ctx, func(context.Context) {
+		if err := b.Write(); err != nil {
+			failed(err)
 		}
-	}
+	}, period)
 }
 
 func (b Bundle) text() ([]byte, error) {

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/apilb/apilb/internal/files/textfile"
 )
 
@@ -41,18 +43,11 @@ func (m Mirror) Copy() error {
 
 // Follow repeats Copy until ctx ends.
 func (m Mirror) Follow(ctx context.Context, failed func(error)) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			if err := m.Copy(); err != nil {
-				failed(err)
-			}
+	wait.UntilWithContext(ctx, func(context.Context) {
+		if err := m.Copy(); err != nil {
+			failed(err)
 		}
-	}
+	}, period)
 }
 
 func copyFile(from, to string) error {
