@@ -36,6 +36,7 @@ func TestTheBundleFollowsTheClustersCAInPlace(t *testing.T) {
 		}
 		var failures atomic.Int32
 		go b.Follow(t.Context(), func(error) { failures.Add(1) })
+		synctest.Wait()
 		for _, step := range []struct {
 			name          string
 			cluster, want []byte

@@ -44,6 +44,7 @@ func TestTheCopyFollowsARotation(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		go m.Follow(ctx, func(err error) { t.Error(err) })
+		synctest.Wait()
 		project(t, m.From, "second")
 		time.Sleep(period)
 		synctest.Wait()
