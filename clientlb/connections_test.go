@@ -274,3 +274,20 @@ func TestAWriteEndsWhenItsServerIsSilentAndTakesNoNewConnection(t *testing.T) {
 		}
 	})
 }
+
+// In a long stall of all, the balancer has retired the connections on which plain client-go would wait.
+func TestAReadOutlastsHandshakesThatTimeOutEverywhere(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r, stalledUntil := newRig(t, clientlb.Options{}), time.Now().Add(20*time.Second)
+		config := r.lb.Config()
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			if time.Now().Before(stalledUntil) {
+				unanswered, _ := net.Pipe()
+				return unanswered, nil
+			}
+			return dial(ctx, network, address)
+		}
+		r.client, _ = rest.HTTPClientFor(config)
+		r.expect(podPath, object("1"))
+	})
+}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"golang.org/x/net/http2"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
 	"github.com/apilb/apilb/internal/client/pool"
@@ -214,6 +215,9 @@ func (a *attempt) fail(err error) reply {
 	switch unsent := a.unsent(err); {
 	case unsent && errors.Is(err, syscall.ECONNREFUSED):
 		r.Outcome = retry.Refused
+	case unsent && a.call.route.Traced() && a.ctx.Err() == nil && utilnet.IsTimeout(err):
+		// It is this client that gave the new connection up. In a stall of all, a later one will do.
+		r.Outcome = retry.Dropped
 	case unsent && !errors.Is(err, errConnDead):
 		r.Outcome = retry.Unsent
 	default:
