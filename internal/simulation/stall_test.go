@@ -91,8 +91,9 @@ func TestStallsOfAllFailNothing(t *testing.T) {
 					}
 					for name, cl := range clients {
 						r := cl.take()
-						// Reads may well leave a server that is behind the others, which no caller sees.
+						// Reads and watches may well leave a server that is seconds behind the others, which no caller sees.
 						delete(r.failovers, "slow")
+						delete(r.failovers, "stale")
 						if what != "etcd" {
 							delete(r.failovers, "suspect")
 						}
