@@ -131,9 +131,10 @@ wait; test -e /tmp/next/ok`)
 		}
 	})
 	t.Run("keeps the kubelet from an older apiserver", func(t *testing.T) {
+		// The proxy asks a connection's version once, and may do so before the others hang.
+		start := time.Now()
 		old := p.add(t, oldest())
 		m.await(t, "grep "+old.Address+" /var/lib/apilb/node/proxy.json")
-		start := time.Now()
 		var resumes []func()
 		for _, n := range p.nodes {
 			resumes = append(resumes, n.Hang())
