@@ -100,7 +100,8 @@ func (s *Session) avoidHalfWorking(now time.Time, server Server, req *apirequest
 	if now.Sub(last.until) < 2*maxAvoid {
 		lasts = min(max(2*last.lasts, avoidFor), maxAvoid)
 	}
-	s.avoid(now, Avoidance{Server: server, Cause: cause, Detail: detail + ": " + req.Describe(), Request: req.Describe(), lasts: lasts})
+	request := req.Describe()
+	s.avoid(now, Avoidance{Server: server, Cause: cause, Detail: detail + ": " + request, Request: request, lasts: lasts})
 }
 
 func (s *Session) avoid(now time.Time, hold Avoidance) {

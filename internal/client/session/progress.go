@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
-	"github.com/apilb/apilb/internal/client/budget"
 	"github.com/apilb/apilb/pkg/balancer"
 )
 
@@ -41,9 +40,6 @@ type comparison struct {
 	at      time.Time
 }
 
-// comparisons pays for those that do not wait their turn. Events earn it.
-type comparisons struct{ early budget.Budget }
-
 func (s *Session) progress(now time.Time, server Server, req *apirequest.Request) *progress {
 	all, key := &s.peer(server).progress, cache{req.Resource, req.Version}
 	p, known := all.get(key)
@@ -60,7 +56,7 @@ func (s *Session) LearnProgress(now time.Time, server Server, req *apirequest.Re
 	if version > p.version {
 		// A bookmark may be a minute late with its news.
 		p.version, p.moving = version, p.seen
-		s.early.Earn()
+		s.earlyBudget.Earn()
 	}
 	p.seen = now
 }
@@ -81,9 +77,9 @@ func (s *Session) ComparisonOverAt(req *apirequest.Request) time.Time {
 
 // PayEarlyComparison reports whether a busy watch that has fallen silent may be compared at once.
 func (s *Session) PayEarlyComparison() bool {
-	paid := s.early.Spend()
+	paid := s.earlyBudget.Spend()
 	if paid {
-		s.early.Settle(1, false)
+		s.earlyBudget.Settle(1, false)
 	}
 	return paid
 }

@@ -49,7 +49,8 @@ type Session struct {
 	resources recent[string, *resource]
 	// etcdDownUntil is when the last finding that no server has etcd runs out.
 	etcdDownUntil time.Time
-	comparisons
+	// earlyBudget pays for the comparisons of watches that do not wait their turn. Events earn it.
+	earlyBudget budget.Budget
 	denials
 	doubts
 	latencies

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"slices"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
@@ -88,14 +89,7 @@ func (m *Machine) comparisonIsDue(version uint64) bool {
 	return m.reached(latest(silentSince, fresh).Add(silence+m.within(silence/2))) && m.session.PayEarlyComparison()
 }
 
-func latest(first time.Time, others ...time.Time) time.Time {
-	for _, t := range others {
-		if t.After(first) {
-			first = t
-		}
-	}
-	return first
-}
+func latest(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
 
 // compared takes the first event of a second watch.
 func (m *Machine) compared(now time.Time, e wire.Event) {
