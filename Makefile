@@ -13,15 +13,22 @@ ifeq ($(shell command -v go),)
 $(error Go is not on PATH: install Go 1.26 or later)
 endif
 
-.PHONY: build demo test test-guest simulate bench lint generate check-generated
+.PHONY: build static dist demo test test-guest simulate bench lint generate check-generated
 
 build: ## Build bin/xds-server, bin/apilb and bin/apilb-proxy.
 	go build -o "$(BIN)/" ./cmd/...
 
+static: ## Build them for this machine as the packages have them, in bin/static.
+	sh deploy/package/compile.sh "$(BIN)/static"
+
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+dist: ## Build the archives and the Debian packages in dist/. PLATFORMS=linux/amd64 builds fewer.
+	sh deploy/package/build.sh dist $(PLATFORMS)
+
 demo: ## Show a plain and a balanced client side by side while their apiserver fails.
 	@echo "==> Building the demo"
 	@go build -C e2e -o "$(BIN)/demo" ./cmd/demo
-	@"$(BIN)/demo"
+	@APILB_KUBERNETES_VERSION="$${APILB_KUBERNETES_VERSION:-1.34}" "$(BIN)/demo"
 
 test: ## Run the unit and end-to-end tests.
 	go test -race -timeout 20m ./...
@@ -30,11 +37,11 @@ test: ## Run the unit and end-to-end tests.
 $(APILB_CACHE)/guest/.installed: e2e/guest/image/build.sh e2e/guest/image/configure.sh
 	sh e2e/guest/image/build.sh "$(@D)" && touch "$@"
 
-# The programs are built as deploy/Dockerfile builds them, since they go into its image.
-test-guest: $(APILB_CACHE)/guest/.installed ## Run apilb node, kubeadm and a kubelet in QEMU. Needs root, qemu-system-x86, mmdebstrap and haproxy.
-	CGO_ENABLED=0 go build -trimpath -tags grpcnotrace -ldflags '-s -w' -o "$(BIN)/static/" ./cmd/...
+test-guest: $(APILB_CACHE)/guest/.installed static ## Run apilb node, kubeadm and a kubelet in QEMU. Needs root, qemu-system-x86, mmdebstrap and haproxy.
+	sh deploy/package/build.sh "$(BIN)/package" linux/amd64
 	CGO_ENABLED=0 go build -C e2e -trimpath -ldflags '-s -w' -o "$(BIN)/static/" ./guest/witness
-	APILB_E2E_GUEST="$(<D)" APILB_E2E_APILB="$(BIN)/static/apilb" APILB_E2E_APILB_PROXY="$(BIN)/static/apilb-proxy" \
+	APILB_E2E_GUEST="$(<D)" APILB_E2E_PACKAGE="$$(echo "$(BIN)"/package/*.deb)" \
+		APILB_E2E_APILB="$(BIN)/static/apilb" APILB_E2E_APILB_PROXY="$(BIN)/static/apilb-proxy" \
 		APILB_E2E_XDS_SERVER="$(BIN)/static/xds-server" APILB_E2E_WITNESS="$(BIN)/static/witness" \
 		go test -C e2e -count=1 -timeout 2h -v ./guest $(TESTFLAGS)
 

@@ -6,8 +6,7 @@ COPY go.mod go.sum ./
 RUN go mod download
 COPY . .
 ARG TARGETOS TARGETARCH VERSION
-RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -tags grpcnotrace -o /out/ \
-    -ldflags "-s -w -X github.com/apilb/apilb/internal/program/version.release=$VERSION" ./cmd/...
+RUN GOOS=$TARGETOS GOARCH=$TARGETARCH sh deploy/package/compile.sh /out
 
 FROM scratch
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

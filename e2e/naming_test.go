@@ -36,7 +36,7 @@ func TestAServerOfAnotherVersionIsNamed(t *testing.T) {
 		contains(t, cluster.APILB(t, append(check, cluster.Address(cluster.IP(9)))...).Stdout, "[warn] the apiservers run one version", "cause:  "+odd.Address+" "+text+"\n")
 	}
 
-	odd.RestartAs(t, cluster.Program(t, programs.OldestAPIServer))
+	odd.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer))
 	c.Heal(t)
 	oldest := must(odd.Admin.Discovery().ServerVersion())(t)
 	named(oldest.GitVersion)

@@ -134,7 +134,7 @@ func TestLeadersNeverReachAnOlderServer(t *testing.T) {
 	flags, events := audited(t)
 	old.Args = append(old.Args, flags...)
 	t.Cleanup(func() { old.Args = old.Args[:len(old.Args)-len(flags)] })
-	old.RestartAs(t, cluster.Program(t, programs.OldestAPIServer))
+	old.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer))
 	if must(old.Admin.Discovery().ServerVersion())(t).Minor == own.Minor {
 		t.Skipf("no supported apiserver is older than %s", own)
 	}

@@ -84,7 +84,7 @@ func TestRollStopsAtAServerThatCameBackWorse(t *testing.T) {
 func TestRollUpgradesByAMinorVersion(t *testing.T) {
 	c := shared(t)
 	for _, s := range c.Servers {
-		s.RestartAs(t, cluster.Program(t, programs.OldestAPIServer))
+		s.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer))
 	}
 	c.Heal(t)
 	roll := startRoll(t, c, c.XDS(t))

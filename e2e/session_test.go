@@ -236,7 +236,7 @@ func TestServersOfDifferentVersions(t *testing.T) {
 	c := shared(t)
 	ctx, newest := t.Context(), c.Servers[2]
 	for _, s := range c.Servers[:2] {
-		s.RestartAs(t, cluster.Program(t, programs.OldestAPIServer))
+		s.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer))
 	}
 	create := func(client kubernetes.Interface, name string) error {
 		return client.Discovery().RESTClient().Post().AbsPath(classes).SetHeader("Content-Type", "application/json").

@@ -16,7 +16,7 @@ func TestEachApiserverTellsItsOwnFacts(t *testing.T) {
 	x, odd := c.XDS(t), c.Servers[2]
 	installWidgets(t, c)
 	restarted := time.Now().Truncate(time.Second)
-	odd.RestartAs(t, cluster.Program(t, programs.OldestAPIServer))
+	odd.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer))
 	x.AwaitStatus(t, "has the facts of the oldest version", func(s *status) bool {
 		return !server(s, odd).GetStarted().AsTime().Before(restarted) && slices.Contains(server(s, odd).GetApiVersions(), "batch/v1")
 	})

@@ -35,7 +35,7 @@ type kubernetesDir string
 func newest() kubernetesDir { return kubernetesDir(filepath.Dir(programs.Path(programs.APIServer))) }
 
 func oldest() kubernetesDir {
-	return kubernetesDir(filepath.Dir(programs.Path(programs.OldestAPIServer)))
+	return kubernetesDir(filepath.Dir(programs.Path(programs.PreviousAPIServer)))
 }
 
 func (k kubernetesDir) program(name string) string { return filepath.Join(string(k), name) }

@@ -40,7 +40,11 @@ func prepare() error {
 	if os.Getenv(imageVariable) == "" || programs.Path(witnessProgram) == "" {
 		return errors.New(imageVariable + " or APILB_E2E_WITNESS is not set: run make test-guest")
 	}
-	if err := programs.Require(programs.APIServer, programs.OldestAPIServer, programs.Etcd, programs.HAProxy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
+	// Later kubelets need a newer containerd than Debian 12 has.
+	if err := os.Setenv("APILB_KUBERNETES_VERSION", programs.NewestPackagedKubernetes); err != nil {
+		return err
+	}
+	if err := programs.Require(programs.APIServer, programs.PreviousAPIServer, programs.Etcd, programs.HAProxy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
 		return err
 	}
 	return sandbox.Enter()

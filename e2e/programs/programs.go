@@ -27,8 +27,8 @@ const (
 	Envoy             Name = "envoy"
 	Helm              Name = "helm"
 	Prometheus        Name = "prometheus"
-	// OldestAPIServer is of the oldest minor version that the README supports. APIServer is of the newest.
-	OldestAPIServer Name = "oldest-kube-apiserver"
+	// PreviousAPIServer is one minor version behind APIServer.
+	PreviousAPIServer Name = "previous-kube-apiserver"
 	// Python has the official Kubernetes client.
 	Python   Name = "python"
 	Chromium Name = "chromium"
@@ -45,7 +45,7 @@ const (
 func Require(names ...Name) error { return require(provide, names) }
 
 // RequireReleased is Require for our own programs as a release builds them: static and stripped.
-func RequireReleased(names ...Name) error { return require(released, names) }
+func RequireReleased(names ...Name) error { return require(static, names) }
 
 func require(provide func(Name) (string, error), names []Name) error {
 	for _, name := range names {
@@ -81,6 +81,11 @@ func Root() string {
 }
 
 func provide(name Name) (string, error) {
+	return inCache(func(cache string) (string, error) { return find(cache, name) })
+}
+
+// inCache calls fetch with the cache's folder, which no other run changes meanwhile.
+func inCache(fetch func(cache string) (string, error)) (string, error) {
 	userCache, _ := os.UserCacheDir()
 	cache, err := filepath.Abs(cmp.Or(os.Getenv("APILB_CACHE"), filepath.Join(cmp.Or(userCache, os.TempDir()), "apilb")))
 	if err != nil {
@@ -89,7 +94,6 @@ func provide(name Name) (string, error) {
 	if err := os.MkdirAll(cache, 0o750); err != nil {
 		return "", fmt.Errorf("%w; set APILB_CACHE to a folder that you can write", err)
 	}
-	// Two runs at once must not install into the same folder.
 	lock, err := os.Open(cache)
 	if err != nil {
 		return "", err
@@ -98,11 +102,22 @@ func provide(name Name) (string, error) {
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX); err != nil {
 		return "", err
 	}
+	return fetch(cache)
+}
+
+func find(cache string, name Name) (string, error) {
+	chosen, previous, err := chosenKubernetes()
+	if err != nil {
+		return "", err
+	}
 	switch name {
 	case APIServer, ControllerManager, Scheduler, Kubectl:
-		return kubernetes(cache, name)
-	case OldestAPIServer:
-		return kubernetesOf(cache, APIServer, oldestKubernetes)
+		return kubernetes(cache, chosen, name)
+	case PreviousAPIServer:
+		if previous == "" {
+			return "", fmt.Errorf("no supported version is older than %s", chosen)
+		}
+		return kubernetes(cache, previous, APIServer)
 	case Etcd:
 		return etcd(cache)
 	case Envoy:
@@ -144,22 +159,6 @@ func system(name Name) (string, error) {
 	return "", fmt.Errorf("not on PATH: install it (on Debian: apt-get install %s), or set %s", cmp.Or(packages[name], string(name)), name.variable())
 }
 
-// own builds one of our programs, with the race detector if this process has it.
-func own(name Name) (string, error) {
-	path, args := filepath.Join(Root(), "bin", string(name)), []string{"go", "build"}
-	if Race {
-		path, args = filepath.Join(Root(), "bin", "race", string(name)), append(args, "-race")
-	}
-	say("Building %s", name)
-	return path, run(Root(), append(args, "-o", path, "./cmd/"+string(name))...)
-}
-
-func released(name Name) (string, error) {
-	path := filepath.Join(Root(), "bin", "static", string(name))
-	say("Building %s as it is released", name)
-	return path, run(Root(), "env", "CGO_ENABLED=0", "go", "build", "-trimpath", "-tags", "grpcnotrace", "-ldflags", "-s -w", "-o", path, "./cmd/"+string(name))
-}
-
 func say(format string, args ...any) { fmt.Fprintf(os.Stderr, "==> "+format+"\n", args...) }
 
 func run(dir string, args ...string) error {
@@ -170,9 +169,11 @@ func run(dir string, args ...string) error {
 func output(dir string, args ...string) (string, error) {
 	cmd := exec.CommandContext(context.Background(), args[0], args[1:]...)
 	cmd.Dir = dir
-	out, err := cmd.CombinedOutput()
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("%s: %w\n%s", strings.Join(args, " "), err, out)
+		return "", fmt.Errorf("%s: %w\n%s%s", strings.Join(args, " "), err, out, stderr.String())
 	}
 	return strings.TrimSpace(string(out)), nil
 }
