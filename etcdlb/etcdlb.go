@@ -5,6 +5,10 @@
 // Reads are repeated or hedged on another member, watches resume on one, and a
 // write that may have been applied is never sent again, unless clientv3 would
 // send it again too, as it does the grant or revocation of a lease.
+//
+// The client follows the member list. It skips learners, and members that are
+// silent, have no leader or belong to another cluster. A call waits for a quorum
+// until its context ends, and the error then says why the last try failed.
 package etcdlb
 
 import (
@@ -35,6 +39,7 @@ type Options struct {
 	// Endpoints are any of the members; the rest are learned from them. Each is
 	// https://HOST:PORT, or portforward://NAME.NAMESPACE.TYPE:PORT where TYPE is
 	// pod or service. If they are in different clusters, the majority counts.
+	// Given one pod, the other members' pods are taken to be named in the same way.
 	Endpoints []string
 
 	// Selector is a label selector for etcd pods, such as "component=etcd",

@@ -23,6 +23,7 @@ type evidence uint8
 const (
 	oldProcess evidence = iota
 	// healthChanged is all that can be known without both start times. The facts may yet be the old process's.
+	// A server that was down has no start time to compare, and nor has one whose /metrics/slis xds-server may not read.
 	healthChanged
 	// newStartTime vouches for the facts that come with it.
 	newStartTime

@@ -18,6 +18,7 @@ import (
 
 const (
 	// perRound is the most aggregated APIs that a server is asked about in a round. With more, they take turns.
+	// A broken pod network is still found as quickly, since some API is asked in every round.
 	perRound = 5
 	// While an APIService's condition flaps, each try has about an even chance of being passed on.
 	maxTries, tryEvery = 8, 40 * time.Millisecond

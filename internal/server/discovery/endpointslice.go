@@ -24,7 +24,9 @@ const SliceName = "kubernetes"
 var ErrNoEndpoints = errors.New("EndpointSlice default/kubernetes is missing or empty: " +
 	"if the apiservers run with --endpoint-reconciler-type=none, choose another --discovery")
 
-// EndpointSlice follows the addresses that the apiservers publish.
+// EndpointSlice follows the addresses that the apiservers publish, which are of the cluster's primary
+// IP family. A killed server stays listed for about 20 s under --endpoint-reconciler-type=lease, and
+// for good under master-count. That does no harm, since the probes find it unhealthy.
 func EndpointSlice(client kubernetes.Interface) Source {
 	return func(ctx context.Context, update func([]Member)) {
 		empty := ratelog.New(ctx, "Found no apiservers; the last list stays")

@@ -12,7 +12,9 @@ import (
 )
 
 // One rule judges every functional check: a failure is one server's own until another
-// fails the same check. docs/half-working.md has the rest.
+// fails the same check. So a fault that reaches the servers slowly, such as the revocation of a token
+// that each has cached, takes the first one out until the second fails too. A server that is out is
+// published as degraded, not unhealthy, since one that half works is better than a dead one.
 const (
 	// FunctionalInterval is the time between two rounds of functional checks. All servers are asked at the same moment.
 	FunctionalInterval = time.Second

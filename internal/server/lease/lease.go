@@ -34,7 +34,9 @@ const (
 	renewEvery = 2 * time.Second
 )
 
-// record is the annotation's format.
+// record is the format of memberAnnotation, on a Lease whose roleLabel is a Role. For example:
+//
+//	{"version":1,"address":"10.0.0.1:6443","node":"cp-1","zone":"eu-1a","weight":100}
 type record struct {
 	Version int    `json:"version"`
 	Address string `json:"address"`

@@ -31,7 +31,8 @@ const (
 // ErrNotLost means that the Lease has no lost server of a name.
 var ErrNotLost = errors.New("not recorded as lost")
 
-// Share keeps the roster and the Lease merged, until ctx ends.
+// Share keeps the roster and the Lease merged, until ctx ends. A replica that may
+// not write Leases has only its state file, and Forget cannot reach it.
 func (k *Keeper) Share(ctx context.Context, client kubernetes.Interface, namespace string) {
 	logError := ratelog.New(ctx, "Cannot share the list of expected apiservers, and will keep trying")
 	var forbidden sync.Once

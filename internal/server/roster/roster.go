@@ -1,8 +1,10 @@
 // Package roster remembers which apiservers a cluster should have, so that one
-// that leaves the members is missed. docs/operations.md has the rules.
+// that leaves the members is missed. Such a server is lost until it returns, a new
+// member takes its place, or an operator forgets it. Clients are never told of it.
 //
 // Each replica has a copy, and a Lease holds another. Copies merge to the same
-// result in any order, so no replica leads, and a stale one undoes nothing.
+// result in any order, so no replica leads, and a stale one undoes nothing. Replicas that
+// share a namespace share the Lease, so they must discover the same members.
 package roster
 
 import (

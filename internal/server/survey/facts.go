@@ -24,7 +24,8 @@ import (
 
 const (
 	// keysPath lists the public keys by which a server verifies ServiceAccount tokens. So a caller
-	// who has only a certificate can still tell that a server would reject others' tokens.
+	// who has only a certificate can still tell that a server would reject others' tokens. The keys
+	// are compared only if the caller may get this path, and --service-account-issuer is an https URL.
 	keysPath = "/openid/v1/jwks"
 	// startedPath is small, unlike /metrics, and has startedHeader too.
 	startedPath   = "/metrics/slis"

@@ -1,6 +1,9 @@
 // Package weights computes the weights that clients get: the operator's weight,
 // times slow start, times damped corrections for latency and for reported load.
-// It does no I/O and reads no clock. docs/affinity.md explains the rules.
+// It does no I/O and reads no clock. docs/affinity.md says what users see of it.
+//
+// Each replica corrects for the load of its own clients alone, so a few clients
+// may change server when they change replica.
 package weights
 
 import (
@@ -27,7 +30,7 @@ type Server struct {
 	Operator uint32
 	// Serving is false while it is unhealthy or draining.
 	Serving bool
-	// Latency is the time of a probe, or zero if unknown.
+	// Latency is the time of a probe without the server's distance from this replica, or zero if unknown.
 	Latency time.Duration
 }
 
@@ -35,7 +38,8 @@ type Server struct {
 type Weight struct {
 	// Weight is the share that the server should get.
 	Weight uint32
-	// HashWeight is that with the correction for load.
+	// HashWeight is that with the correction for load. The correction makes up for
+	// the luck of the hash, so a client with no affinity goes by Weight.
 	HashWeight uint32
 }
 
