@@ -1,7 +1,7 @@
 // Package detector decides which servers a client should not use. It is a state
 // machine with no clock, lock, goroutine or I/O: a time and what has happened go
 // in, and pings to send, verdicts and the next deadline come out.
-// docs/failure-detection.md has its rules, and the reason for each constant.
+// docs/failure-detection.md has its rules.
 package detector
 
 import (
@@ -14,23 +14,27 @@ const (
 	// Quiet is Linux's least retransmission timeout, and a little more. A shorter silence may be one lost packet.
 	Quiet = 250 * time.Millisecond
 	// Stalled is how long a ping waits before its connection, or the server's etcd, is in doubt.
+	// A pause of a second must cause no handshakes, and a dead connection must be replaced within three.
 	Stalled = 1500 * time.Millisecond
 	// confirm outlasts the two seconds for which /readyz may repeat an old answer about etcd.
 	confirm = 3 * time.Second
-	// retry is the first gap between pings while something is in doubt. It doubles, up to Routine.
+	// retry is the first gap between pings while something is in doubt, so that several fit in confirm. It doubles, up to Routine.
 	retry = 500 * time.Millisecond
-	// Routine is the gap between pings of a server in use. It is also a ping's
-	// timeout, which outlasts the two waits of /readyz for etcd.
+	// Routine is the gap between pings of a server in use, at which 5,000 clients cost 1,000 pings a second.
+	// It is also a ping's timeout, which outlasts the two waits of /readyz for etcd.
 	Routine = 5 * time.Second
 	// keepWarm is the gap between pings of every server. An idle connection is closed after 90 s.
 	keepWarm = time.Minute
 	// slowHold is how long a slow server is avoided, since no ping can show that it is quick again.
+	// Each return costs three slow reads. The value is Envoy's base ejection time.
 	slowHold = 30 * time.Second
 	// Tick is how often Step wants to run during a wait, to learn of pauses of its own process.
+	// A longer gap counts as two ticks, which is well below Quiet.
 	Tick = 25 * time.Millisecond
-	// strikes is how many bad answers in a row are no accident.
+	// strikes is how many bad answers in a row are no accident, since one lost packet can cost two hedges.
+	// It is also how many pings a stream can save up.
 	strikes = 3
-	// perPing is how many messages from a server pay for one ping.
+	// perPing is how many messages from a server pay for one ping, so a stream with uneven gaps adds at most a tenth in pings.
 	perPing = 10
 )
 

@@ -35,6 +35,7 @@ func (m *Median) Value() time.Duration { return m.value }
 const (
 	// firstHold is how long a server must stay well to return. Each further fall
 	// within twice maxHold of the last multiplies it by four, up to maxHold.
+	// So one fall costs little, and a server that flaps stays out.
 	firstHold = time.Second
 	maxHold   = time.Minute
 )

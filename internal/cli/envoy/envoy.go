@@ -1,7 +1,14 @@
 // Package envoy generates the bootstrap of an Envoy sidecar that takes its
-// endpoints from xds-server and passes TLS through. docs/sidecars.md gives the
-// reasons for its settings. The template quotes all text from the user, which so
+// endpoints from xds-server and passes TLS through. The template gives the
+// reasons for its settings. It quotes all text from the user, which so
 // stays text. Only the tests link Envoy's types, to validate the result.
+//
+// Envoy closes a host's tcp_proxy connections only when its active health check
+// starts to fail, or outlier detection ejects it (postThreadLocalHealthFailure, in
+// cluster_manager_impl.cc). A change in EDS closes nothing. So xds-server marks
+// an endpoint that is to be left, and the mark makes Envoy's own probe fail. Envoy
+// looks at no other host before it closes, so xds-server marks one only while
+// another is healthy.
 package envoy
 
 import (

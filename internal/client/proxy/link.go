@@ -138,6 +138,9 @@ func (l *link) Reconsider(action detector.Action) {
 }
 
 // untilLull returns how long to wait before looking again, or no more than zero at a lull.
+//
+// It sees only sizes and times, so an idle exec looks like an idle watch, which is why rebalancing is off by default.
+// It can also miss a write that shares its connection with other traffic, or that starts at the moment of closing.
 func (l *link) untilLull(why cut, deadline time.Time) time.Duration {
 	wait, asked := lull-time.Since(time.Unix(0, l.active.Load())), l.asked.Load()
 	switch {
