@@ -56,7 +56,8 @@ func (o *Proxy) AddFlags(flags *pflag.FlagSet) {
 		"Most tokens whose requests are read. One keeps its place for a minute after its last request, and further ones get 429. An --identity needs no place.")
 	o.config.NeverOlderFor = []string{"kube-controller-manager", "kube-scheduler"}
 	address.ListVar(flags, &o.config.NeverOlderFor, "never-older-for",
-		"Programs whose requests, when read, never go to an apiserver of an older minor version than their User-Agent gives.")
+		"Programs whose requests, when read, never go to an apiserver of an older minor version than their User-Agent gives. "+
+			"A kubelet, named or not, prefers those that are as new as itself, and uses an older one while none of them is healthy.")
 	o.logging.AddFlags(flags)
 }
 

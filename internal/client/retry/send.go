@@ -143,7 +143,13 @@ func (m *Machine) pick(worst balancer.Health, skip func(session.Server) bool) se
 	})
 }
 
-func (m *Machine) rank(s session.Server) balancer.Health { return m.session.Rank(m.now, s) }
+func (m *Machine) rank(s session.Server) balancer.Health {
+	rank := m.session.Rank(m.now, s)
+	if rank == session.TooOld && m.session.ToleratesOlder && !m.hasNewer(s) {
+		return s.Health()
+	}
+	return rank
+}
 
 func (m *Machine) send(s session.Server, purpose Purpose) *Attempt {
 	a := &Attempt{ID: m.made, Server: s, Purpose: purpose, start: m.now, action: s.Action()}

@@ -14,10 +14,6 @@ const (
 	shedStrikes, avoidFor = 3, 30 * time.Second
 	// A server that half works is tried again after avoidFor. Each further time that it fails within twice maxAvoid doubles that, up to maxAvoid.
 	maxAvoid = 8 * time.Minute
-	// tooOldFor is how long a server that is too old is passed over. It may be upgraded at any time.
-	tooOldFor = 10 * time.Second
-	// TooOld is the rank of such a server, below all that may be used.
-	TooOld = balancer.Dead + 1
 )
 
 // Avoidance is what one caller holds against a server that may be good for others.
@@ -34,7 +30,7 @@ type Avoidance struct {
 
 // Avoided returns what the caller holds against the server now, if anything. Nothing is held against one that may have restarted since.
 func (s *Session) Avoided(now time.Time, server Server) (_ Avoidance, avoided bool) {
-	if p := s.peers[server]; p != nil && now.Before(p.hold.until) && p.epoch == server.Epoch() {
+	if p := s.peers[server]; p != nil && now.Before(p.hold.until) && p.epoch == server.Epoch() && !s.toleratesNow(now, p) {
 		return p.hold, true
 	}
 	return Avoidance{}, false
@@ -84,11 +80,6 @@ func (s *Session) LearnRejection(now time.Time, server Server, subject Subject) 
 	if s.peer(server).process.user != subject[apirequest.Authentication] {
 		s.avoid(now, Avoidance{Server: server, Cause: "rejecting", Detail: "it rejects credentials that another server accepts", lasts: avoidFor})
 	}
-}
-
-// LearnTooOld takes a server that is older than the caller may use.
-func (s *Session) LearnTooOld(now time.Time, server Server) {
-	s.peer(server).hold = Avoidance{Server: server, Cause: "too_old", Detail: "it is older than this client may use", rank: TooOld, until: now.Add(tooOldFor)}
 }
 
 // avoidHalfWorking keeps the caller away for longer each time, since no ping shows that such a server is well again.

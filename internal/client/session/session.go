@@ -39,6 +39,8 @@ type Servers interface {
 type Session struct {
 	// AllowStaleReads sends cached reads as they are.
 	AllowStaleReads bool
+	// ToleratesOlder means that a server that is too old is passed over only for one that is as healthy.
+	ToleratesOlder bool
 	// Budget pays for hedges and repeats. RecheckBudget pays for checks of denials that have
 	// been checked before, and is apart so that a caller who is rightly denied keeps its hedges.
 	Budget, RecheckBudget budget.Budget
@@ -61,6 +63,8 @@ type peer struct {
 	// hold is what the caller has against it, and sheds counts its 429s in a row.
 	hold  Avoidance
 	sheds int
+	// older means that it was too old when it was last asked.
+	older bool
 	// answered is when it last let a request through, and promised when one that makes the caller expect more: a write, or discovery.
 	answered, promised time.Time
 	// lateUntil is when a late write on it stops counting.
@@ -95,7 +99,7 @@ func (s *Session) peer(server Server) *peer {
 		s.peers[server] = p
 	}
 	if epoch := server.Epoch(); p.epoch != epoch {
-		p.epoch, p.process, p.hold, p.failures = epoch, nil, Avoidance{}, recent[operation, failures]{}
+		p.epoch, p.process, p.hold, p.older, p.failures = epoch, nil, Avoidance{}, false, recent[operation, failures]{}
 	}
 	if p.process == nil {
 		p.process = &process{}

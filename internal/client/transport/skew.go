@@ -17,36 +17,30 @@ import (
 
 // admit reports whether the attempt may use its connection, which is nil if the transport does not tell. If not, it cancels the attempt.
 func (a *attempt) admit(conn *connection) bool {
-	if a.call.balancer.options.MinVersion == nil {
-		return true
+	var err error
+	switch options := &a.call.balancer.options; {
+	case options.MinVersion == nil:
+	case options.TolerateOlder:
+		err = a.preferVersion(conn)
+	default:
+		err = a.requireVersion(conn)
 	}
-	err := a.checkVersion(conn)
 	if err != nil {
 		a.cancel(fmt.Errorf("%w to apiserver %s, %w", ErrTooOld, a.server.Target().HostPort, err))
 	}
 	return err == nil
 }
 
-// checkVersion asks once for each connection, and only after that is open: a server that restarts as another version has new ones.
-func (a *attempt) checkVersion(conn *connection) (err error) {
+func (a *attempt) requireVersion(conn *connection) error {
 	b := a.call.balancer
-	var has *version.Version
-	if conn != nil {
-		has = conn.version.Load()
-	}
-	if has == nil && !a.call.upgrader {
-		has, err = a.askVersion()
-		switch {
-		case errors.Is(err, errExpired):
-			// The request will be denied in the same way, and the caller needs that answer to renew its credentials.
-			return nil
-		case err != nil:
-			return fmt.Errorf("whose version is unknown: GET /version: %w", err)
-		case conn != nil:
-			conn.version.Store(has)
-		}
-	}
-	if has != nil && has.AtLeast(b.options.MinVersion) {
+	has, err := a.versionOf(conn)
+	switch {
+	case errors.Is(err, errExpired):
+		// The request will be denied in the same way, and the caller needs that answer to renew its credentials.
+		return nil
+	case err != nil:
+		return fmt.Errorf("whose version is unknown: GET /version: %w", err)
+	case has != nil && has.AtLeast(b.options.MinVersion):
 		return nil
 	}
 	var known bool
@@ -66,6 +60,49 @@ func (a *attempt) checkVersion(conn *connection) (err error) {
 		b.options.Log.V(1).Info("Passing over an older apiserver", "server", a.server.Target().HostPort, "version", has.String())
 	}
 	return fmt.Errorf("whose version %s is older than %s: upgrade the apiservers first", has, b.options.MinVersion)
+}
+
+// preferVersion holds nothing against a server whose version is unknown.
+func (a *attempt) preferVersion(conn *connection) error {
+	b := a.call.balancer
+	has, _ := a.versionOf(conn)
+	if has == nil || has.AtLeast(b.options.MinVersion) {
+		return nil
+	}
+	var passOver bool
+	b.locked(func(now time.Time) {
+		b.session.LearnTooOld(now, a.server, a.call.All()...)
+		if x := a.exchange.Load(); x != nil {
+			passOver = x.machine.PassOver(now, a.Attempt)
+		} else {
+			passOver = b.session.HasNewer(now, a.server, nil)
+		}
+	})
+	if passOver {
+		return fmt.Errorf("whose version %s is older than %s, while a newer one may answer", has, b.options.MinVersion)
+	}
+	return nil
+}
+
+// versionOf asks once for each connection, and only after that is open: a server that restarts as another version has new ones.
+// It returns nil for an upgrader, which cannot ask.
+func (a *attempt) versionOf(conn *connection) (has *version.Version, err error) {
+	if conn != nil {
+		has = conn.version.Load()
+	}
+	if has != nil || a.call.upgrader {
+		return has, nil
+	}
+	if has, err = a.askVersion(); err != nil {
+		return nil, err
+	}
+	if conn != nil {
+		conn.version.Store(has)
+	}
+	if b := a.call.balancer; has.AtLeast(b.options.MinVersion) {
+		b.locked(func(time.Time) { b.session.LearnNewEnough(a.server) })
+	}
+	return has, nil
 }
 
 // askVersion asks with the call's credentials. It returns errExpired if they are denied.

@@ -46,6 +46,8 @@ type Options struct {
 	Log             logr.Logger
 	// MinVersion, if set, rules out older servers.
 	MinVersion *version.Version
+	// TolerateOlder makes MinVersion a preference: an older server is used while no newer one is as healthy.
+	TolerateOlder bool
 	// Counters, if set, are the ones to add to. Several balancers may share them.
 	Counters *Counters
 }
@@ -79,7 +81,8 @@ func New(p *pool.Pool, origin trust.Origin, options Options) *Balancer {
 		Counters: cmp.Or(options.Counters, &Counters{}),
 
 		pool: p, origin: origin, options: options, discovery: random(), opening: make(semaphore, maxOpening),
-		session: session.Session{AllowStaleReads: options.AllowStaleReads}, routes: map[http.RoundTripper]weak.Pointer[route]{},
+		session: session.Session{AllowStaleReads: options.AllowStaleReads, ToleratesOlder: options.TolerateOlder},
+		routes:  map[http.RoundTripper]weak.Pointer[route]{},
 	}
 }
 

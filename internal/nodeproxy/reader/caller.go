@@ -20,6 +20,8 @@ type caller struct {
 	token [sha256.Size]byte
 	// major and minor are the oldest apiserver that it may reach, or zero for any.
 	major, minor uint
+	// toleratesOlder makes that a preference.
+	toleratesOlder bool
 }
 
 func (c caller) hasToken() bool  { return c.token != [sha256.Size]byte{} }
@@ -70,14 +72,18 @@ func (r *Reader) callerOf(req *http.Request, certificate *tls.Certificate) (call
 		return c, nil
 	}
 	// client-go's is "kube-scheduler/v1.34.3 (linux/amd64) kubernetes/df11db1/leader-election".
-	if program, rest, _ := strings.Cut(req.UserAgent(), "/"); slices.Contains(r.config.NeverOlderFor, program) {
-		own, _, _ := strings.Cut(rest, " ")
-		v, err := version.ParseGeneric(own)
-		if err != nil || v.Major() == 0 {
-			return c, fmt.Errorf("apilb proxy cannot keep %s from older apiservers, since its User-Agent gives the version %.40q: "+
-				"build it with its version, or leave it out of --never-older-for", program, own)
-		}
+	program, rest, _ := strings.Cut(req.UserAgent(), "/")
+	// A controller that is refused loses its lease to a copy on another node. A kubelet has no copy, and its pods would be evicted.
+	c.toleratesOlder = program == "kubelet"
+	if !c.toleratesOlder && !slices.Contains(r.config.NeverOlderFor, program) {
+		return c, nil
+	}
+	own, _, _ := strings.Cut(rest, " ")
+	if v, err := version.ParseGeneric(own); err == nil && v.Major() != 0 {
 		c.major, c.minor = v.Major(), v.Minor()
+	} else if !c.toleratesOlder {
+		return c, fmt.Errorf("apilb proxy cannot keep %s from older apiservers, since its User-Agent gives the version %.40q: "+
+			"build it with its version, or leave it out of --never-older-for", program, own)
 	}
 	return c, nil
 }

@@ -140,7 +140,7 @@ func simulate(t *testing.T, serverName string, answer script, test func(*rig)) {
 		r.caFile, _ = ca.Write(dir, "cluster")
 		config := Config{
 			Pool: p, TLS: ca.Config(nil), Authority: must(servingca.Open(dir)), Identities: identity.Follow(paths, logr.Discard()),
-			NeverOlderFor: []string{"kube-scheduler"}, Dial: r.machine.Dial, Log: logr.Discard(), Credentials: trust.FollowCA(r.caFile),
+			NeverOlderFor: []string{"kube-scheduler", "kubelet"}, Dial: r.machine.Dial, Log: logr.Discard(), Credentials: trust.FollowCA(r.caFile),
 			Counters: &transport.Counters{},
 		}
 		config.TLS.ServerName = trust.SharedName

@@ -47,7 +47,7 @@ func newSession(config Config, c caller, unsent func(error)) *session {
 	upgrades.DisableKeepAlives = true
 	s.balancer = transport.New(config.Pool,
 		trust.Origin{Server: address.Server{Scheme: origin.Scheme, HostPort: origin.Host + ":443"}, Host: origin.Host, Credentials: config.Credentials},
-		transport.Options{MinVersion: c.minVersion(), Counters: config.Counters, Log: config.Log})
+		transport.Options{MinVersion: c.minVersion(), TolerateOlder: c.toleratesOlder, Counters: config.Counters, Log: config.Log})
 	s.balanced = sync.OnceValue(func() http.RoundTripper { return s.balancer.Wrap(s.plain) })
 	s.forwarder = sync.OnceValue(func() http.Handler {
 		return gateway.NewForwarder(origin, noting{s, s.balanced()}, noting{s, s.balancer.Wrap(upgrades)}, unsent)
