@@ -13,7 +13,7 @@ ifeq ($(shell command -v go),)
 $(error Go is not on PATH: install Go 1.26 or later)
 endif
 
-.PHONY: build static dist demo test test-guest simulate bench lint generate check-generated
+.PHONY: build static dist demo test-quick test test-versions test-guest simulate bench lint generate check-generated
 
 build: ## Build bin/xds-server, bin/apilb and bin/apilb-proxy.
 	go build -o "$(BIN)/" ./cmd/...
@@ -30,9 +30,21 @@ demo: ## Show a plain and a balanced client side by side while their apiserver f
 	@go build -C e2e -o "$(BIN)/demo" ./cmd/demo
 	@APILB_KUBERNETES_VERSION="$${APILB_KUBERNETES_VERSION:-1.34}" "$(BIN)/demo"
 
+test-quick: ## Run most unit tests. It needs only Go.
+	go test -short ./...
+
 test: ## Run the unit and end-to-end tests.
 	go test -race -timeout 20m ./...
 	go test -C e2e -race -count=1 -timeout 60m -v . $(TESTFLAGS)
+
+# The end-to-end tests that hold the promises of docs/guarantees.md, in its order.
+PROMISES := PromisesHoldThroughEachFault ListsSurviveTheirServer WriteWhoseServerHangsEndsWithOutcomeUnknown WhichWritesAreFinishedElsewhere \
+	WatchOnlyClientManagesAlone WatchesOnAStuckCache CachedReadsNeverGoBackInTime CachedReadsIncludeOwnWrites AMoveNeverTakesBackAGrant ClientsLeaveASlowServer \
+	KubeletCertificateGetsNoRequest ClientGoFeaturesStillWork NoObjectStepsBackInAPause ServersThatHalfWork TheServersAreOfTheChosenVersion EveryBuiltInGroupIsKnown
+VERSIONS ?= 1.33.4 1.34.3 1.35.12 1.36.8 1.37.3
+test-versions: ## Run the tests of the promises on each supported Kubernetes. VERSIONS=1.35 runs one.
+	@for version in $(VERSIONS); do echo "==> Kubernetes $$version"; \
+		APILB_KUBERNETES_VERSION=$$version go test -C e2e -count=1 -timeout 60m -v . -run "^Test($$(echo $(PROMISES) | tr ' ' '|'))$$" || exit 1; done
 
 $(APILB_CACHE)/guest/.installed: e2e/guest/image/build.sh e2e/guest/image/configure.sh
 	sh e2e/guest/image/build.sh "$(@D)" && touch "$@"

@@ -53,14 +53,18 @@ func prepare() error {
 		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
 			return err
 		}
-		if err := programs.FetchModuleGraph(); err != nil {
+		if err := programs.FetchModules(); err != nil {
 			return err
 		}
 		// Without one of these, only the tests that need it fail.
-		for _, name := range []programs.Name{
+		optional := []programs.Name{
 			programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.Python, programs.Helm, programs.Prometheus, programs.Chromium,
 			programs.Fabric8, programs.Java, programs.JavaScript, programs.Kopf,
-		} {
+		}
+		for _, release := range programs.Releases {
+			optional = append(optional, programs.APILB.Of(release), programs.XDSServer.Of(release))
+		}
+		for _, name := range optional {
 			if err := programs.Require(name); err != nil {
 				fmt.Fprintln(os.Stderr, "warning:", err)
 			}

@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 
@@ -50,32 +49,31 @@ CLONE=$2
 make() { command make -C "$CLONE" BIN="$HOME/bin" "$@"; }
 cd
 `
-	return []string{"sh", "-ec", prelude + script, "sh", r.home, programs.Root(), filepath.Dir(programs.Path(programs.Kubectl)), fmt.Sprint(programs.Race)}
+	path := filepath.Dir(programs.Path(programs.APILB)) + ":" + filepath.Dir(programs.Path(programs.Kubectl))
+	return []string{"sh", "-ec", prelude + script, "sh", r.home, programs.Root(), path, fmt.Sprint(programs.Race)}
 }
 
-var (
-	codeBlock = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
-	makeTest  = regexp.MustCompile(`(?m)^make test\b.*\n`)
-)
+var codeBlock = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
+
+const operatorHeading = "## A controller-runtime operator"
 
 // follow runs every block of a page, and returns what they printed and the last of them.
 func (r reader) follow(t *testing.T, page string) (out, last string) {
-	for _, block := range codeBlock.FindAllStringSubmatch(string(read(t, page)), -1) {
+	for _, block := range codeBlock.FindAllStringSubmatch(page, -1) {
 		language, text := block[1], block[2]
 		command, background := strings.CutSuffix(text, " &\n")
 		switch {
 		case language == "go":
 			r.write(t, "main.go", []byte(text))
 		case language != "sh":
-			t.Fatalf("%s has a block that cannot be run:\n%s", page, text)
+			t.Fatalf("this block cannot be run:\n%s", text)
 		case background:
 			server := cluster.Spawn(t, "xds-server", r.shell("exec "+command)...)
 			server.Await(t, "finds the apiservers", func() error {
 				return cluster.Expect(strings.Count(server.Log(), `"health": "healthy"`) >= len(r.cluster.Servers), "its log is %s", server.Log())
 			})
 		default:
-			// make test is what runs this test.
-			last = makeTest.ReplaceAllString(text, "")
+			last = text
 			out += cluster.Command(t, r.shell(last)...).OK(t)
 		}
 	}
@@ -85,22 +83,33 @@ func (r reader) follow(t *testing.T, page string) (out, last string) {
 func TestTheManualWordForWord(t *testing.T) {
 	c := shared(t)
 	r := newReader(t, c)
-	t.Run("getting started", func(t *testing.T) {
-		out, _ := r.follow(t, "docs/getting-started.md")
-		contains(t, out, "[pass] xds-server answers", "kube-system", " drained\n", " undrained\n")
-	})
+	// Package install tests the README's ways to install, and "make test" is what runs this.
 	t.Run("README", func(t *testing.T) {
-		out, last := r.follow(t, "README.md")
-		contains(t, out, "SUMMARY", c.Servers[2].Advertised, " pods, from https://")
-		if !slices.Contains(strings.Split(string(read(t, ".ci/run")), "\n"), "make test") {
-			t.Error("CI does not run the README's test command")
-		}
+		readme := string(read(t, "README.md"))
+		contains(t, readme, "```sh\nmake demo\nmake test\n```")
+		contains(t, string(read(t, ".ci/run")), "\nmake test\n")
+		contains(t, cluster.Command(t, r.shell("make demo")...).OK(t), "SUMMARY")
+	})
+	t.Run("getting started, and a Go program", func(t *testing.T) {
+		out, _ := r.follow(t, string(read(t, "docs/getting-started.md")))
+		contains(t, out, "[pass] xds-server answers", "kube-system", " drained\n", " undrained\n")
+
+		steps, _, _ := strings.Cut(string(read(t, "docs/go-clients.md")), operatorHeading)
+		out, withXDS := r.follow(t, steps)
+		contains(t, out, " pods, from https://")
 
 		c.Servers[0].Kill()
-		out = cluster.Command(t, r.shell(last)...).OK(t)
-		if !strings.Contains(out, " pods, from https://") || strings.Contains(out, c.Servers[0].Advertised) {
-			t.Errorf("without the kubeconfig's server, the example printed %q", out)
+		failsOver := func(script string) {
+			t.Helper()
+			out := cluster.Command(t, r.shell(script)...).OK(t)
+			if !strings.Contains(out, " pods, from https://") || strings.Contains(out, c.Servers[0].Advertised) {
+				t.Errorf("without the kubeconfig's server, %q printed %q", script, out)
+			}
 		}
+		failsOver("go run .")
+		// Without the kubeconfig's list of servers, only xds-server can name another.
+		r.write(t, ".kube/config", must(os.ReadFile(c.Kubeconfig(t)))(t))
+		failsOver(withXDS)
 	})
 }
 
@@ -140,7 +149,7 @@ func TestTheManualsOperator(t *testing.T) {
 		cluster.Lacks(t, "the manager's metrics port is fixed, so it needs a network namespace")
 	}
 	c := shared(t)
-	_, section, _ := strings.Cut(string(read(t, "docs/go-clients.md")), "## A controller-runtime operator")
+	_, section, _ := strings.Cut(string(read(t, "docs/go-clients.md")), operatorHeading)
 	source, program := cluster.File(t, "main.go", []byte(codeBlock.FindStringSubmatch(section)[2])), filepath.Join(cluster.Dir(t), "operator")
 	cluster.Command(t, "go", "build", fmt.Sprint("-race=", programs.Race), "-ldflags=-s -w", "-o", program, source).OK(t)
 

@@ -36,9 +36,15 @@ func (c *Cluster) XDS(t T, flags ...string) *XDS {
 // LaunchXDS starts an xds-server, and waits only until it listens. Later flags win over earlier ones.
 func (c *Cluster) LaunchXDS(t T, ip, namespace string, flags ...string) *XDS {
 	t.Helper()
+	return c.LaunchXDSAs(t, Program(t, programs.XDSServer), ip, namespace, flags...)
+}
+
+// LaunchXDSAs is LaunchXDS for another build of xds-server.
+func (c *Cluster) LaunchXDSAs(t T, program, ip, namespace string, flags ...string) *XDS {
+	t.Helper()
 	x := &XDS{Address: Address(ip), Namespace: namespace}
 	x.Process = Spawn(t, "xds-server", append([]string{
-		Program(t, programs.XDSServer), "--kubeconfig=" + c.Kubeconfig(t), "--listen=" + x.Address, "--namespace=" + namespace, AddressMap(),
+		program, "--kubeconfig=" + c.Kubeconfig(t), "--listen=" + x.Address, "--namespace=" + namespace, AddressMap(),
 	}, flags...)...)
 	x.Bootstrap = File(t, "xds-bootstrap.json", []byte(APILB(t, "bootstrap", "client", "--xds-server", x.Address).OK(t)))
 	x.AwaitPort(t, x.Address)

@@ -24,8 +24,8 @@ const (
 	kubernetesModule = "k8s.io/kubernetes"
 )
 
-// chosenKubernetes returns the release under test, and that of the minor version before it, if that is supported.
-func chosenKubernetes() (chosen, previous string, err error) {
+// ChosenKubernetes returns the release under test, and that of the minor version before it, if that is supported.
+func ChosenKubernetes() (chosen, previous string, err error) {
 	known := append(slices.Clone(SupportedKubernetes), NextKubernetes)
 	at := len(SupportedKubernetes) - 1
 	if wanted := strings.TrimPrefix(strings.TrimSpace(os.Getenv(versionVariable)), "v"); wanted != "" {

@@ -25,22 +25,27 @@ func static(name Name) (string, error) {
 	return filepath.Join(Root(), "bin", "static", string(name)), run(Root(), "make", "static")
 }
 
-// OfRelease returns the path of XDSServer or APILB as an earlier commit had it. Like Require, it needs the network.
-func OfRelease(commit string, name Name) (string, error) {
-	return inCache(func(cache string) (string, error) {
-		dir := filepath.Join(cache, "apilb-"+commit)
-		return filepath.Join(dir, "bin", string(name)), install(dir, "and building the release "+commit, func() error {
-			if err := os.MkdirAll(dir, 0o750); err != nil {
-				return err
-			}
-			archive := filepath.Join(dir, "source.tar")
-			if err := run(Root(), "git", "archive", "-o", archive, commit); err != nil {
-				return fmt.Errorf("%w\nthis needs a clone with its whole history: run git fetch --unshallow", err)
-			}
-			if err := run(dir, "tar", "-xf", archive); err != nil {
-				return err
-			}
-			return run(dir, "env", "CGO_ENABLED=0", "GOWORK=off", "go", "build", "-buildvcs=false", "-trimpath", "-tags", "grpcnotrace", "-ldflags", "-s -w", "-o", "bin/", "./cmd/...")
-		})
+// Of names XDSServer or APILB as one of the Releases had it.
+func (n Name) Of(release string) Name { return n + Name(ofRelease+release) }
+
+const ofRelease = "-of-"
+
+// OfRelease returns the path of name.Of(commit). Like Require, it needs the network.
+func OfRelease(commit string, name Name) (string, error) { return provide(name.Of(commit)) }
+
+func release(cache, commit string, name Name) (string, error) {
+	dir := filepath.Join(cache, "apilb-"+commit)
+	return filepath.Join(dir, "bin", string(name)), install(dir, "and building the release "+commit, func() error {
+		if err := os.MkdirAll(dir, 0o750); err != nil {
+			return err
+		}
+		archive := filepath.Join(dir, "source.tar")
+		if err := run(Root(), "git", "archive", "-o", archive, commit); err != nil {
+			return fmt.Errorf("%w\nthis needs a clone with its whole history: run git fetch --unshallow", err)
+		}
+		if err := run(dir, "tar", "-xf", archive); err != nil {
+			return err
+		}
+		return run(dir, "env", "CGO_ENABLED=0", "GOWORK=off", "go", "build", "-buildvcs=false", "-trimpath", "-tags", "grpcnotrace", "-ldflags", "-s -w", "-o", "bin/", "./cmd/...")
 	})
 }

@@ -63,8 +63,8 @@ func require(provide func(Name) (string, error), names []Name) error {
 	return nil
 }
 
-// FetchModuleGraph downloads the go.mod files that "go get" reads in a module that imports ours.
-func FetchModuleGraph() error { return run(Root(), "go", "mod", "graph") }
+// FetchModules downloads all that "go mod tidy" reads in a module that imports ours.
+func FetchModules() error { return run(Root(), "go", "mod", "tidy", "-diff") }
 
 // Path returns where a required program is, or "".
 func Path(name Name) string { return os.Getenv(name.variable()) }
@@ -106,7 +106,10 @@ func inCache(fetch func(cache string) (string, error)) (string, error) {
 }
 
 func find(cache string, name Name) (string, error) {
-	chosen, previous, err := chosenKubernetes()
+	if program, commit, found := strings.Cut(string(name), ofRelease); found {
+		return release(cache, commit, Name(program))
+	}
+	chosen, previous, err := ChosenKubernetes()
 	if err != nil {
 		return "", err
 	}

@@ -50,7 +50,7 @@ func (b *bench) cluster() *cluster.Cluster {
 
 func scenarios() []scenario {
 	return slices.Concat(peerScenarios(), updateScenarios(), soloScenarios(), costScenarios(), readingScenarios(), runScenarios(), affinityScenarios(), watchScenarios(), writeScenarios(), calmScenarios(), halfWorkingScenarios(), []scenario{
-		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"soak", "soak", soak},
+		{"scale", "scale", scale}, {"write-back", "scale", writeBack}, {"etcd", "etcd", etcdHang}, {"mid-upgrade", "versions", midUpgrade}, {"soak", "soak", soak},
 	})
 }
 
@@ -103,7 +103,7 @@ func choose(t cluster.T, only string) []scenario {
 }
 
 func measure(t cluster.T, common *shared, chosen []scenario, runs int, save string) {
-	cluster.Must(t, programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.HAProxy, programs.Nginx, programs.XDSServer, programs.APILB))
+	cluster.Must(t, programs.Require(programs.APIServer, programs.PreviousAPIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.HAProxy, programs.Nginx, programs.XDSServer, programs.APILB))
 	cluster.Must(t, programs.RequireReleased(programs.APILBProxy))
 	if err := sandbox.Enter(); err != nil {
 		t.Logf("%v: scenarios that drop packets will fail", err)

@@ -156,7 +156,7 @@ func (r *Request) LongLived() bool { return r.Class == Watch || r.Class == Strea
 // builtIn lists the groups with a dot in their name that kube-apiserver serves itself. One that is missing only costs a few requests.
 var builtIn = []string{
 	"admissionregistration", "apiextensions", "apiregistration", "authentication", "authorization", "certificates", "coordination", "discovery",
-	"events", "flowcontrol.apiserver", "internal.apiserver", "networking", "node", "rbac.authorization", "resource", "scheduling", "storage", "storagemigration",
+	"events", "flowcontrol.apiserver", "internal.apiserver", "lifecycle", "networking", "node", "rbac.authorization", "resource", "scheduling", "storage", "storagemigration",
 }
 
 // Custom reports whether the resource is a custom one, or an aggregated API's.

@@ -45,7 +45,7 @@ func (p *Pair) Issue(name string, hosts ...string) *Pair {
 
 func create(template *x509.Certificate, ca *Pair) *Pair {
 	// synctest's clock starts in 2000.
-	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Now().Add(24*time.Hour)
+	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Now().AddDate(1, 0, 0)
 	p := &Pair{parsed: template, signer: must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))}
 	if ca == nil {
 		ca = p
