@@ -66,8 +66,7 @@ func statusNames(t *testing.T, x *cluster.XDS, victim *cluster.APIServer, want c
 		return p.GetKind() == want.kind && strings.Contains(p.GetDetail(), want.text) && !p.GetShared()
 	}
 	reacts(t, fmt.Sprintf("the status has %v %q for %s alone", want.kind, want.text, victim.Advertised), func() error {
-		now := must(x.Status(t))(t)
-		for _, s := range now.GetServers() {
+		for _, s := range must(x.Status(t))(t).GetServers() {
 			if slices.ContainsFunc(s.GetProblems(), matches) != (s.GetName() == victim.Advertised) {
 				return fmt.Errorf("%s has the problems %v", s.GetName(), s.GetProblems())
 			}
@@ -112,7 +111,7 @@ func undisturbed(t *testing.T, name string, run func(trial)) {
 func (t trial) skipIfStarved(since time.Time, planes ...*cluster.XDS) {
 	t.Helper()
 	for _, x := range planes {
-		for _, change := range must(x.Status(t))(t).GetHistory() {
+		for _, change := range x.History(t) {
 			if !t.last && change.GetTime().AsTime().After(since) && lateness.MatchString(change.GetCause()) {
 				t.Skipf("the machine is too busy for %s: %s", change.GetServer(), change.GetCause())
 			}
@@ -172,13 +171,12 @@ func (s stillness) check(t trial) {
 func publishedNoChange(t cluster.T, since time.Time, planes ...*cluster.XDS) {
 	t.Helper()
 	for _, x := range planes {
-		now := must(x.Status(t))(t)
-		for _, s := range now.GetServers() {
+		for _, s := range must(x.Status(t))(t).GetServers() {
 			if s.GetHealth() != apilbv1.Health_HEALTH_HEALTHY || s.GetSince().AsTime().After(since) {
 				t.Errorf("the health of %s changed, and is %v: %s", s.GetName(), s.GetHealth(), s.GetReason())
 			}
 		}
-		for _, change := range now.GetHistory() {
+		for _, change := range x.History(t) {
 			if change.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_FAILOVER && change.GetTime().AsTime().After(since) {
 				t.Errorf("clients left %s: %s", change.GetServer(), change.GetCause())
 			}

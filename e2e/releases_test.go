@@ -1,12 +1,12 @@
 package e2e
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"testing"
 
+	"google.golang.org/protobuf/proto"
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/e2e/cluster"
@@ -136,7 +136,7 @@ func TestWhatEachReleaseStoredOpens(t *testing.T) {
 			var servingCA []byte
 			if !old.first {
 				awaitLost(t, x, gone)
-				history, servingCA = must(x.Status(t))(t).GetHistory(), must(os.ReadFile(viaProxy.CAFile))(t)
+				history, servingCA = x.History(t), must(os.ReadFile(viaProxy.CAFile))(t)
 				cluster.Must(t, cluster.Expect(len(history) > 0, "the release kept no history"))
 			}
 			proxy.Stop(t)
@@ -156,9 +156,9 @@ func TestWhatEachReleaseStoredOpens(t *testing.T) {
 			if !old.first {
 				awaitLost(t, x, gone)
 			}
-			kept := must(x.Status(t))(t).GetHistory()
+			kept := x.History(t)
 			for _, change := range history {
-				same := func(other *apilbv1.Change) bool { return fmt.Sprint(other) == fmt.Sprint(change) }
+				same := func(other *apilbv1.Change) bool { return proto.Equal(other, change) }
 				if !slices.ContainsFunc(kept, same) {
 					t.Errorf("the history lost %v", change)
 				}

@@ -67,7 +67,7 @@ func (c *Cluster) Replicas(t T, flags ...string) []*XDS {
 	return replicas
 }
 
-// Status returns this replica's own view.
+// Status returns this replica's own view, without its history.
 func (x *XDS) Status(t T) (*apilbv1.GetStatusResponse, error) {
 	config, err := bootstrap.Load(x.Bootstrap)
 	Must(t, err)
@@ -76,6 +76,12 @@ func (x *XDS) Status(t T) (*apilbv1.GetStatusResponse, error) {
 		return nil, err
 	}
 	return view.Replicas[0], nil
+}
+
+// History returns the changes that this replica has seen.
+func (x *XDS) History(t T) []*apilbv1.Change {
+	config := Value(bootstrap.Load(x.Bootstrap))(t)
+	return Value(fleet.History(t.Context(), config))(t).Replicas[0].GetHistory()
 }
 
 // AwaitStatus waits for the replica's view to satisfy ok.

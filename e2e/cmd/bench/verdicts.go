@@ -111,14 +111,12 @@ func (l *verdictLog) scrape(ctx context.Context, url string, aliases cluster.Ali
 
 // xdsVerdicts reads from xds-server's history which servers it has marked since a moment.
 func xdsVerdicts(t cluster.T, c *cluster.Cluster, x *cluster.XDS, since time.Time) verdicts {
-	status, err := x.Status(t)
-	cluster.Must(t, err)
 	addresses := map[string]string{}
 	for _, s := range c.Servers {
 		addresses[s.Advertised] = s.Address
 	}
 	v := verdicts{Marked: map[string]time.Time{}}
-	for _, change := range status.GetHistory() {
+	for _, change := range x.History(t) {
 		bad := change.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_DEGRADED || change.GetKind() == apilbv1.ChangeKind_CHANGE_KIND_UNHEALTHY
 		address, at := addresses[change.GetServer()], change.GetTime().AsTime()
 		if bad && at.After(since) && v.Marked[address].IsZero() {
