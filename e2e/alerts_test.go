@@ -36,9 +36,6 @@ func shippedRules(t *testing.T, shorten func(time.Duration) time.Duration) (rule
 	return rules, alerts
 }
 
-// notCertificate leaves out the alert that the test cluster always deserves, since its certificates last a day.
-const notCertificate = `alertname!="ApilbServerCertificateExpiring"`
-
 func TestEachAlertFiresForItsFault(t *testing.T) {
 	c := shared(t)
 	rules, alerts := shippedRules(t, func(time.Duration) time.Duration { return time.Second })
@@ -57,14 +54,14 @@ func TestEachAlertFiresForItsFault(t *testing.T) {
 	}
 	quiet := func() {
 		t.Helper()
-		prometheus.AwaitData(t, "absent(ALERTS{"+notCertificate+"}) and on () apilb_server_healthy")
+		prometheus.AwaitData(t, "absent(ALERTS) and on () apilb_server_healthy")
 	}
 	fires("ApilbControlPlaneDown", nil)
 	x := c.XDS(t, "--metrics-bind-address="+first)
 	quiet()
 
 	// A second replica cannot reach one server, has a certificate for a day, and writes endpoints that the apiservers write too.
-	cert, key := testpki.NewCA("xds").Issue("xds", "xds").Write(cluster.Dir(t), "xds")
+	cert, key := testpki.NewCA("xds").IssueFor(24*time.Hour, "xds", "xds").Write(cluster.Dir(t), "xds")
 	static := []string{"--discovery=static", "--static-servers=" + c.Servers[0].Advertised + "," + c.Servers[1].Advertised + "," + c.Servers[2].Advertised}
 	odd := c.LaunchXDS(t, cluster.IP(1), x.Namespace, append(static, "--metrics-bind-address="+second, "--write-endpoints",
 		"--address-map="+c.Servers[1].Advertised+"="+cluster.Address(cluster.IP(9)), "--tls-cert-file="+cert, "--tls-private-key-file="+key, "--client-ca-file="+c.CAFile)...)
@@ -132,7 +129,7 @@ func TestNoAlertFiresDuringARoll(t *testing.T) {
 	// Prometheus saw each server down, so the silence means something.
 	prometheus.AwaitData(t, "sum(max_over_time(apilb_server_lost[1h])) == 3 and sum(apilb_server_healthy) == 3")
 	// Restarts here are short, so the alert for a loss must not even begin to wait.
-	for _, alerts := range []string{`ALERTS{alertstate="firing",` + notCertificate + "}", `ALERTS{alertname="ApilbServerLost"}`} {
+	for _, alerts := range []string{`ALERTS{alertstate="firing"}`, `ALERTS{alertname="ApilbServerLost"}`} {
 		if got := must(prometheus.Query(t, "last_over_time("+alerts+"[1h])"))(t); len(got) > 0 {
 			t.Errorf("got %v", got)
 		}

@@ -118,7 +118,7 @@ func TestAnswersThatAnyServerWouldGiveMoveNothing(t *testing.T) {
 		for _, config := range []*rest.Config{c.Config(c.Servers[0].Address), lb.Config()} {
 			err := clientFor(config).Discovery().RESTClient().Get().AbsPath("/apis", resource.Group, "v2/things").
 				Param("resourceVersion", "0").Param("limit", "500").MaxRetries(0).Do(ctx).Error()
-			if !apierrors.IsInternalError(err) {
+			if !strings.Contains(fmt.Sprint(err), "conversion webhook") || apierrors.IsTooManyRequests(err) {
 				t.Errorf("got %v, want the webhook's failure at once", err)
 			}
 		}

@@ -26,8 +26,11 @@ const (
 // The apiserver gives these errors no reason of their own, so only the message tells. Each
 // pattern starts where the message does, since later parts may quote a webhook or the caller.
 var obstacles = map[Obstacle]*regexp.Regexp{
-	Webhook:    regexp.MustCompile(`^Internal error occurred: failed calling webhook "`),
-	Decryption: regexp.MustCompile(`^Internal error occurred: no matching (prefix|key was) found`),
+	Webhook: regexp.MustCompile(`^Internal error occurred: failed calling webhook "`),
+	// From 1.37 the cause is wrapped: in one way for a write, and in two more for a get and a list.
+	Decryption: regexp.MustCompile(`^(Internal error occurred|failed to read one or more \S+ from the storage): ` +
+		`(StorageError: corrupt object, Code: \d+, Key: \S+, ResourceVersion: \d+, AdditionalErrorMsg: )?` +
+		`(data from the storage is not transformable revision=\d+: )?no matching (prefix|key was) found`),
 	// The last two of these starts are also given to a connection that broke later.
 	Dial: regexp.MustCompile(`^(Internal error occurred: )?(error dialing backend: |(error trying to reach service|error sending request: Post "[^"]*"): ` +
 		`(dial (tcp|unix) |proxyconnect |dialing proxy |proxy error from |reading HTTP response from CONNECT |No agent available|tls: failed to verify ))`),

@@ -7,6 +7,8 @@ import (
 )
 
 func TestWhichErrorsShowThatNothingWasDone(t *testing.T) {
+	const corrupt = "StorageError: corrupt object, Code: 7, Key: /registry/pods/n/p, ResourceVersion: 0, AdditionalErrorMsg: "
+	const untransformable = "data from the storage is not transformable revision=0: no matching key was found for the provided AES transformer"
 	const (
 		internal = "Internal error occurred: "
 		webhook  = internal + `failed calling webhook "w": failed to call webhook: context deadline exceeded`
@@ -23,6 +25,10 @@ func TestWhichErrorsShowThatNothingWasDone(t *testing.T) {
 		"a conversion may follow the storing": {"PUT " + pod, internal + "conversion webhook for x failed: " + refused, NoObstacle},
 		"a missing provider":                  {"PATCH " + pod, internal + "no matching prefix found", Decryption},
 		"a missing key":                       {"PATCH " + pod, internal + "no matching key was found for the provided AES transformer", Decryption},
+		"a missing key, in a write on 1.37":   {"PATCH " + pod, internal + untransformable, Decryption},
+		"a missing key, in a get on 1.37":     {pod, internal + corrupt + untransformable, Decryption},
+		"a missing key, in a list on 1.37":    {"/api/v1/pods", "failed to read one or more pods from the storage: " + corrupt + untransformable, Decryption},
+		"a decoding may follow the storing":   {"PUT " + pod, internal + "object not decodable revision=9: no matching key was found", NoObstacle},
 		"etcd may have stored it":             {"PATCH " + pod, "etcdserver: request timed out", NoObstacle},
 		"an exec over SPDY":                   {"POST " + pod + "/exec", "error dialing backend: EOF", Dial},
 		"an exec over WebSocket":              {pod + "/exec", exec + refused, Dial},

@@ -22,13 +22,19 @@ type Pair struct {
 	signer    *ecdsa.PrivateKey
 }
 
+// year is how long a certificate lasts by default. A shorter time would count as expiring soon.
+const year = 365 * 24 * time.Hour
+
 // NewCA returns a self-signed authority.
 func NewCA(name string) *Pair {
-	return create(&x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign}, nil)
+	return create(&x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign}, year, nil)
 }
 
 // Issue returns a certificate for a server with the given names and addresses, or for a client called name.
-func (p *Pair) Issue(name string, hosts ...string) *Pair {
+func (p *Pair) Issue(name string, hosts ...string) *Pair { return p.IssueFor(year, name, hosts...) }
+
+// IssueFor is Issue for a certificate that expires after the given time.
+func (p *Pair) IssueFor(lifetime time.Duration, name string, hosts ...string) *Pair {
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: name}, KeyUsage: x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
@@ -40,12 +46,12 @@ func (p *Pair) Issue(name string, hosts ...string) *Pair {
 			template.DNSNames = append(template.DNSNames, host)
 		}
 	}
-	return create(template, p)
+	return create(template, lifetime, p)
 }
 
-func create(template *x509.Certificate, ca *Pair) *Pair {
+func create(template *x509.Certificate, lifetime time.Duration, ca *Pair) *Pair {
 	// synctest's clock starts in 2000.
-	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Now().AddDate(1, 0, 0)
+	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Now().Add(lifetime)
 	p := &Pair{parsed: template, signer: must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))}
 	if ca == nil {
 		ca = p
