@@ -13,7 +13,7 @@ ifeq ($(shell command -v go),)
 $(error Go is not on PATH: install Go 1.26 or later)
 endif
 
-.PHONY: build static dist demo test-quick test test-versions test-guest simulate bench lint generate check-generated
+.PHONY: build static dist demo test-quick test test-versions test-install test-guest simulate bench lint generate check-generated
 
 build: ## Build bin/xds-server, bin/apilb and bin/apilb-proxy.
 	go build -o "$(BIN)/" ./cmd/...
@@ -45,6 +45,9 @@ VERSIONS ?= 1.33.4 1.34.3 1.35.12 1.36.8 1.37.3
 test-versions: ## Run the tests of the promises on each supported Kubernetes. VERSIONS=1.35 runs one.
 	@for version in $(VERSIONS); do echo "==> Kubernetes $$version"; \
 		APILB_KUBERNETES_VERSION=$$version go test -C e2e -count=1 -timeout 60m -v . -run "^Test($$(echo $(PROMISES) | tr ' ' '|'))$$" || exit 1; done
+
+test-install: ## Test the package, the archive, go install and the manual's go mod steps.
+	go test -C e2e -count=1 -timeout 20m -v ./install
 
 $(APILB_CACHE)/guest/.installed: e2e/guest/image/build.sh e2e/guest/image/configure.sh
 	sh e2e/guest/image/build.sh "$(@D)" && touch "$@"
