@@ -22,3 +22,18 @@ func TestNodeInstallArguments(t *testing.T) {
 		}
 	}
 }
+
+func TestNodeSetEndpointArgument(t *testing.T) {
+	for text, want := range map[string]string{
+		"HTTPS://LB.example:6443/\r": "lb.example:6443", "127.0.0.1:7445": "127.0.0.1:7445", "[2001:db8::1]:8443": "[2001:db8::1]:8443",
+		"localhost:7445": "is this machine", "127.0.0.1:6443": "is this machine", "lb.example": "the endpoint: ",
+	} {
+		got, err := parseEndpoint(text)
+		if err != nil {
+			got = err.Error()
+		}
+		if !strings.Contains(got, want) {
+			t.Errorf("%q: got %q, want %q", text, got, want)
+		}
+	}
+}

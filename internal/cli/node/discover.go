@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
@@ -41,6 +42,10 @@ func pinned(cas []*x509.Certificate, pins []Pin) []*x509.Certificate {
 	return slices.DeleteFunc(slices.Clone(cas), func(ca *x509.Certificate) bool {
 		return !slices.Contains(pins, sha256.Sum256(ca.RawSubjectPublicKeyInfo))
 	})
+}
+
+func anyShared(cas, others []*x509.Certificate) bool {
+	return slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return slices.ContainsFunc(others, ca.Equal) })
 }
 
 func poolOf(cas []*x509.Certificate) *x509.CertPool {
@@ -72,7 +77,9 @@ func askAny[T any](ctx context.Context, servers []string, ask func(ctx context.C
 func (p *pass) fetchCAs(ctx context.Context, servers []string, pins []Pin) ([]*x509.Certificate, error) {
 	return askAny(ctx, servers, func(ctx context.Context, server string) ([]*x509.Certificate, error) {
 		offered, err := p.clusterInfo(ctx, server, &tls.Config{MinVersion: tls.VersionTLS12, InsecureSkipVerify: true}) //nolint:gosec // See above.
-		if err != nil {
+		if apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
+			return nil, fmt.Errorf("it does not give cluster-info to anonymous callers (%w): copy the cluster's ca.crt here, and give --certificate-authority in place of the hash", err)
+		} else if err != nil {
 			return nil, err
 		}
 		offered = pinned(offered, pins)
@@ -102,16 +109,24 @@ func (p *pass) clusterInfo(ctx context.Context, server string, config *tls.Confi
 
 // greet returns nil if any of the servers proves to be an apiserver of the cluster.
 func (p *pass) greet(ctx context.Context, servers []string, cas []*x509.Certificate) error {
-	_, err := askAny(ctx, servers, func(ctx context.Context, server string) (struct{}, error) {
-		conn, err := p.Dial(ctx, "tcp", server)
-		if err != nil {
-			return struct{}{}, err
-		}
-		secure := tls.Client(conn, verifying(cas))
-		defer secure.Close()
-		return struct{}{}, secure.HandshakeContext(ctx)
+	_, err := askAny(ctx, servers, func(ctx context.Context, server string) (*x509.Certificate, error) {
+		return p.handshake(ctx, server, cas)
 	})
 	return err
+}
+
+// handshake returns the certificate with which an apiserver of the cluster has proved itself.
+func (p *pass) handshake(ctx context.Context, server string, cas []*x509.Certificate) (*x509.Certificate, error) {
+	conn, err := p.Dial(ctx, "tcp", server)
+	if err != nil {
+		return nil, err
+	}
+	secure := tls.Client(conn, verifying(cas))
+	defer secure.Close()
+	if err := secure.HandshakeContext(ctx); err != nil {
+		return nil, err
+	}
+	return secure.ConnectionState().PeerCertificates[0], nil
 }
 
 // published asks the cluster for its apiservers, as the kubelet. That may read Endpoints, but no EndpointSlice.
@@ -124,6 +139,10 @@ func (p *pass) published(ctx context.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
+	return publishedTo(ctx, client)
+}
+
+func publishedTo(ctx context.Context, client kubernetes.Interface) ([]string, error) {
 	endpoints, err := client.CoreV1().Endpoints(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
 	if err != nil {
 		return nil, err

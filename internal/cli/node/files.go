@@ -52,14 +52,21 @@ func (p *pass) write(name string, content []byte, mode fs.FileMode) error {
 func (p *pass) keep(name string) error {
 	if _, known := p.record.Files[name]; !known {
 		p.record.Files[name] = p.exists(name)
-		for dir := path.Dir(name); !p.exists(dir); dir = path.Dir(dir) {
-			p.record.Folders = append(p.record.Folders, dir)
-		}
+		p.noteFolders(path.Dir(name))
 	}
 	if err := p.save(); err != nil || !p.record.Files[name] || p.exists(name+keptSuffix) {
 		return err
 	}
 	return unlessMissing(os.Link(p.path(name), p.path(name+keptSuffix)))
+}
+
+// noteFolders comes before a folder is made, so that an uninstall can remove it.
+func (p *pass) noteFolders(dir string) {
+	for ; !p.exists(dir); dir = path.Dir(dir) {
+		if !slices.Contains(p.record.Folders, dir) {
+			p.record.Folders = append(p.record.Folders, dir)
+		}
+	}
 }
 
 // restore undoes every write of a file.
@@ -97,7 +104,7 @@ func (p *pass) removeEmpty(folders []string) {
 // replace writes a file so that a crash leaves the old or the new. Unlike textfile.Replace it sets the mode, and
 // replaces a link and not its target. The folder is synced, since the order of the changes must survive a loss of power.
 func replace(name string, content []byte, mode fs.FileMode) error {
-	if err := os.MkdirAll(filepath.Dir(name), 0o755); err != nil { //nolint:gosec // Each file has its own mode.
+	if err := makeFolder(filepath.Dir(name)); err != nil {
 		return err
 	}
 	temp, err := os.OpenFile(name+newSuffix, os.O_CREATE|os.O_TRUNC|os.O_WRONLY, 0o600) //nolint:gosec // The path is our own.
@@ -117,6 +124,17 @@ func replace(name string, content []byte, mode fs.FileMode) error {
 		return err
 	}
 	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// makeFolder is os.MkdirAll without the umask, which could shut out the services that are not root.
+func makeFolder(dir string) error {
+	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := makeFolder(filepath.Dir(dir)); err != nil {
+		return err
+	}
+	return errors.Join(os.MkdirAll(dir, 0o755), os.Chmod(dir, 0o755)) //nolint:gosec // Each file has its own mode.
 }
 
 func unlessMissing(err error) error {

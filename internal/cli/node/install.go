@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"hash/crc64"
 	"io/fs"
 	"net"
 	"os"
@@ -22,7 +21,9 @@ type Options struct {
 	APILB, Proxy, XDSServer string
 	// APIServers, as "host:port", replace those that the node knows.
 	APIServers []string
-	Pins       []Pin
+	// Pins or CAs tell a node that has yet to join which cluster to trust.
+	Pins []Pin
+	CAs  []*x509.Certificate
 	// Pods says whether to lead the node's pods to the proxy. Nil keeps the last choice, which at first is no.
 	Pods *bool
 }
@@ -42,6 +43,9 @@ func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
 		if err := p.start(ctx, maintainUnit, ""); err != nil {
 			return err
 		}
+		if err := p.releaseLocalBin(o); err != nil {
+			return err
+		}
 		if err = p.follow(ctx); err == nil && len(o.APIServers) > 0 && !p.DryRun {
 			err = p.awaitReady(ctx)
 		}
@@ -49,6 +53,9 @@ func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
 			err = p.awaitRule(ctx)
 		}
 		next = p.next() + p.nextForPods()
+		if others := p.otherPrograms(localBin); len(others) > 0 {
+			next += " Another release is installed as " + some(others) + ": remove it, so that it is not run by mistake."
+		}
 		return err
 	})
 	return next, err
@@ -74,7 +81,7 @@ func (p *pass) prepare(ctx context.Context, o Options) ([]*x509.Certificate, err
 			return nil, fmt.Errorf("this node cannot lead its pods to the proxy; give --pods=false, or %w", err)
 		}
 	}
-	if _, err := os.Stat(o.XDSServer); err != nil && p.record.Local != "" && !p.exists(binDir+"/xds-server") {
+	if _, err := os.Stat(o.XDSServer); err != nil && p.record.Local != "" && !p.exists(programDir+"/xds-server") {
 		return nil, fmt.Errorf("a control-plane node needs xds-server: put it beside apilb, as %s", o.XDSServer)
 	}
 	if !p.installed {
@@ -111,18 +118,23 @@ func (p *pass) findCluster(ctx context.Context, o Options) ([]*x509.Certificate,
 		return nil, err
 	case len(cas) > 0 && len(o.Pins) > 0 && len(pinned(cas, o.Pins)) == 0:
 		return nil, fmt.Errorf("this node's CA, %s, does not have that hash: run kubeadm reset before joining another cluster", clusterCA)
-	case len(o.APIServers) == 0 && len(o.Pins) > 0:
-		return nil, errors.New("give the address of at least one apiserver with the hash, such as 192.0.2.11:6443")
+	case len(cas) > 0 && len(o.CAs) > 0 && !anyShared(cas, o.CAs):
+		return nil, fmt.Errorf("this node's CA, %s, is not in that file: run kubeadm reset before joining another cluster", clusterCA)
+	case len(o.APIServers) == 0 && len(o.Pins)+len(o.CAs) > 0:
+		return nil, errors.New("give the address of at least one apiserver too, such as 192.0.2.11:6443")
 	case len(o.APIServers) == 0:
 		return cas, p.findSeeds(ctx)
 	}
 	p.record.APIServers = o.APIServers
+	if len(cas) == 0 {
+		cas = o.CAs
+	}
 	if len(cas) == 0 && len(o.Pins) > 0 {
 		cas, err = p.fetchCAs(ctx, o.APIServers, o.Pins)
 	} else {
 		if len(cas) == 0 {
 			if cas, err = p.readCerts(ownCA); err != nil {
-				return nil, errors.New("this node does not know the cluster's CA: add --discovery-token-ca-cert-hash, as for kubeadm join; before kubeadm init, give no address")
+				return nil, errors.New("this node does not know the cluster's CA: add --discovery-token-ca-cert-hash, as for kubeadm join, or --certificate-authority; before kubeadm init, give no address")
 			}
 		}
 		err = p.greet(ctx, o.APIServers, cas)
@@ -138,20 +150,11 @@ func (p *pass) installFiles(ctx context.Context, o Options, cas []*x509.Certific
 	if err := errors.Join(p.save(), p.writeCAs(cas)); err != nil {
 		return err
 	}
-	release := crc64.New(crc64.MakeTable(crc64.ECMA))
-	for i, name := range []string{"apilb", "apilb-proxy", "xds-server"} {
-		program, err := os.ReadFile([]string{o.APILB, o.Proxy, o.XDSServer}[i])
-		if name == "xds-server" && errors.Is(err, fs.ErrNotExist) {
-			continue
-		} else if err != nil {
-			return err
-		}
-		release.Write(program)
-		if err := p.write(binDir+"/"+name, program, 0o755); err != nil {
-			return err
-		}
+	release, err := p.copyPrograms(o)
+	if err != nil {
+		return err
 	}
-	err := fs.WalkDir(deploy.Files, "systemd", func(name string, entry fs.DirEntry, err error) error {
+	err = fs.WalkDir(deploy.Files, "systemd", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
@@ -164,7 +167,7 @@ func (p *pass) installFiles(ctx context.Context, o Options, cas []*x509.Certific
 	if err := p.systemctl(ctx, "daemon-reload"); err != nil {
 		return err
 	}
-	p.record.Release = fmt.Sprintf("%x", release.Sum(nil))
+	p.record.Release = release
 	return p.save()
 }
 

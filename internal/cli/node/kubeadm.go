@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // kubeconfig is the current context of one of kubeadm's. Its paths are absolute.
@@ -42,6 +43,22 @@ func (p *pass) readKubeconfig(name string) (kubeconfig, error) {
 	current := config.Contexts[config.CurrentContext]
 	k := kubeconfig{name, config.Clusters[current.Cluster], config.AuthInfos[current.AuthInfo]}
 	return k, clientcmd.ResolveConfigPaths(config, path.Dir(name))
+}
+
+// at returns a kubeconfig with the same credentials for one apiserver, or for anything that leads to one.
+func (k kubeconfig) at(server string) kubeconfig {
+	k.cluster = k.cluster.DeepCopy()
+	k.cluster.Server, k.cluster.TLSServerName = "https://"+server, trust.SharedName
+	return k
+}
+
+// localAdmin returns the config of a client that takes admin.conf to this node's own apiserver.
+func (p *pass) localAdmin() (*rest.Config, error) {
+	admin, err := p.readKubeconfig(adminConf)
+	if err != nil {
+		return nil, err
+	}
+	return p.connect(admin.at(p.record.Local))
 }
 
 // inline returns what a kubeconfig holds either itself or in a file.
@@ -123,9 +140,11 @@ func (p *pass) nodeCAs() ([]*x509.Certificate, error) {
 	return cas, nil
 }
 
+// advertiseAnnotation has an apiserver's address, in its manifest and so on its mirror pod.
+const advertiseAnnotation = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
+
 // findLocal notes whether this is a control-plane node, and the address of its apiserver.
 func (p *pass) findLocal() error {
-	const annotation = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
 	if !p.exists(apiserverManifest) {
 		if !p.exists(apiserverCert) {
 			p.record.Local = ""
@@ -140,9 +159,9 @@ func (p *pass) findLocal() error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", apiserverManifest, err)
 	}
-	local, err := address.HostPort(pod.Annotations[annotation])
+	local, err := address.HostPort(pod.Annotations[advertiseAnnotation])
 	if err != nil {
-		return fmt.Errorf("%s needs kubeadm's annotation %s: %w", apiserverManifest, annotation, err)
+		return fmt.Errorf("%s needs kubeadm's annotation %s: %w", apiserverManifest, advertiseAnnotation, err)
 	}
 	p.record.Local = local
 	return nil

@@ -12,12 +12,18 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
+	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 )
 
-var errExpired = errors.New("the kubelet's certificate expired")
+var (
+	errExpired   = errors.New("the kubelet's certificate expired")
+	errOtherUnit = errors.New("the kubelet cannot be moved to the proxy, since its unit does not use $KUBELET_KUBECONFIG_ARGS, as kubeadm's does: " +
+		"with systemctl edit kubelet, put its --kubeconfig and --bootstrap-kubeconfig in that variable, and the variable in ExecStart")
+)
 
 // kubeletCredentials returns kubelet.conf. The error is fs.ErrNotExist until the kubelet has its first certificate.
 func (p *pass) kubeletCredentials() (kubeconfig, error) {
@@ -40,8 +46,18 @@ func (p *pass) remedy(forWorker string) string {
 	if p.record.Local == "" {
 		return forWorker
 	}
-	return "with the cluster's present CA in /etc/kubernetes/pki, run kubeadm certs renew all, " +
-		"move kubelet.conf away, run kubeadm init phase kubeconfig kubelet, and reboot"
+	name := "NAME"
+	if k, err := p.readKubeconfig(kubeletConf); err == nil {
+		if _, own, err := p.asKubelet(k); err == nil {
+			name = own
+		}
+	}
+	// The kubelet prefers any certificate in its own folder that has not expired, whoever signed it.
+	host, port := address.Split(p.record.Local)
+	return fmt.Sprintf("with the cluster's present CAs in /etc/kubernetes/pki, run kubeadm certs renew all, "+
+		"move kubelet.conf and /var/lib/kubelet/pki/kubelet-client* away, "+
+		"run kubeadm init phase kubeconfig kubelet --node-name %s --apiserver-advertise-address %s --apiserver-bind-port %d, reboot, "+
+		"and once kubelet-client-current.pem is back run kubeadm init phase kubelet-finalize all", name, host, port)
 }
 
 // throughProxy returns a kubeconfig with the same credentials, whose requests the proxy reads.
@@ -75,6 +91,8 @@ func (p *pass) moveKubelet(ctx context.Context) error {
 		return err
 	case state.Failed == want && !p.installing:
 		return errors.Join(p.moveBack(ctx), state.failure())
+	case p.kubeletKubeconfig(ctx) != "" && !p.unitTakesVariable(ctx):
+		return errors.Join(errOtherUnit, p.moveBack(ctx))
 	case p.DryRun:
 		state.Worked = want
 		p.announce("restart the kubelet with %s, and go back unless it renews its lease", movedConf)
@@ -175,20 +193,31 @@ func (p *pass) moveBack(ctx context.Context) error {
 
 // leaseRenewed asks, with a kubelet's kubeconfig, when that kubelet last renewed its lease.
 func (p *pass) leaseRenewed(ctx context.Context, k kubeconfig) (time.Time, error) {
-	pair, err := p.certificateOf(k)
+	client, name, err := p.asKubelet(k)
 	if err != nil {
 		return time.Time{}, err
 	}
-	client, err := p.client(k)
-	if err != nil {
-		return time.Time{}, err
-	}
-	name := strings.TrimPrefix(pair.Leaf.Subject.CommonName, "system:node:")
 	lease, err := client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(ctx, name, metav1.GetOptions{})
 	if err != nil || lease.Spec.RenewTime == nil {
 		return time.Time{}, err
 	}
 	return lease.Spec.RenewTime.Time, nil
+}
+
+// asKubelet returns a client for a kubelet's kubeconfig, and the name of its Node.
+func (p *pass) asKubelet(k kubeconfig) (*kubernetes.Clientset, string, error) {
+	pair, err := p.certificateOf(k)
+	if err != nil {
+		return nil, "", err
+	}
+	client, err := p.client(k)
+	return client, strings.TrimPrefix(pair.Leaf.Subject.CommonName, "system:node:"), err
+}
+
+// unitTakesVariable reports whether movedEnv can have an effect. A unit that sets the variable may hand it to a script.
+func (p *pass) unitTakesVariable(ctx context.Context) bool {
+	unit, err := p.Systemctl(ctx, "show", "--property=ExecStart,Environment", kubeletUnit)
+	return err != nil || strings.Contains(unit, "KUBELET_KUBECONFIG_ARGS")
 }
 
 // kubeletKubeconfig returns the path that the running kubelet was given, or "" if none runs.

@@ -60,7 +60,7 @@ func TestAControlPlaneNodeIsNeverToldToReset(t *testing.T) {
 		time.Sleep(366 * day)
 		r.set(func() { r.ca = newAuthority() })
 		for _, err := range []error{r.status(), r.maintain()} {
-			r.want(err, "certificate expired", "kubeadm certs renew all")
+			r.want(err, "certificate expired", "kubeadm certs renew all", "kubelet-client*", "--node-name n --apiserver-advertise-address 192.0.2.11 ", "kubelet-finalize")
 			if strings.Contains(err.Error(), "reset") {
 				r.t.Error(err)
 			}

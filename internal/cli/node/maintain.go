@@ -12,7 +12,7 @@ import (
 // maintainEvery is the time between passes. One that has nothing to do reads a few files, and asks the proxy whether it is ready.
 const maintainEvery = 5 * time.Second
 
-// recheckEvery is about how often a pass asks whether the kubernetes Service still has the address that is redirected.
+// recheckEvery is about how often a pass applies xds-server's roles again, and asks whether the kubernetes Service still has the address that is redirected.
 const recheckEvery = 5 * time.Minute
 
 // Maintain follows kubeadm's files and renews the certificates, until ctx ends. It reports each new problem, and nil when the last has gone.

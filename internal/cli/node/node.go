@@ -1,6 +1,6 @@
 // Package node installs apilb on a kubeadm node, as systemd services.
 //
-// It never changes a file of kubeadm's. It derives its own from them, in passes
+// Only SetEndpoint changes files of kubeadm's. The rest derives its own from them, in passes
 // that can be repeated or cut short at any point. So it does not matter whether
 // kubeadm init, join, upgrade or reset comes before or after.
 package node
@@ -34,7 +34,7 @@ const (
 	requestTimeout = 15 * time.Second
 )
 
-// kubeadm's files, which are only read.
+// kubeadm's files.
 const (
 	kubeletConf       = "/etc/kubernetes/kubelet.conf"
 	adminConf         = "/etc/kubernetes/admin.conf"
@@ -50,24 +50,26 @@ const (
 	configDir  = "/etc/apilb/node"
 	recordFile = configDir + "/installation.json"
 	// ownCA is a copy, since kubeadm join refuses a node that has clusterCA.
-	ownCA           = configDir + "/ca.crt"
-	rotatedIdentity = configDir + "/kubelet-identity.conf"
-	xdsConf         = configDir + "/xds-server.conf"
-	xdsClientCert   = configDir + "/xds-server-client.pem"
-	xdsServingCert  = configDir + "/xds-server.pem"
+	ownCA          = configDir + "/ca.crt"
+	xdsClientCert  = configDir + "/xds-server-client.pem"
+	xdsServingCert = configDir + "/xds-server.pem"
 
-	stateDir    = "/var/lib/apilb/node"
-	servingDir  = stateDir + "/serving"
-	proxyState  = stateDir + "/proxy.json"
-	xdsStateDir = stateDir + "/xds-server"
+	// The proxy can write in stateDir, so nothing that others trust may be there.
+	stateDir   = "/var/lib/apilb/node"
+	servingDir = stateDir + "/serving"
+	proxyState = stateDir + "/proxy.json"
+	// systemd moves xdsStateDir to xdsPrivateDir, and leaves a link.
+	xdsStateDir, xdsPrivateDir = "/var/lib/apilb-xds-server", "/var/lib/private/apilb-xds-server"
+	earlierXDSStateDir         = stateDir + "/xds-server"
 
 	// These two are in the kubelet's folder, so that kubeadm reset undoes the move.
 	movedConf = "/var/lib/kubelet/apilb.conf"
 	movedEnv  = "/var/lib/kubelet/apilb.env"
 
-	binDir   = "/usr/local/bin"
-	unitDir  = "/etc/systemd/system"
-	lockFile = "/run/apilb-node.lock"
+	programDir = "/usr/local/libexec/apilb"
+	localBin   = "/usr/local/bin"
+	unitDir    = "/etc/systemd/system"
+	lockFile   = "/run/apilb-node.lock"
 )
 
 const (
@@ -79,10 +81,12 @@ const (
 	kubeletUnit  = "kubelet.service"
 )
 
-// Node is a machine. Every field but DryRun must be set.
+// Node is a machine. Every field but DryRun and ProgramFolder must be set.
 type Node struct {
 	// Root is put before every path.
 	Root string
+	// ProgramFolder is the one that this program runs from.
+	ProgramFolder string
 	// Systemctl runs that program, and returns what it printed.
 	Systemctl func(ctx context.Context, args ...string) (string, error)
 	// Run runs nft and ip, and only on a node that has, or is to have, the rule for pods.

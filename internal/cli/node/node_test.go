@@ -3,10 +3,12 @@ package node
 import (
 	"bytes"
 	"context"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"testing"
@@ -28,7 +30,7 @@ var runningNodes = map[string]func(*rig){
 		r.put(unitDir+"/"+proxyUnit, []byte("an older unit"))
 		r.put("/etc/default/apilb-proxy", []byte("APILB_ARGS=--listen :7445"))
 		r.put("/opt/apilb", []byte("apilb 0"))
-		must(0, os.Symlink("../../../opt/apilb", r.path(binDir+"/apilb")))
+		must(0, os.Symlink("../../../opt/apilb", r.path(localBin+"/apilb")))
 		r.active[proxyUnit], r.enabled[proxyUnit] = true, true
 	},
 }
@@ -49,8 +51,8 @@ func TestInstallAndUninstall(t *testing.T) {
 				r.want(r.install())
 				r.wantKubelet(movedConf)
 				r.want(r.status())
-				// The kubelet's move is one line of a dry run, and three changes.
-				if !slices.Equal(planned[:len(planned)-1], r.changes[:len(r.changes)-3]) {
+				// The kubelet's move is one line of a dry run, and three changes. The Node's annotation follows it.
+				if !slices.Equal(planned[:len(planned)-2], r.changes[:len(r.changes)-4]) {
 					r.t.Errorf("the dry run said %q, and the install did %q", planned, r.changes)
 				}
 
@@ -189,11 +191,32 @@ func TestJoining(t *testing.T) {
 			r.wantRestarts(kubeletUnit)
 			r.want(r.uninstall(), "nothing was changed", "kubeadm reset")
 			r.reset()
+			r.want(r.maintain())
+			r.wantRestarts(proxyUnit)
 		}
-		r.want(r.maintain())
 		r.want(r.uninstall())
 		must(0, os.Remove(r.path("/proc/7/cmdline")))
 		r.wantState(blank)
+	})
+}
+
+func TestJoiningWithoutAnonymousDiscovery(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.options.CAs, r.closed = []*x509.Certificate{r.ca.cert}, true
+		r.want(r.install(first))
+		r.join(Endpoint)
+		r.want(r.maintain())
+		r.wantKubelet(movedConf)
+	})
+}
+
+func TestAKubeletWhoseUnitIsNotKubeadmsIsNotRestarted(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.join(balancer)
+		r.deaf, r.otherUnit = true, true
+		r.want(r.install(), "$KUBELET_KUBECONFIG_ARGS", "systemctl edit kubelet")
+		r.wantRestarts(maintainUnit, proxyUnit)
+		r.want(r.status(), "systemctl edit kubelet")
 	})
 }
 
@@ -219,6 +242,9 @@ func TestRefusalsChangeNothing(t *testing.T) {
 		{"its CA does not have that hash", []string{first}, func(r *rig) { r.options.Pins = newAuthority().pins() }},
 		// A server that only repeats the cluster's public CA.
 		{"unknown authority", []string{first}, func(r *rig) { r.advertised = newAuthority(); r.options.Pins = r.advertised.pins() }},
+		{"give --certificate-authority", []string{first}, func(r *rig) { r.options.Pins, r.closed = r.ca.pins(), true }},
+		{"unknown authority", []string{first}, func(r *rig) { r.options.CAs = []*x509.Certificate{newAuthority().cert} }},
+		{"is not in that file", []string{first}, func(r *rig) { r.join(balancer); r.options.CAs = []*x509.Certificate{newAuthority().cert} }},
 		{"connection refused", []string{"192.0.2.99:6443"}, func(r *rig) { r.join(balancer) }},
 		{"before joining another cluster", []string{first}, func(r *rig) { r.join(balancer); r.options.Pins = newAuthority().pins() }},
 		{"give their addresses", nil, func(r *rig) { r.join("192.0.2.99:6443") }},
@@ -272,10 +298,10 @@ func TestFirstNode(t *testing.T) {
 		r.want(r.maintain())
 		r.wantRestarts(xdsUnit, proxyUnit, kubeletUnit)
 		r.want(r.status())
-		if flags := r.text("/etc/default/apilb-proxy"); !strings.Contains(flags, "--apiserver-endpoints="+first+" ") || !strings.Contains(flags, "--never-older-for=kubelet,") {
+		if flags := r.text("/etc/default/apilb-proxy"); !strings.Contains(flags, "--apiserver-endpoints="+first+" ") {
 			r.t.Errorf("the proxy's flags are %s", flags)
 		}
-		if len(r.applied) != strings.Count(roles(), "\nkind:") || !slices.Contains(r.applied, "/apis/flowcontrol.apiserver.k8s.io/v1/flowschemas/apilb-probe") {
+		if !slices.Contains(r.applied, "/apis/flowcontrol.apiserver.k8s.io/v1/flowschemas/apilb-node-probe") {
 			r.t.Errorf("applied %q", r.applied)
 		}
 
@@ -314,6 +340,9 @@ func TestCertificatesRenew(t *testing.T) {
 			for _, c := range ownCertificates {
 				_, err := must(r.look()).verifyOwn(c, must(cert.ParseCertsPEM(from.text)))
 				r.want(err)
+				if r.text(xdsDir+"/"+path.Base(c.file)) != r.text(c.file) {
+					r.t.Errorf("after %s, xds-server was not given %s", what, c.file)
+				}
 			}
 		}
 		old, next := r.ca, newAuthority()
@@ -328,8 +357,8 @@ func TestCertificatesRenew(t *testing.T) {
 		r.put(clusterCA, slices.Concat(old.text, next.text))
 		r.put(clusterCAKey, must(keyutil.MarshalPrivateKeyToPEM(next.key)))
 		after("a new CA arrives", false, old)
-		if r.text(ownCA) != r.text(clusterCA) {
-			r.t.Error("the proxy was not given the new CA")
+		if r.text(proxyCA) != r.text(clusterCA) || r.text(xdsCA) != r.text(clusterCA) {
+			r.t.Error("the services were not given the new CA")
 		}
 		r.put(apiserverCert, next.sign("kube-apiserver"))
 		after("the apiserver moves to it", true, next)
@@ -407,35 +436,4 @@ func TestEachVersionOpensWhole(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestUpgradeOfANodeWhoseProxyIsPartOfAPILB(t *testing.T) {
-	simulate(t, func(r *rig) {
-		r.join(balancer)
-		blank := r.state()
-		r.want(r.install())
-		p := must(r.look())
-		for _, name := range []string{binDir + "/apilb-proxy", unitDir + "/" + podsUnit} {
-			must(0, os.Remove(r.path(name)))
-			delete(p.record.Files, name)
-		}
-		r.put(unitDir+"/"+proxyUnit, []byte("ExecStart=/usr/local/bin/apilb proxy"))
-		r.want(p.save())
-
-		r.put("/download/apilb", []byte("apilb 2"))
-		before, proxy := r.state(), r.options.Proxy
-		r.options.Proxy += "-missing"
-		r.want(r.install(), "nothing was changed", "needs apilb-proxy")
-		r.wantState(before)
-
-		r.options.Proxy = proxy
-		r.want(r.install())
-		r.wantRestarts(maintainUnit, proxyUnit)
-		if !strings.Contains(r.text(unitDir+"/"+proxyUnit), "ExecStart="+binDir+"/apilb-proxy ") || r.text(binDir+"/apilb-proxy") != "apilb-proxy 1" {
-			r.t.Errorf("the unit does not run the new program, after %q", r.changes)
-		}
-		r.put("/download/apilb", []byte("apilb 1"))
-		r.want(r.uninstall())
-		r.wantState(blank)
-	})
 }

@@ -12,7 +12,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/apilb/apilb/internal/cli/node/redirect"
-	"github.com/apilb/apilb/internal/endpoint/trust"
 )
 
 // Redirect renews the rule that leads a Service's address to the proxy, until ctx ends. It reads no file.
@@ -67,10 +66,7 @@ func (p *pass) askForService(ctx context.Context) (netip.AddrPort, error) {
 		return netip.AddrPort{}, errors.New("no apiserver is known")
 	}
 	return askAny(ctx, servers, func(ctx context.Context, server string) (netip.AddrPort, error) {
-		k := own
-		k.cluster = own.cluster.DeepCopy()
-		k.cluster.Server, k.cluster.TLSServerName = "https://"+server, trust.SharedName
-		client, err := p.client(k)
+		client, err := p.client(own.at(server))
 		if err != nil {
 			return netip.AddrPort{}, err
 		}

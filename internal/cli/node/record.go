@@ -60,6 +60,8 @@ type move struct {
 	Worked string `json:"worked,omitempty"`
 	Failed string `json:"failed,omitempty"`
 	Cause  string `json:"cause,omitempty"`
+	// Marked says that the Node has been annotated since it worked.
+	Marked bool `json:"marked,omitempty"`
 }
 
 func (p *pass) load() error {

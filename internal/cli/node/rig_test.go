@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -68,10 +69,14 @@ func (a *authority) pins() []Pin { return []Pin{sha256.Sum256(a.cert.RawSubjectP
 
 // sign returns a certificate with its key.
 func (a *authority) sign(name string) []byte {
+	return a.signFor(name, net.IP{127, 0, 0, 1}, net.IP{192, 0, 2, 1}, net.IP{192, 0, 2, 11})
+}
+
+func (a *authority) signFor(name string, addresses ...net.IP) []byte {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	der := must(x509.CreateCertificate(rand.Reader, &x509.Certificate{
-		Subject: pkix.Name{CommonName: name}, NotAfter: time.Now().Add(365 * day), DNSNames: []string{trust.SharedName},
-		IPAddresses: []net.IP{{127, 0, 0, 1}, {192, 0, 2, 1}, {192, 0, 2, 11}},
+		Subject: pkix.Name{CommonName: name}, NotBefore: time.Now(), NotAfter: time.Now().Add(365 * day),
+		DNSNames: []string{trust.SharedName}, IPAddresses: addresses,
 	}, a.cert, key.Public(), a.key))
 	return append(must(cert.EncodeCertificates(&x509.Certificate{Raw: der})), must(keyutil.MarshalPrivateKeyToPEM(key))...)
 }
@@ -97,6 +102,15 @@ type rig struct {
 	allergic, deaf bool
 	renewed        time.Time
 	applied        []string
+	// otherUnit has the kubelet's unit lack kubeadm's variable.
+	otherUnit bool
+	// objects are the cluster's, by their paths.
+	objects map[string]map[string]any
+	// versions are by apiserver, where they are not the kubelet's. serving gives, likewise, a certificate with its key.
+	versions map[string]string
+	serving  map[string]func() []byte
+	// closed keeps cluster-info from anonymous callers.
+	closed bool
 
 	// clusterIP is the kubernetes Service's, and policies are the items of the list of NetworkPolicies.
 	clusterIP, policies string
@@ -111,12 +125,18 @@ func simulate(t *testing.T, body func(*rig)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, ca: newAuthority(), up: map[string]bool{first: true, second: true, balancer: true}, active: map[string]bool{}, enabled: map[string]bool{}}
-		r.clusterIP = "10.96.0.1"
+		r.clusterIP, r.objects, r.versions, r.serving = "10.96.0.1", map[string]map[string]any{}, map[string]string{}, map[string]func() []byte{}
+		r.create(ownNode, "status: {nodeInfo: {kubeletVersion: v1.35.2}}")
 		network, site := simnet.New(1), &simnet.Site{}
 		client, far := network.Host("10.0.0.1", site), network.Host("10.0.0.2", site)
-		secure, plain := far.Listen(), far.Listen()
+		secure, plain := map[string]net.Listener{}, far.Listen()
 		server := &http.Server{Handler: http.HandlerFunc(r.serve), ErrorLog: log.New(io.Discard, "", 0)}
-		go func() { _ = server.Serve(tls.NewListener(secure, &tls.Config{GetCertificate: r.certificate})) }()
+		for _, address := range []string{first, second, balancer, Endpoint} {
+			listener := far.Listen()
+			secure[address] = listener
+			certificate := func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) { return r.certificate(address, hello) }
+			go func() { _ = server.Serve(tls.NewListener(listener, &tls.Config{GetCertificate: certificate})) }()
+		}
 		go func() { _ = server.Serve(plain) }()
 		defer time.Sleep(time.Minute)
 		defer server.Close()
@@ -130,14 +150,14 @@ func simulate(t *testing.T, body func(*rig)) {
 				r.mu.Unlock()
 				switch {
 				case up:
-					return client.Dial(ctx, network, secure.Addr().String())
+					return client.Dial(ctx, network, cmp.Or(secure[address], secure[first]).Addr().String())
 				case metrics:
 					return client.Dial(ctx, network, plain.Addr().String())
 				}
 				return nil, syscall.ECONNREFUSED
 			},
 		}
-		for _, dir := range []string{"/run/systemd/system", unitDir, binDir, "/etc/default", "/var/lib/kubelet", "/proc/7"} {
+		for _, dir := range []string{"/run/systemd/system", unitDir, localBin, "/var/lib", "/etc/default", "/var/lib/kubelet", "/proc/7"} {
 			must(0, os.MkdirAll(r.path(dir), 0o755))
 		}
 		r.put("/download/apilb", []byte("apilb 1"))
@@ -236,6 +256,9 @@ func (r *rig) systemctl(_ context.Context, args ...string) (string, error) {
 	switch verb {
 	case "daemon-reload":
 	case "show":
+		if strings.Contains(args[1], "ExecStart") {
+			return map[bool]string{false: "ExecStart={ argv[]=kubelet $KUBELET_KUBECONFIG_ARGS }", true: "ExecStart={ argv[]=kubelet $KUBELET_ARGS }"}[r.otherUnit], nil
+		}
 		return map[bool]string{true: "7\n", false: "0\n"}[r.uses != ""], nil
 	case "try-restart":
 		if r.uses != "" {
@@ -294,13 +317,16 @@ func (r *rig) run(_ context.Context, input, program string, args ...string) (str
 	return "", nil
 }
 
-func (r *rig) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+func (r *rig) certificate(address string, hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if hello.ServerName == servingca.Name {
 		return must(servingca.Open(r.path(servingDir))).Certificate(hello)
 	}
 	text := r.ca.sign("kube-apiserver")
+	if own := r.serving[address]; own != nil {
+		text = own()
+	}
 	return new(must(tls.X509KeyPair(text, text))), nil
 }
 
@@ -309,9 +335,11 @@ func (r *rig) serve(w http.ResponseWriter, req *http.Request) {
 	defer r.mu.Unlock()
 	w.Header().Set("Content-Type", "application/json")
 	switch path := req.URL.Path; {
-	case req.Method == http.MethodPatch:
-		r.applied = append(r.applied, path)
-		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "Any"}`)
+	case r.serveObjects(w, req):
+	case path == "/version":
+		fmt.Fprintf(w, `{"gitVersion": %q}`, cmp.Or(r.versions[req.Host], "v1.35.0"))
+	case r.closed && strings.HasSuffix(path, "/cluster-info"):
+		w.WriteHeader(http.StatusUnauthorized)
 	case path == "/metrics" || path == "/readyz":
 		fmt.Fprint(w, "\napilb_client_xds_connected 1\n")
 	case path == "/api/v1/namespaces/kube-public/configmaps/cluster-info":

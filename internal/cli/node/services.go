@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
-	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"k8s.io/client-go/util/cert"
 
 	"github.com/apilb/apilb/internal/cli/node/redirect"
@@ -22,7 +22,8 @@ import (
 // follow brings our files and services in line with kubeadm's. One part's failure does not hold up the others.
 func (p *pass) follow(ctx context.Context) error {
 	found := errors.Join(p.followCA(), p.findLocal(), p.findSeeds(ctx), p.findService(ctx), p.save())
-	return errors.Join(found, p.runXDSServer(ctx), p.withRedirect(ctx, func() error { return p.runProxy(ctx) }), p.moveKubelet(ctx), p.save())
+	return errors.Join(found, p.runXDSServer(ctx), p.withRedirect(ctx, func() error { return p.runProxy(ctx) }),
+		p.moveKubelet(ctx), p.markNode(ctx), p.save())
 }
 
 // followCA copies what the node trusts. A node that has been reset keeps the copy, and so can join again.
@@ -32,8 +33,7 @@ func (p *pass) followCA() error {
 		return err
 	}
 	known, _ := p.readCerts(ownCA)
-	related := slices.ContainsFunc(known, func(ca *x509.Certificate) bool { return slices.ContainsFunc(cas, ca.Equal) })
-	if len(known) > 0 && !related && p.exists(clusterCAKey) {
+	if len(known) > 0 && !anyShared(known, cas) && p.exists(clusterCAKey) {
 		// kubeadm init has made another cluster.
 		p.record.APIServers = nil
 		if err := p.save(); err != nil {
@@ -93,6 +93,9 @@ func xdsServerOf(apiserver string) string {
 }
 
 func (p *pass) runProxy(ctx context.Context) error {
+	if err := p.giveKubeletCertificate(); err != nil {
+		return err
+	}
 	seeds := p.seeds()
 	if len(seeds) == 0 || !p.exists(ownCA) {
 		return nil
@@ -101,17 +104,18 @@ func (p *pass) runProxy(ctx context.Context) error {
 	for _, seed := range seeds {
 		xdsServers = append(xdsServers, xdsServerOf(seed))
 	}
-	// A kubelet uses the certificate that it has rotated, even if its kubeconfig holds another.
-	identity := writeKubeconfig(&clientcmdapi.Cluster{Server: "https://" + Endpoint}, &clientcmdapi.AuthInfo{ClientCertificate: kubeletCert, ClientKey: kubeletCert})
-	if err := p.write(rotatedIdentity, identity, 0o644); err != nil {
+	if err := p.giveToProxy(); err != nil {
+		return err
+	}
+	mounts, err := p.proxyMounts()
+	if err != nil {
 		return err
 	}
 	args := []string{
-		"--apiserver-endpoints=" + strings.Join(seeds, ","), "--certificate-authority=" + ownCA, "--state-file=" + proxyState,
+		"--apiserver-endpoints=" + strings.Join(seeds, ","), "--certificate-authority=" + proxyCA, "--state-file=" + proxyState,
 		"--xds-server=" + strings.Join(xdsServers, ","), "--xds-server-name=" + xdsName,
-		"--xds-ca-file=" + ownCA, "--xds-cert-file=" + kubeletCert, "--xds-key-file=" + kubeletCert,
-		"--serving-dir=" + servingDir, "--identity=" + kubeletConf, "--identity=" + rotatedIdentity,
-		"--never-older-for=kubelet,kube-controller-manager,kube-scheduler", "--metrics-bind-address=" + proxyMetrics,
+		"--xds-ca-file=" + proxyCA, "--xds-cert-file=" + proxyClientCert, "--xds-key-file=" + proxyClientCert,
+		"--serving-dir=" + servingDir, "--identity=" + ownIdentity, "--identity=" + rotatedIdentity, "--metrics-bind-address=" + proxyMetrics,
 	}
 	if p.redirects() {
 		args = append(args, "--pod-listen="+redirect.Listener(p.record.Pods.Service).String())
@@ -129,7 +133,7 @@ func (p *pass) runProxy(ctx context.Context) error {
 	if err := p.start(ctx, proxySocket, ""); err != nil {
 		return err
 	}
-	return p.start(ctx, proxyUnit, flags)
+	return p.start(ctx, proxyUnit, flags+mounts)
 }
 
 // whileProxyStarts repeats try until it works, and returns its last error. Only an install waits, for the proxy that it has just started.
@@ -144,34 +148,43 @@ func (p *pass) whileProxyStarts(ctx context.Context, try func() error) (err erro
 func (p *pass) runXDSServer(ctx context.Context) error {
 	if p.record.Local == "" {
 		p.record.Roles = ""
-		return errors.Join(p.stop(ctx, xdsUnit), p.remove(xdsServingCert), p.remove(xdsClientCert), p.remove(xdsConf), p.remove(xdsStateDir))
+		return errors.Join(p.stop(ctx, xdsUnit), p.remove(xdsServingCert), p.remove(xdsClientCert), p.remove(xdsDir), p.remove(xdsStateDir), p.remove(xdsPrivateDir))
 	}
-	args, err := p.prepareXDSServer()
+	err := p.renewCertificates()
 	if !p.exists(xdsServingCert) || !p.exists(xdsClientCert) {
 		return err
 	}
-	if !p.exists(binDir + "/xds-server") {
+	if !p.exists(programDir + "/xds-server") {
 		return errors.New("this is a control-plane node, which needs xds-server: run apilb node install from a folder that has all three programs")
 	}
-	flags, startErr := p.writeFlags(xdsUnit, args)
-	if startErr == nil {
-		startErr = p.start(ctx, xdsUnit, flags)
-	}
-	return errors.Join(err, startErr, p.grantRoles(ctx))
+	return errors.Join(err, p.startXDSServer(ctx), p.grantRoles(ctx))
 }
 
-// prepareXDSServer writes xds-server's credentials, and returns its flags.
-func (p *pass) prepareXDSServer() ([]string, error) {
-	// The paths are relative to the kubeconfig. The files are read again as they change.
-	const up = "../../.."
-	config := writeKubeconfig(&clientcmdapi.Cluster{Server: "https://" + p.record.Local, CertificateAuthority: up + clusterCA},
-		&clientcmdapi.AuthInfo{ClientCertificate: up + xdsClientCert, ClientKey: up + xdsClientCert})
-	return []string{
+func (p *pass) startXDSServer(ctx context.Context) error {
+	if err := errors.Join(p.giveToXDSServer(), p.moveXDSState(ctx)); err != nil {
+		return err
+	}
+	flags, err := p.writeFlags(xdsUnit, []string{
 		"--kubeconfig=" + xdsConf, "--listen=:" + xdsPort, "--advertise-address=" + xdsServerOf(p.record.Local),
 		"--node-selector=node-role.kubernetes.io/control-plane", "--state-file=" + xdsStateDir + "/state.json",
-		"--tls-cert-file=" + xdsServingCert, "--tls-private-key-file=" + xdsServingCert, "--client-ca-file=" + clusterCA, "--token-audience=apilb",
+		"--tls-cert-file=" + xdsGivenServing, "--tls-private-key-file=" + xdsGivenServing, "--client-ca-file=" + xdsCA, "--token-audience=apilb",
 		"--health-probe-bind-address=" + xdsHealth, "--metrics-bind-address=" + xdsMetrics,
-	}, errors.Join(p.renewCertificates(), p.write(xdsConf, config, 0o644))
+	})
+	if err != nil {
+		return err
+	}
+	return p.start(ctx, xdsUnit, flags)
+}
+
+// moveXDSState takes what an earlier release stored out of the proxy's folder.
+func (p *pass) moveXDSState(ctx context.Context) error {
+	if info, err := os.Lstat(p.path(earlierXDSStateDir)); err != nil || !info.IsDir() || p.exists(xdsStateDir) {
+		return unlessMissing(err)
+	}
+	if err := p.stop(ctx, xdsUnit); err != nil || !p.announce("move %s to %s", earlierXDSStateDir, xdsStateDir) {
+		return err
+	}
+	return os.Rename(p.path(earlierXDSStateDir), p.path(xdsStateDir))
 }
 
 // writeFlags writes the file from which a unit takes its flags, and returns its text.

@@ -51,6 +51,7 @@ func (n Node) Status(ctx context.Context) ([]Finding, error) {
 		findings = append(findings, finding(part, detail, err))
 	}
 	add("services", p.checkServices)
+	findings = append(findings, p.programsFinding())
 	if len(p.seeds()) == 0 && p.exists(kubeletConf) {
 		return append(findings, finding("apiservers", "", errors.New("the node has joined, and has found none: run apilb node install with the address of one"))), nil
 	} else if len(p.seeds()) == 0 {
@@ -58,6 +59,7 @@ func (n Node) Status(ctx context.Context) ([]Finding, error) {
 	}
 	add("apiservers", p.checkAPIServers)
 	add("kubelet", p.checkKubelet)
+	findings = append(findings, p.versionFindings(ctx)...)
 	// Until it has joined, the node has no certificate for xds-server.
 	if p.exists(kubeletConf) {
 		add("updates", p.checkUpdates)
@@ -114,6 +116,8 @@ func (p *pass) checkKubelet(ctx context.Context) (string, error) {
 		return "", p.record.Kubelet.failure()
 	case uses == "":
 		return "", errors.New("it is not running: see journalctl -u kubelet")
+	case uses != movedConf && !p.unitTakesVariable(ctx):
+		return "", errOtherUnit
 	case uses != movedConf || p.record.Kubelet.Worked == "":
 		return "", errors.New("it has not been moved to the proxy yet: see journalctl -u apilb-node")
 	}
@@ -145,7 +149,7 @@ func (p *pass) checkUpdates(ctx context.Context) (string, error) {
 	return "the proxy follows an xds-server", nil
 }
 
-func (p *pass) checkXDSServer(context.Context) (string, error) {
+func (p *pass) checkXDSServer(ctx context.Context) (string, error) {
 	const see = "see journalctl -u apilb-node"
 	cas, err := p.readCerts(clusterCA)
 	if err != nil {
@@ -159,10 +163,13 @@ func (p *pass) checkXDSServer(context.Context) (string, error) {
 		}
 		expiries = append(expiries, leaf.NotAfter)
 	}
-	if p.record.Started[xdsUnit] == "" || p.record.Roles == "" {
-		return "", errors.New("it has not been started, or granted its roles: " + see)
+	if p.record.Started[xdsUnit] == "" {
+		return "", errors.New("it has not been started: " + see)
 	}
-	return "its certificates last until " + slices.MinFunc(expiries, time.Time.Compare).Format(time.DateOnly), nil
+	if err := p.checkRights(ctx); err != nil {
+		return "", err
+	}
+	return "it has its rights, and its certificates last until " + slices.MinFunc(expiries, time.Time.Compare).Format(time.DateOnly), nil
 }
 
 // askProxy gets a page from the proxy's metrics port.

@@ -21,6 +21,7 @@ func (n Node) Uninstall(ctx context.Context, force bool) error {
 		if err := p.stop(ctx, maintainUnit); err != nil {
 			return err
 		}
+		p.unmarkNode(ctx)
 		if err := p.moveBack(ctx); err != nil {
 			return err
 		}
@@ -39,7 +40,7 @@ func (n Node) Uninstall(ctx context.Context, force bool) error {
 		if err := p.restoreAll(ctx); err != nil {
 			return err
 		}
-		for _, dir := range []string{stateDir, configDir} {
+		for _, dir := range []string{xdsStateDir, xdsPrivateDir, stateDir, configDir} {
 			if err := p.remove(dir); err != nil {
 				return err
 			}
@@ -80,7 +81,7 @@ func (p *pass) checkWayBack(ctx context.Context) error {
 			if p.record.HadProxy {
 				continue
 			}
-			return fmt.Errorf("%s leads to the proxy, so the node would lose the cluster: give it another server, or run kubeadm reset", name)
+			return fmt.Errorf("%s leads to the proxy, so the node would lose the cluster: lead the cluster to a balancer with apilb node set-endpoint, or run kubeadm reset", name)
 		}
 		if name == kubeletConf && p.record.Kubelet.Begun {
 			if _, err := p.leaseRenewed(ctx, k); err != nil {

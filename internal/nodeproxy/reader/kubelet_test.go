@@ -46,7 +46,11 @@ func TestAKubeletNewerThanEveryServerIsServed(t *testing.T) {
 	}), func(r *rig) {
 		kubelet := r.client(alice, "User-Agent", "kubelet/v1.35.0 (linux/amd64) kubernetes/df11db1")
 		kubelet.expect("POST", "200 ")
-		defer must(kubelet.open("GET", "/api/v1/pods?watch=true&resourceVersion=5")).Body.Close()
+		watch, err := kubelet.open("GET", "/api/v1/pods?watch=true&resourceVersion=5")
+		if err != nil {
+			r.t.Fatal(err)
+		}
+		defer watch.Body.Close()
 		kubelet.expectFor("200 home")
 		if n := watches.Load(); n != 1 {
 			r.t.Errorf("its watch was opened %d times", n)

@@ -1,0 +1,5 @@
+//go:build !unix
+
+package node
+
+func inodeOf(string) uint64 { return 0 }
