@@ -2,11 +2,14 @@ package guest
 
 import (
 	"fmt"
-	"os"
+	"net"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/apilb/apilb/e2e/cluster"
 	"github.com/apilb/apilb/e2e/peers"
+	"github.com/apilb/apilb/internal/cli/node"
 )
 
 const balancer = hostIP + ":8443"
@@ -18,6 +21,15 @@ func startHAProxy(t *testing.T, p *plane) *cluster.Link {
 		c.Servers = append(c.Servers, &cluster.APIServer{Process: &cluster.Process{Name: fmt.Sprint("cp", i+1)}, Address: planeIP(i) + ":6443"})
 	}
 	return cluster.NewLink(t, balancer, peers.HAProxyGuide(t, c))
+}
+
+// leaveBalancer runs apilb node set-endpoint on a node's folder, and returns what it said.
+func (n *planeNode) leaveBalancer(t *testing.T) (said string, err error) {
+	say := func(text string) { said += text + "\n" }
+	next, err := node.Node{Root: n.root, Say: say, Dial: new(net.Dialer).DialContext, Patience: node.DefaultPatience}.
+		SetEndpoint(t.Context(), node.EndpointOptions{Endpoint: node.Endpoint, Warn: say})
+	t.Log(n.Name, said, next)
+	return said, err
 }
 
 // A worker that joined through a load balancer, which the cluster then leaves.
@@ -45,7 +57,7 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 		before := cluster.Value(m.try("files"))(t)
 		m.run(t, guide(t, "1. Install on every node"))
 		m.awaitMoved(t)
-		m.run(t, guide(t, "Removing it"))
+		m.run(t, guide(t, "2. Uninstall from every node"))
 		sameFiles(t, before, cluster.Value(m.try("files"))(t))
 		p.awaitRenewal(t)
 	})
@@ -59,26 +71,29 @@ func TestWorkerBehindHAProxy(t *testing.T) {
 	})
 	t.Run("runs the image and the manifests", func(t *testing.T) { runManifests(t, m, p) })
 	t.Run("leaves the balancer", func(t *testing.T) {
-		m.variables["BALANCER"] = balancer
-		m.run(t, "use $NEW kubectl")
+		p.startProxy(t)
+		if _, err := p.nodes[0].leaveBalancer(t); err == nil || !strings.Contains(err.Error(), "run apilb node install on "+nodeName) {
+			t.Fatalf("want a refusal that names the node without the proxy, got %v", err)
+		}
 		m.run(t, guide(t, "1. Install on every node"))
-		// The guest is lent each control-plane node's files in turn.
-		for _, n := range p.nodes {
-			for _, name := range []string{"pki/ca.key", "pki/apiserver.crt", "admin.conf"} {
-				m.copyIn(t, "/etc/kubernetes/"+name, cluster.Value(os.ReadFile(n.path(name)))(t))
-			}
-			m.run(t, offline+guide(t, "2. Add the address to each apiserver's certificate"))
-			for _, name := range []string{"pki/apiserver.key", "pki/apiserver.crt"} {
-				cluster.Must(t, os.WriteFile(n.path(name), []byte(cluster.Value(m.try("cat /etc/kubernetes/"+name))(t)), 0o600))
+		cluster.Contains(t, m.run(t, "! "+guide(t, "3. Change the endpoint")), "each control-plane node first")
+		p.kubectl(t, "create", "configmap", "plugin", "--from-literal=KUBERNETES_SERVICE_HOST="+hostIP)
+		// The last node of the first round changes the cluster.
+		for i, n := range slices.Concat(p.nodes, p.nodes) {
+			said := cluster.Value(n.leaveBalancer(t))(t)
+			cluster.Contains(t, said, "ConfigMap default/plugin names the old endpoint")
+			if strings.Contains(said, "restart kube-proxy") != (i == len(p.nodes)-1) {
+				t.Errorf("run %d said:\n%s", i+1, said)
 			}
 		}
-		m.run(t, guide(t, "3. Change the cluster's endpoint"))
-		m.run(t, guide(t, "4. Change kubeadm's kubeconfigs"))
+		m.run(t, guide(t, "3. Change the endpoint"))
+		p.kubectl(t, "-n", "kube-system", "rollout", "status", "daemonset/kube-proxy", "--timeout=5m")
 
 		defer haproxy.Cut()()
 		m.awaitMoved(t)
-		cluster.Contains(t, m.run(t, "kubectl -n kube-system get configmap kube-proxy kubeadm-config -o yaml | grep 7445"),
+		cluster.Contains(t, p.kubectl(t, "-n", "kube-system", "get", "configmap", "kube-proxy", "kubeadm-config", "-o", "yaml"),
 			"server: https://127.0.0.1:7445", "controlPlaneEndpoint: 127.0.0.1:7445")
+		cluster.Contains(t, m.run(t, "grep server: /etc/kubernetes/kubelet.conf"), "https://127.0.0.1:7445")
 		// This phase checks the signature of cluster-info, and asks the server named there for kubeadm's settings.
 		m.run(t, "kubeadm join phase preflight 127.0.0.1:7445 --token $TOKEN --discovery-token-ca-cert-hash $HASH --ignore-preflight-errors all")
 	})

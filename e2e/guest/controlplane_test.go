@@ -36,6 +36,34 @@ func TestControlPlane(t *testing.T) {
 		m.run(t, offline+guide(t, "The first node"))
 		m.awaitControlPlane(t)
 	})
+	t.Run("the services are confined", func(t *testing.T) { m.wantConfined(t, "proxy", "xds-server") })
+	step(t, "to the previous release and back", func(t *testing.T) {
+		m.run(t, "/opt/previous/apilb node install; rm -r /var/lib/apilb-xds-server /var/lib/private/apilb-xds-server")
+		// This also shows that the look from inside can find something.
+		cluster.Contains(t, m.run(t, "readable_by xds-server"), "/etc/kubernetes/pki/ca.key\n", "/root/etc/kubernetes/admin.conf\n", "/run/containerd/containerd.sock\n")
+		m.await(t, "test -e /var/lib/apilb/node/xds-server/state.json")
+		cluster.Contains(t, m.run(t, "/usr/bin/apilb node install"), "move /var/lib/apilb/node/xds-server")
+		m.awaitMoved(t)
+		m.run(t, "test $(stat -c %u /var/lib/apilb-xds-server/state.json) != 0")
+	})
+	t.Run("deploy/base is deleted", func(t *testing.T) {
+		const base = " -f deploy/base/namespace.yaml -f deploy/base/rbac.yaml -f deploy/base/flowschema.yaml"
+		m.run(t, "systemctl stop apilb-node; kubectl delete --ignore-not-found"+base)
+		status := m.run(t, "! apilb node status")
+		if cluster.Contains(t, status, "[fail] xds-server: it may not get configmaps"); strings.Contains(status, "endpointslices") {
+			t.Error("xds-server must still find the apiservers")
+		}
+		// Its first pass applies the roles, as one does every few minutes.
+		m.run(t, "systemctl start apilb-node")
+		m.awaitMoved(t)
+	})
+	step(t, "to a balancer and back", func(t *testing.T) {
+		cluster.NewLink(t, balancer, guestIP+":6443")
+		m.variables["BALANCER"] = balancer
+		cluster.Contains(t, m.run(t, guide(t, "1. Return to a load balancer")), "change /etc/kubernetes/pki/apiserver.crt", "change /etc/kubernetes/super-admin.conf")
+		cluster.Contains(t, m.run(t, "kubectl config view; apilb node uninstall --dry-run"), "server: https://"+balancer)
+		m.run(t, guide(t, "2. See what depends on the balancer")+guide(t, "3. Change the endpoint")+guide(t, "4. Remove the balancer"))
+	})
 	step(t, "upgrade", func(t *testing.T) {
 		m.run(t, "control_plane_images $NEW; use $NEW kubeadm")
 		// Both versions have the same etcd here, and no CoreDNS. The Job of kubeadm's health check gets 15 s, too few for an emulated guest.
@@ -43,6 +71,17 @@ func TestControlPlane(t *testing.T) {
 		m.run(t, "use $NEW kubelet kubectl; systemctl restart kubelet")
 		m.await(t, "kubectl get node guest | grep -w Ready | grep $NEW")
 		m.awaitControlPlane(t)
+	})
+	step(t, "mends a missed rotation of the CA", func(t *testing.T) {
+		m.variables["NODE"], m.variables["ADDRESS"] = nodeName, guestIP
+		blocks := guideBlocks(t, "A control-plane node that was off for long")
+		m.run(t, offline+"kubeadm init phase certs ca --cert-dir /tmp/next; cp /tmp/next/ca.* /etc/kubernetes/pki/")
+		m.run(t, blocks[0])
+		m.reboot(t)
+		m.await(t, "test -e /var/lib/kubelet/pki/kubelet-client-current.pem")
+		m.run(t, blocks[1]+"grep kubelet-client-current.pem /etc/kubernetes/kubelet.conf")
+		m.await(t, "grep kubelet-client-current.pem /var/lib/kubelet/apilb.conf")
+		m.awaitMoved(t)
 	})
 }
 
@@ -69,8 +108,8 @@ func TestControlPlaneJoins(t *testing.T) {
 	})
 	step(t, "reset and uninstall", func(t *testing.T) {
 		m.run(t, "kubeadm reset --force")
-		m.run(t, guide(t, "Removing it"))
-		if left := m.run(t, "files | grep apilb || true; systemctl list-units --no-legend --state=active 'apilb*'"); strings.TrimSpace(left) != "" {
+		m.run(t, guide(t, "2. Uninstall from every node"))
+		if left := m.run(t, "files | grep apilb || true; find /var/lib -maxdepth 2 -name 'apilb-*'; systemctl list-units --no-legend --state=active 'apilb*'"); strings.TrimSpace(left) != "" {
 			t.Errorf("left behind:\n%s", left)
 		}
 	})

@@ -50,7 +50,8 @@ func host(t *testing.T, args ...string) string {
 	return cluster.Command(t, args...).OK(t)
 }
 
-// boot starts a new guest, and does not wait for it. It has the clone's deploy/ and bin/ in /opt/apilb, and Kubernetes in /opt/$NEW and /opt/$OLD.
+// boot starts a new guest, and does not wait for it. Nothing is installed yet. /opt/apilb has the package, the clone's deploy/, and programs
+// for images in bin/. The previous release is in /opt/previous, and Kubernetes in /opt/$NEW and /opt/$OLD.
 func boot(t *testing.T) *machine {
 	m := &machine{variables: map[string]string{"NEW": newest().version(t), "OLD": oldest().version(t)}}
 	dir, image := cluster.Dir(t), os.Getenv(imageVariable)
@@ -59,12 +60,10 @@ func boot(t *testing.T) *machine {
 		cluster.Must(t, os.MkdirAll(filepath.Join(opt, folder), 0o755))
 		host(t, append([]string{"cp", "-rLt", filepath.Join(opt, folder)}, files...)...)
 	}
-	put(".", programs.Path(programs.Etcd), "image/containers.sh")
+	put(".", programs.Path(programs.Etcd), "image/containers.sh", "image/sandbox.sh")
 	put(".", programs.Path(witnessProgram))
-	if previous := programs.Path(previousAPILB); previous != "" {
-		put("previous", previous)
-	}
-	put("apilb", filepath.Join(programs.Root(), "deploy"))
+	put("previous", previousAPILB, filepath.Join(filepath.Dir(previousAPILB), string(programs.XDSServer)))
+	put("apilb", filepath.Join(programs.Root(), "deploy"), os.Getenv(packageVariable))
 	put("apilb/bin", programs.Path(programs.APILB), programs.Path(programs.APILBProxy), programs.Path(programs.XDSServer))
 	for variable, k := range map[string]kubernetesDir{"NEW": newest(), "OLD": oldest()} {
 		for _, name := range []string{"kubeadm", "kubelet", "kubectl", "kube-proxy", "kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
@@ -113,7 +112,7 @@ func (m *machine) try(script string) (string, error) {
 	for name, value := range m.variables {
 		fmt.Fprintf(conn, "%s='%s'\n", name, value)
 	}
-	fmt.Fprintf(conn, ". /opt/containers.sh; PATH=$PATH:/opt/apilb/bin; export KUBECONFIG=/etc/kubernetes/admin.conf; test -e $KUBECONFIG || unset KUBECONFIG\n%s\n", script)
+	fmt.Fprintf(conn, ". /opt/containers.sh; export KUBECONFIG=/etc/kubernetes/admin.conf; test -e $KUBECONFIG || unset KUBECONFIG\n%s\n", script)
 	_ = conn.(*net.TCPConn).CloseWrite()
 	text, err := io.ReadAll(conn)
 	out, succeeded := strings.CutSuffix(string(text), "\nexit 0")
@@ -149,9 +148,11 @@ func (m *machine) await(t *testing.T, script string) (out string) {
 	return out
 }
 
+// awaitBoot also installs apilb's package, which starts nothing.
 func (m *machine) awaitBoot(t *testing.T) {
 	t.Helper()
 	m.await(t, "systemctl is-active containerd")
+	m.run(t, "dpkg --force-unsafe-io --install /opt/apilb/apilb_*.deb")
 }
 
 func (m *machine) reboot(t *testing.T) {
@@ -165,18 +166,24 @@ func (m *machine) reboot(t *testing.T) {
 
 var codeBlock = regexp.MustCompile("(?ms)^```sh\n(.*?)^```")
 
-// guide returns the commands under a heading of docs/kubeadm.md.
-func guide(t *testing.T, heading string) (script string) {
+// guideBlocks returns the blocks of commands under a heading of docs/kubeadm.md.
+func guideBlocks(t *testing.T, heading string) (blocks []string) {
 	t.Helper()
 	_, section, _ := strings.Cut(string(cluster.Value(os.ReadFile(filepath.Join(programs.Root(), "docs/kubeadm.md")))(t)), "# "+heading+"\n")
 	section, _, _ = strings.Cut(section, "\n##")
 	for _, block := range codeBlock.FindAllStringSubmatch(section, -1) {
-		script += block[1]
+		blocks = append(blocks, block[1])
 	}
-	if script == "" {
+	if len(blocks) == 0 {
 		t.Fatalf("docs/kubeadm.md has no commands under %q", heading)
 	}
-	return script
+	return blocks
+}
+
+// guide returns them as one script.
+func guide(t *testing.T, heading string) string {
+	t.Helper()
+	return strings.Join(guideBlocks(t, heading), "")
 }
 
 // step runs a subtest that the later ones depend on.

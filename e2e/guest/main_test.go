@@ -17,15 +17,17 @@ import (
 	"github.com/apilb/apilb/e2e/sandbox"
 )
 
-// imageVariable names the folder that image/build.sh has filled.
-const imageVariable = "APILB_E2E_GUEST"
-
-// The programs that only the guest runs. Their paths come from APILB_E2E_WITNESS and APILB_E2E_PREVIOUS_APILB.
 const (
+	// imageVariable names the folder that image/build.sh has filled, and packageVariable apilb's Debian package.
+	imageVariable, packageVariable = "APILB_E2E_GUEST", "APILB_E2E_PACKAGE"
+	// Only the guest runs witnessProgram. Its path comes from APILB_E2E_WITNESS.
 	witnessProgram programs.Name = "witness"
-	// previousAPILB is optional. TestPods then joins with that release, and so upgrades from it.
-	previousAPILB programs.Name = "previous-apilb"
+	// previousRelease is the one from which nodes are upgraded.
+	previousRelease = "4076759"
 )
+
+// previousAPILB is the path of that release's apilb. Its xds-server is beside it.
+var previousAPILB string
 
 func TestMain(m *testing.M) {
 	klog.SetLogger(logr.Discard())
@@ -36,15 +38,18 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func prepare() error {
-	if os.Getenv(imageVariable) == "" || programs.Path(witnessProgram) == "" {
-		return errors.New(imageVariable + " or APILB_E2E_WITNESS is not set: run make test-guest")
+func prepare() (err error) {
+	if os.Getenv(imageVariable) == "" || os.Getenv(packageVariable) == "" || programs.Path(witnessProgram) == "" {
+		return errors.New(imageVariable + ", " + packageVariable + " or APILB_E2E_WITNESS is not set: run make test-guest")
 	}
 	// Later kubelets need a newer containerd than Debian 12 has.
 	if err := os.Setenv("APILB_KUBERNETES_VERSION", programs.NewestPackagedKubernetes); err != nil {
 		return err
 	}
 	if err := programs.Require(programs.APIServer, programs.PreviousAPIServer, programs.Etcd, programs.HAProxy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
+		return err
+	}
+	if previousAPILB, err = programs.OfRelease(previousRelease, programs.APILB); err != nil {
 		return err
 	}
 	return sandbox.Enter()

@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"encoding/base64"
 	"fmt"
 	"os"
@@ -26,12 +27,11 @@ func runManifests(t *testing.T, m *machine, p *plane) {
 		p.tryKubectl(t, "-n", "apilb-system", "delete", "deployment/xds-server")
 		m.await(t, "rm -f /etc/kubernetes/manifests/*; ! ss -Hltn | grep :7445")
 	}()
-	serving, client := filepath.Join(n.root, "etc/apilb/node/xds-server.pem"), filepath.Join(n.root, "etc/apilb/node/xds-server-client.pem")
+	given := filepath.Join(n.root, "etc/apilb/node/given/xds-server")
+	serving := filepath.Join(given, "xds-server.pem")
 	// The kubeconfig's relative paths hold in the pod too.
-	config := strings.NewReplacer("../../../etc/apilb/node/", "", "../../..", "").Replace(string(cluster.Value(os.ReadFile(n.root + "/etc/apilb/node/xds-server.conf"))(t)))
-	m.copyIn(t, "/etc/kubernetes/apilb/xds-server.conf", []byte(config))
-	for name, from := range map[string]string{"tls.crt": serving, "tls.key": serving, filepath.Base(client): client} {
-		m.copyIn(t, "/etc/kubernetes/apilb/"+name, cluster.Value(os.ReadFile(from))(t))
+	for name, from := range map[string]string{"tls.crt": "xds-server.pem", "tls.key": "xds-server.pem", "xds-server.conf": "", "xds-server-client.pem": "", "ca.crt": ""} {
+		m.copyIn(t, "/etc/kubernetes/apilb/"+name, cluster.Value(os.ReadFile(filepath.Join(given, cmp.Or(from, name))))(t))
 	}
 	m.run(t, fmt.Sprintf(`cp deploy/kubeadm/xds-server.yaml /etc/kubernetes/manifests/
 sed 's/--xds-server=.*/--xds-server=%s:18000/; s/--apiserver-endpoints=.*/--apiserver-endpoints=%s/' deploy/kubeadm/apilb-proxy.yaml >/etc/kubernetes/manifests/apilb-proxy.yaml`,
@@ -45,6 +45,11 @@ sed 's/--xds-server=.*/--xds-server=%s:18000/; s/--apiserver-endpoints=.*/--apis
 
 	for _, name := range []string{"xds-server-" + nodeName, "apilb-proxy-" + nodeName} {
 		p.awaitReady(t, "-n", "kube-system", "pod/"+name)
+	}
+	// Of the node's /etc/kubernetes, their containers have only these files.
+	const seen = "for pid in $(pgrep -f '^/usr/local/bin/(xds-server|apilb-proxy) .*/etc/kubernetes'); do (cd /proc/$pid/root; find etc/kubernetes -type f ! -path '*/apilb/*'); done"
+	if got := m.run(t, seen); strings.TrimSpace(got) != "etc/kubernetes/pki/ca.crt\netc/kubernetes/pki/ca.crt" {
+		t.Errorf("the static pods see:\n%s", got)
 	}
 	m.await(t, "curl -sS "+guestIP+":7446/metrics | grep '^apilb_client_xds_connected 1'")
 	m.run(t, "curl -sS "+guestIP+":18002/metrics | grep -c ^apilb_server_")

@@ -156,18 +156,23 @@ func (p *plane) addresses(port string) (all []string) {
 	return all
 }
 
-// startLoopbackPlane runs a cluster with no load balancer, for the guest to join. One proxy stands for those that the control-plane nodes would each have.
+// startLoopbackPlane runs a cluster with no load balancer, for the guest to join.
 func startLoopbackPlane(t *testing.T, m *machine) *plane {
 	p := startPlane(t, node.Endpoint)
+	p.startProxy(t)
+	p.finish(t, m)
+	p.startAllXDS(t)
+	return p
+}
+
+// startProxy runs one, which stands for those that the control-plane nodes would each have.
+func (p *plane) startProxy(t *testing.T) {
 	var seeds []string
 	for i := range planeIPs {
 		seeds = append(seeds, planeIP(i)+":6443")
 	}
-	cluster.Spawn(t, "proxy", programs.Path(programs.APILB), "proxy", "--listen="+p.endpoint,
+	cluster.Spawn(t, "proxy", programs.Path(programs.APILB), "proxy", "--listen="+node.Endpoint,
 		"--apiserver-endpoints="+strings.Join(seeds, ","), "--certificate-authority="+p.nodes[0].path("pki/ca.crt")).AwaitLog(t, "Serving")
-	p.finish(t, m)
-	p.startAllXDS(t)
-	return p
 }
 
 // live returns the last node that runs.

@@ -120,9 +120,15 @@ func TestPods(t *testing.T) {
 		m.run(t, "pause_image; kube_proxy_image $NEW; use $NEW kubeadm kubelet; image "+podImage+" '[]' /opt/apilb/bin/apilb-proxy /opt/witness")
 		m.run(t, "PATH=/opt/previous:$PATH\n"+guide(t, "Every other node"))
 		m.awaitMoved(t)
-		m.run(t, "PATH=/opt/apilb/bin:$PATH\n"+guide(t, "Pods"))
-		cluster.Contains(t, m.run(t, "readlink /proc/$(systemctl show --property MainPID --value apilb-proxy)/exe"), "/usr/local/bin/apilb-proxy")
+		p.awaitReady(t, "node/"+nodeName)
 		m.await(t, "iptables-save | grep default/kubernetes")
+	})
+	step(t, "is upgraded from the previous release to the package", func(t *testing.T) {
+		// That release's copy comes first on PATH, until this install removes it.
+		p.upgrade(t, m, "/usr/bin/apilb node install")
+		cluster.Contains(t, m.run(t, "command -v apilb; readlink /proc/$(systemctl show --property MainPID --value apilb-proxy)/exe; apilb node status || true"),
+			"/usr/bin/apilb\n", "/usr/local/libexec/apilb/apilb-proxy", "[pass] programs")
+		m.run(t, guide(t, "Pods"))
 	})
 	step(t, "pods start while every xds-server is down", func(t *testing.T) {
 		for _, n := range p.nodes {
@@ -166,7 +172,7 @@ func TestPods(t *testing.T) {
 		plain.awaitWell(t)
 		plain.locate(t, p, guestIP)
 		start := time.Now()
-		m.run(t, "mv /usr/local/bin/apilb-proxy /tmp/; systemctl kill --signal=KILL apilb-proxy")
+		m.run(t, "mv /usr/local/libexec/apilb/apilb-proxy /tmp/; systemctl kill --signal=KILL apilb-proxy")
 		plain.locate(t, p, podNetwork)
 		plain.awaitWell(t)
 		e := plain.since(start)
@@ -174,7 +180,7 @@ func TestPods(t *testing.T) {
 		if max(e.longestGap, e.stale) > 10*time.Second {
 			t.Error("it must work again within 10 s")
 		}
-		m.run(t, "mv /tmp/apilb-proxy /usr/local/bin/")
+		m.run(t, "mv /tmp/apilb-proxy /usr/local/libexec/apilb/")
 	})
 	t.Run("a later install keeps the choice", func(t *testing.T) {
 		cluster.Contains(t, m.run(t, "apilb node install"), "Pods' new connections go to the proxy")

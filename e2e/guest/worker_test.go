@@ -71,6 +71,29 @@ func sameFiles(t *testing.T, before, after string) {
 	}
 }
 
+// upgrade runs an install that must restart the proxy, unnoticed by the kubelet and by other requests, which go on until it has ended.
+func (p *plane) upgrade(t *testing.T, m *machine, install string) {
+	t.Helper()
+	p.observe(t, m, func() {
+		out := m.run(t, `rm -f /tmp/ok /tmp/ended
+(`+strings.TrimSpace(install)+` && touch /tmp/ok; touch /tmp/ended) &
+for _ in $(seq 1000); do
+  curl -sS --fail -o /dev/null -w '%{http_code} ' --cacert /var/lib/apilb/node/serving/ca.crt --cert /var/lib/kubelet/pki/kubelet-client-current.pem \
+    "https://apilb.localhost:7445/api/v1/nodes/guest?timeout=[30-39]s" >/dev/null
+  test ! -e /tmp/ended || break
+done
+wait; test -e /tmp/ok`)
+		cluster.Contains(t, out, "systemctl restart apilb-proxy.service")
+	}).wantUnharmed(t)
+}
+
+// kubeletRequests leaves out those for the version and the health, which the proxy makes with its caller's headers.
+func (n *planeNode) kubeletRequests(t *testing.T, since time.Time) []auditEvent {
+	return slices.DeleteFunc(n.audit(t, since), func(e auditEvent) bool {
+		return !strings.HasPrefix(e.UserAgent, "kubelet/") || e.RequestURI == "/version" || strings.HasPrefix(e.RequestURI, "/readyz")
+	})
+}
+
 // A worker of a cluster that has never had a load balancer.
 func TestWorker(t *testing.T) {
 	m := boot(t)
@@ -92,24 +115,15 @@ func TestWorker(t *testing.T) {
 		first.xds.Start(t)
 		first.AwaitReady(t)
 	})
+	t.Run("the proxy is confined", func(t *testing.T) { m.wantConfined(t, "proxy") })
 	t.Run("faults", func(t *testing.T) {
 		p.observe(t, m, func() { p.harass(t) }).wantUnharmed(t)
 	})
 	t.Run("apilb is upgraded", func(t *testing.T) {
 		const pid = "systemctl show --property MainPID --value "
 		kubelet, proxy := m.run(t, pid+"kubelet"), m.run(t, pid+"apilb-proxy")
-		p.observe(t, m, func() {
-			// Requests go on until the install has ended.
-			out := m.run(t, `mkdir /tmp/next; cp bin/* /tmp/next/; echo >>/tmp/next/apilb
-(/tmp/next/apilb node install && touch /tmp/next/ok; touch /tmp/next/ended) &
-for _ in $(seq 1000); do
-  curl -sS --fail -o /dev/null -w '%{http_code} ' --cacert /var/lib/apilb/node/serving/ca.crt --cert /var/lib/kubelet/pki/kubelet-client-current.pem \
-    "https://apilb.localhost:7445/api/v1/nodes/guest?timeout=[30-39]s" >/dev/null
-  test ! -e /tmp/next/ended || break
-done
-wait; test -e /tmp/next/ok`)
-			cluster.Contains(t, out, "systemctl restart apilb-proxy.service")
-		}).wantUnharmed(t)
+		cluster.Contains(t, m.run(t, "echo >>/usr/bin/apilb; apilb node status || true"), "[warn] programs", "differ from /usr/bin/apilb:")
+		p.upgrade(t, m, guide(t, "Upgrading apilb"))
 		if m.run(t, pid+"kubelet") != kubelet || m.run(t, pid+"apilb-proxy") == proxy {
 			t.Error("want the proxy restarted, and not the kubelet")
 		}
@@ -130,34 +144,37 @@ wait; test -e /tmp/next/ok`)
 			n.xds.Start(t)
 		}
 	})
-	t.Run("keeps the kubelet from an older apiserver", func(t *testing.T) {
-		// The proxy asks a connection's version once, and may do so before the others hang.
+	t.Run("a kubelet newer than every apiserver stays Ready", func(t *testing.T) {
 		start := time.Now()
 		old := p.add(t, oldest())
 		m.await(t, "grep "+old.Address+" /var/lib/apilb/node/proxy.json")
-		var resumes []func()
-		for _, n := range p.nodes {
-			resumes = append(resumes, n.Hang())
-		}
-		cluster.Sleep(t, 2*faultLasts)
-		for _, resume := range resumes {
-			resume()
-		}
+		// One newer server is enough to keep the kubelet from the older one.
+		p.nodes[0].Kill()
+		p.nodes[1].Kill()
 		p.awaitRenewal(t)
-		var asked bool
-		for _, e := range old.audit(t, start) {
-			// The proxy asks for the version and the health with its caller's headers.
-			if e.RequestURI == "/version" {
-				asked = true
-			} else if strings.HasPrefix(e.UserAgent, "kubelet/") && !strings.HasPrefix(e.RequestURI, "/readyz") {
-				t.Errorf("the kubelet reached it: %+v", e)
-			}
+		cluster.Contains(t, m.run(t, "apilb node status || true"), "[warn] versions")
+		if asked := old.kubeletRequests(t, start); len(asked) > 0 {
+			t.Errorf("the kubelet reached the older server: %+v", asked)
 		}
-		if !asked {
-			t.Errorf("the proxy did not even try it:\n%s", cluster.Value(os.ReadFile(old.root+"/audit.log"))(t))
+
+		last := p.nodes[2]
+		p.nodes = append(p.nodes, old)
+		o := p.observe(t, m, func() {
+			last.Kill()
+			// A node is not Ready 50 s after its last renewal.
+			cluster.Sleep(t, 50*time.Second)
+		})
+		if o.renewals < 4 || o.failedRenewals > 0 || o.leftReady || len(old.kubeletRequests(t, start)) == 0 {
+			t.Errorf("the kubelet lost the cluster: %s", o)
 		}
+		cluster.Contains(t, m.run(t, "! apilb node status"), "[pass] kubelet: it uses the proxy", "[fail] versions", "newer than every apiserver", old.Address)
+	})
+	t.Run("outlives its package", func(t *testing.T) {
+		m.run(t, "dpkg --remove apilb; systemctl restart apilb-proxy kubelet")
+		p.awaitRenewal(t)
+		p.awaitReady(t, "node/"+nodeName)
 	})
 	t.Run("is not cut off by uninstall", func(t *testing.T) {
-		cluster.Contains(t, m.run(t, "! apilb node uninstall"), "nothing was changed", "kubeadm reset")
+		cluster.Contains(t, m.run(t, "! /usr/local/libexec/apilb/apilb node uninstall"), "nothing was changed", "kubeadm reset")
 	})
 }

@@ -76,3 +76,28 @@ files() {
 	find /etc /usr/local /var/lib/apilb /var/lib/kubelet/apilb* -printf '%p %y %m %l\n' 2>/dev/null | sort || true
 	find /etc /usr/local -type f -exec md5sum {} + | sort -k2
 }
+
+# readable_by proxy|xds-server: lists the secrets and sockets of this guest that the running service reaches.
+readable_by() {
+	local unit=apilb-$1.service other roots=/proc/1/root
+	# These stand for an etcd whose data is in an unusual place, and for a daemon that is root with no capabilities, as the proxy is.
+	mkdir -p /srv/etcd && echo data >/srv/etcd/db
+	systemd-run --quiet --unit=bystander --service-type=exec -p CapabilityBoundingSet= sleep 600
+	for other in bystander apilb-proxy apilb-xds-server; do
+		test "$other.service" = "$unit" || roots+=" /proc/$(systemctl show --property MainPID --value "$other")/root"
+	done
+	cp /bin/busybox /opt/sandbox.sh /lib/
+	cat >/lib/sandbox.env <<-END
+		ROOTS='$roots'
+		FILES='/etc/apilb/node/given/proxy/client.pem /etc/apilb/node/given/xds-server/xds-server.pem /etc/apilb/node/xds-server.pem
+		/var/lib/apilb/node/serving/apilb-ca.key /var/lib/kubelet/pki/kubelet-client-current.pem /etc/shadow /dev/vda /srv/etcd/db
+		/run/containerd/containerd.sock /run/systemd/private /run/dbus/system_bus_socket /var/lib/etcd/member/snap/db
+		$(find /etc/kubernetes -name '*.key' -o -name '*.conf')'
+	END
+	mkdir -p "/run/systemd/system/$unit.d"
+	printf '[Service]\nExecReload=/lib/busybox sh /lib/sandbox.sh\n' >"/run/systemd/system/$unit.d/look.conf"
+	systemctl daemon-reload
+	systemctl reload "$unit"
+	systemctl stop bystander
+	cat "/var/lib/$(systemctl show --property StateDirectory --value "$unit")/readable"
+}
