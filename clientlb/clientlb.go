@@ -19,6 +19,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -29,10 +30,12 @@ import (
 	"github.com/apilb/apilb/internal/client/pool"
 	"github.com/apilb/apilb/internal/client/transport"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/front"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
 	"github.com/apilb/apilb/pkg/balancer"
+	"github.com/apilb/apilb/pkg/snapshot"
 )
 
 // Balancer balances the clients made from its Config. It is safe for concurrent use.
@@ -51,7 +54,6 @@ type Balancer struct {
 // The balancer runs until Close. The end of ctx does not stop it, so that a
 // program can still release its leases while it shuts down.
 func New(ctx context.Context, config *rest.Config, options Options) (*Balancer, error) {
-	options.Bootstrap = cmp.Or(options.Bootstrap, os.Getenv(bootstrap.Env))
 	b, err := start(ctx, kubeconfig.Resolved{Config: config}, options)
 	if err != nil {
 		return nil, fmt.Errorf("clientlb: %w", err)
@@ -62,7 +64,8 @@ func New(ctx context.Context, config *rest.Config, options Options) (*Balancer, 
 // NewFromClientConfig is New for a kubeconfig, and also reads the "apilb"
 // extension of the chosen cluster. Options win over the extension, and the
 // extension over the environment. If an override such as --server names another
-// server than the cluster's, only the options apply.
+// server than the cluster's, only the options apply. If the extension says
+// "disabled: true", the cluster's own server is the only one, whatever the options say.
 //
 // Its clients follow a new CA or client certificate in the kubeconfig itself.
 // Those of New follow only the files that the config names.
@@ -74,8 +77,9 @@ func NewFromClientConfig(ctx context.Context, clientConfig clientcmd.ClientConfi
 	if len(options.Servers) == 0 {
 		options.Servers = resolved.Servers()
 	}
-	if !resolved.Overridden {
-		options.Bootstrap = cmp.Or(options.Bootstrap, resolved.XDSBootstrap, os.Getenv(bootstrap.Env))
+	options.Bootstrap = cmp.Or(options.Bootstrap, resolved.XDSBootstrap)
+	if resolved.Disabled {
+		options.Servers, options.Bootstrap = nil, ""
 	}
 	b, err := start(ctx, resolved, options)
 	if err != nil {
@@ -91,6 +95,10 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 	origin, err := cluster.Origin()
 	if err != nil {
 		return nil, fmt.Errorf("the config's host: %w", err)
+	}
+	asked := options.Bootstrap != ""
+	if !asked && !cluster.Alone() {
+		options.Bootstrap = os.Getenv(bootstrap.Env)
 	}
 	var xds bootstrap.Config
 	if options.Bootstrap != "" {
@@ -114,8 +122,12 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 
 	b := &Balancer{metrics: newMetrics()}
 	poolConfig.OnFailover = b.metrics.Failover
+	var admit func(context.Context, []snapshot.Member) bool
+	if !asked {
+		admit = unlessGateway(front.Server{Config: cluster.Config, Origin: origin, AddressMap: poolConfig.AddressMap, XDS: xds}, poolConfig.Log)
+	}
 	b.client = client.New(client.Config{
-		Origin: origin, Pool: poolConfig, XDS: xds, Kind: "clientlb",
+		Origin: origin, Pool: poolConfig, XDS: xds, Admit: admit, Kind: "clientlb",
 		Transport: transport.Options{AllowStaleReads: options.AllowStaleReads, MinVersion: minVersion, Counters: &b.metrics.Counters},
 	})
 	b.config = b.client.Transport.Config(cluster.Config)
@@ -130,6 +142,23 @@ func start(ctx context.Context, cluster kubeconfig.Resolved, options Options) (*
 		return nil, err
 	}
 	return b, nil
+}
+
+// unlessGateway admits the servers of the environment's bootstrap. That applies to every
+// config that the user has, and so does not ask to go past the gateway of one.
+func unlessGateway(server front.Server, log logr.Logger) func(context.Context, []snapshot.Member) bool {
+	kind, said := front.Unknown, false
+	return func(ctx context.Context, members []snapshot.Member) bool {
+		if kind == front.Unknown {
+			kind, _ = server.Examine(ctx, members)
+		}
+		if kind != front.APIServer && !said && ctx.Err() == nil {
+			said = true
+			log.Info("Not using the servers of $"+bootstrap.Env+" while the config's server may be a gateway; "+
+				"to use them anyway, give the file as --xds-bootstrap or in the kubeconfig's extension", "server", server.Origin.String())
+		}
+		return kind == front.APIServer
+	}
 }
 
 func (o Options) poolConfig(primary address.Server) (pool.Config, error) {

@@ -151,8 +151,7 @@ func TestInvalidAndEmptyUpdatesAreNACKed(t *testing.T) {
 	s := &script{updates: make(chan snapshot.Snapshot), answers: make(chan *adsv3.DiscoveryRequest)}
 	_, bootstrap, stop := testxds.Serve(t, func(g *grpc.Server) { adsv3.RegisterAggregatedDiscoveryServiceServer(g, s) })
 	configured, advertised := newFake(t, "127.0.0.1"), newFake(t, sharedName)
-	t.Setenv("APILB_XDS_BOOTSTRAP", bootstrap)
-	r := open(t, configFor(configured.URL), clientlb.Options{AddressMap: map[string]string{"192.0.2.1:6443": advertised.address()}})
+	r := open(t, configFor(configured.URL), clientlb.Options{Bootstrap: bootstrap, AddressMap: map[string]string{"192.0.2.1:6443": advertised.address()}})
 	r.expect(podPath, object("1"))
 	expectSeen(t, configured, "GET")
 	for _, step := range []struct {

@@ -30,6 +30,10 @@ type Options struct {
 	// APILB_XDS_BOOTSTRAP environment variable. GRPC_XDS_BOOTSTRAP is not read,
 	// since it usually names a service mesh. A config that does not verify TLS
 	// cannot trust advertised addresses: that is logged, and the bootstrap is not used.
+	//
+	// The variable applies to every config, so its servers are used only once the
+	// config's own server has proved to be an apiserver, or to pass TLS through to
+	// one. A file that is named here is used even past a gateway.
 	Bootstrap string
 
 	// Servers is a fixed list of apiserver URLs. It is used until the control

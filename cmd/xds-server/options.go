@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/front"
 	"github.com/apilb/apilb/internal/files/statefile"
 	"github.com/apilb/apilb/internal/files/tlsfiles"
 	"github.com/apilb/apilb/internal/kube"
@@ -148,13 +149,20 @@ func (o *options) controlPlaneConfig(log logr.Logger) (controlplane.Config, erro
 		return config, fmt.Errorf("the kubeconfig's server: %w", err)
 	}
 	config.Cluster, config.Alternates, config.Credentials = resolved.Config, resolved.Servers(), origin.Credentials
+	if resolved.Disabled {
+		return config, fmt.Errorf("the kubeconfig's cluster %q has apilb disabled: choose another with --kubeconfig or --context", resolved.ClusterName)
+	}
+	server := front.Server{Config: resolved.Config, Origin: origin, AddressMap: config.AddressMap}
+	if source := config.Source; o.discovery.kind == discovery.KindEndpointSlice && len(resolved.AlternateServers) == 0 {
+		config.Source = func(client kubernetes.Interface) discovery.Source { return unlessGateway(source(client), server) }
+	}
 	if config.StateFile == "" {
 		if config.StateFile, err = statefile.DefaultPath("xds-server", o.listen+" "+origin.String()); err != nil {
 			log.Error(err, "Not saving the members; set --state-file")
 		}
 	}
 	if _, err := os.Stat(config.StateFile); err != nil {
-		config.Recall = func(ctx context.Context) []discovery.Member { return recall(ctx, origin, resolved.XDSBootstrap) }
+		config.Recall = func(ctx context.Context) []discovery.Member { return recall(ctx, resolved, server) }
 	}
 	return config, nil
 }

@@ -57,12 +57,12 @@ func (o *checkOptions) run(cmd *cobra.Command) ([]check.Result, error) {
 	if err := errors.Join(outputErr, configErr, xdsErr); err != nil {
 		return nil, err
 	}
-	client, disconnect, err := o.cluster.connect(cmd)
+	client, lb, err := o.cluster.open(cmd)
 	if err != nil {
 		return nil, err
 	}
-	defer disconnect()
-	c.Client, c.Config, c.AddressMap = client, resolved.Config, o.cluster.addressMap
+	defer lb.Close()
+	c.Client, c.Config, c.AddressMap, c.Permit = client, resolved.Config, o.cluster.addressMap, lb.Permit
 	results := c.Run(cmd.Context())
 
 	if output != "text" {

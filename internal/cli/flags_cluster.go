@@ -32,11 +32,11 @@ type clusterFlags struct {
 	overrides  clientcmd.ConfigOverrides
 	addressMap address.Map
 	xds        cmdline.XDS
-	// purpose and quiet are as in reach.Config.
-	purpose  string
-	quiet    bool
-	loaded   clientcmd.ClientConfig
-	resolved func() (kubeconfig.Resolved, error)
+	// purpose, quiet and relayed are as in reach.Config.
+	purpose        string
+	quiet, relayed bool
+	loaded         clientcmd.ClientConfig
+	resolved       func() (kubeconfig.Resolved, error)
 }
 
 // addChoice adds only the flags that choose a cluster and its xds-servers.
@@ -107,24 +107,40 @@ func (f *clusterFlags) xdsServers() (bootstrap.Config, error) {
 
 // balance is how every command reaches the cluster. Of the options it takes those that have flags, and the logger.
 func (f *clusterFlags) balance(ctx context.Context, options clientlb.Options) (*reach.Cluster, error) {
-	config := reach.Config{Servers: options.Servers, AddressMap: f.addressMap, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Log: options.Logger}
+	config := reach.Config{Servers: options.Servers, AddressMap: f.addressMap, Affinity: options.Affinity, Purpose: f.purpose, Quiet: f.quiet, Relayed: f.relayed, Log: options.Logger}
 	var err error
 	if config.Cluster, err = f.resolve(); err != nil {
 		return nil, err
 	}
 	// --server means that server alone, unless a flag beside it says otherwise.
 	f.xds.Bootstrap = cmp.Or(f.xds.Bootstrap, options.Bootstrap)
-	if !config.Cluster.Overridden || f.xds.Flagged() {
+	if !config.Cluster.Alone() || f.xds.Flagged() {
 		if config.XDS, err = f.xdsServers(); err != nil {
 			return nil, err
 		}
-		config.Guessed = !f.xds.Given()
+		switch {
+		case !f.xds.Given():
+			config.XDSSource = reach.Guessed
+		case f.xds.Flagged():
+			config.XDSSource = reach.Named
+		default:
+			config.XDSSource = reach.Environment
+		}
 	}
 	return reach.Open(ctx, config)
 }
 
 // connect returns a balanced client for a short command, and what closes it.
 func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func(), error) {
+	client, lb, err := f.open(cmd)
+	if err != nil {
+		return nil, nil, err
+	}
+	return client, lb.Close, nil
+}
+
+// open is connect for a command that also goes to the apiservers directly, and must ask the cluster first.
+func (f *clusterFlags) open(cmd *cobra.Command) (kubernetes.Interface, *reach.Cluster, error) {
 	f.purpose, f.quiet = cmd.Name(), true
 	lb, err := f.balance(cmd.Context(), clientlb.Options{Logger: logr.New(&notices{out: cmd.ErrOrStderr()})})
 	if err != nil {
@@ -138,5 +154,5 @@ func (f *clusterFlags) connect(cmd *cobra.Command) (kubernetes.Interface, func()
 		lb.Close()
 		return nil, nil, err
 	}
-	return client, lb.Close, nil
+	return client, lb, nil
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,12 +11,14 @@ import (
 
 	"github.com/apilb/apilb/internal/cli/fleet"
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/front"
 	"github.com/apilb/apilb/internal/files/textfile"
 	"github.com/apilb/apilb/internal/kube"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/nodeproxy/servingca"
 	"github.com/apilb/apilb/internal/reach"
 	"github.com/apilb/apilb/internal/server/discovery"
+	"github.com/apilb/apilb/pkg/snapshot"
 )
 
 // grantCommands make what deploy/overlays/users does, for a user who has only this program.
@@ -28,6 +31,7 @@ type kubeconfigOptions struct {
 	sidecarCA     string
 	byName        bool
 	dryRun, prune bool
+	pastGateway   bool
 }
 
 func kubeconfigCommand() *cobra.Command {
@@ -51,6 +55,7 @@ func kubeconfigCommand() *cobra.Command {
 		"With --sidecar-ca, keep the address of --sidecar, and ask to be read by the TLS name "+servingca.Name+". Use it for a kubelet, if systemd holds that port.")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Print the servers that would be listed, and change nothing.")
 	cmd.Flags().BoolVar(&o.prune, "prune", false, "Drop the servers that are not members now, though they may only be restarting.")
+	cmd.Flags().BoolVar(&o.pastGateway, "past-gateway", false, "List the apiservers though the cluster's server is a gateway. Your credentials and requests will then go round it.")
 	return cmd
 }
 
@@ -72,8 +77,15 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 		return o.printForSidecar(cmd)
 	}
 
+	if resolved.Disabled {
+		return fmt.Errorf("cluster %q has apilb disabled: take that out of its extension in %s first", resolved.ClusterName, resolved.Cluster.LocationOfOrigin)
+	}
+
 	found, err := o.find(cmd)
 	if err != nil {
+		return err
+	}
+	if err := o.refuseGateway(cmd.Context(), resolved, found); err != nil {
 		return err
 	}
 	own, _ := address.ParseServer(resolved.Config.Host) // Resolve has checked it.
@@ -96,6 +108,22 @@ func (o *kubeconfigOptions) run(cmd *cobra.Command) error {
 	}
 	for _, server := range alternates {
 		fmt.Fprintln(cmd.OutOrStdout(), server)
+	}
+	return nil
+}
+
+// refuseGateway keeps a command that was run in the wrong context from leading every later one past that context's gateway.
+func (o *kubeconfigOptions) refuseGateway(ctx context.Context, resolved kubeconfig.Resolved, found []string) error {
+	origin, err := resolved.Origin()
+	if err != nil || o.pastGateway || o.dryRun {
+		return err
+	}
+	var members []snapshot.Member
+	for _, hostPort := range found {
+		members = append(members, snapshot.Member{Address: hostPort})
+	}
+	if kind, _ := (front.Server{Config: resolved.Config, Origin: origin, AddressMap: o.cluster.addressMap}).Examine(ctx, members); kind == front.Gateway {
+		return fmt.Errorf("%s is a gateway, and listing the apiservers would send your credentials past it: choose another --context, or add --past-gateway", origin)
 	}
 	return nil
 }

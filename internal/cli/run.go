@@ -32,6 +32,8 @@ func runCommand() *cobra.Command {
 		Long: "Run a command with a stand-in for your kubeconfig, whose contexts all go through the balancer. The stand-in is in $KUBECONFIG, " +
 			"and replaces a file that the command is given with --kubeconfig. It holds none of your credentials. " +
 			"What the command changes in it is saved to your own kubeconfig when the command ends.\n\n" +
+			"A context that leads through a gateway stays on that gateway, unless a flag or the kubeconfig's apilb extension names other servers. " +
+			"A question about one server, such as /readyz or /metrics, goes to the server that the context names.\n\n" +
 			"In a pod, the command's in-cluster config goes through the balancer too.\n\n" +
 			"Signals are passed on. The exit code is the command's, 128 plus the signal that ended it, or 127 if it could not be started.",
 		Example: "  apilb run -- kubectl get pods\n  alias kubectl='apilb run -- kubectl'",
@@ -45,6 +47,7 @@ func runCommand() *cobra.Command {
 }
 
 func (o *runOptions) run(cmd *cobra.Command, line run.CommandLine) error {
+	o.cluster.relayed = true
 	o.cluster.purpose, o.balancer.Logger = line.Program(), logr.New(&notices{out: cmd.ErrOrStderr()})
 	code, err := run.Run(cmd.Context(), line, run.Options{
 		Flags: cmd.Flags(), Kubeconfig: o.cluster.path, Context: o.cluster.overrides.CurrentContext, Clusters: o, Stderr: cmd.ErrOrStderr(),
@@ -67,7 +70,7 @@ func (o *runOptions) OpenChosen(ctx context.Context) (*reach.Cluster, error) {
 }
 
 func (o *runOptions) OpenOther(ctx context.Context, contextName string, route lend.Route, inChosenCluster bool) (*reach.Cluster, error) {
-	flags := &clusterFlags{path: o.cluster.path, overrides: o.cluster.overrides, addressMap: o.cluster.addressMap, xds: o.cluster.xds, purpose: o.cluster.purpose}
+	flags := &clusterFlags{path: o.cluster.path, overrides: o.cluster.overrides, addressMap: o.cluster.addressMap, xds: o.cluster.xds, purpose: o.cluster.purpose, relayed: true}
 	flags.overrides.Context = clientcmdapi.Context{Cluster: route.Cluster, AuthInfo: route.User}
 	flags.overrides.CurrentContext = cmp.Or(contextName, flags.overrides.CurrentContext)
 	if inChosenCluster {
@@ -76,7 +79,9 @@ func (o *runOptions) OpenOther(ctx context.Context, contextName string, route le
 
 	// The servers that the flags and the environment name are the chosen cluster's.
 	flags.overrides.ClusterInfo.Server = ""
-	config := reach.Config{AddressMap: flags.addressMap, Affinity: o.balancer.Affinity, Purpose: flags.purpose, Log: o.balancer.Logger}
+	config := reach.Config{
+		XDSSource: reach.Named, AddressMap: flags.addressMap, Affinity: o.balancer.Affinity, Purpose: flags.purpose, Relayed: true, Log: o.balancer.Logger,
+	}
 	var err error
 	if config.Cluster, err = flags.resolve(); err == nil && config.Cluster.XDSBootstrap != "" {
 		config.XDS, err = bootstrap.Load(config.Cluster.XDSBootstrap)

@@ -24,6 +24,8 @@ type Config struct {
 	Transport transport.Options
 	// XDS may have no servers.
 	XDS bootstrap.Config
+	// Admit is as in feed.Config.
+	Admit func(context.Context, []snapshot.Member) bool
 	// Kind and IDSuffix describe the client in apilb status. They have no effect on the choice of server.
 	Kind, IDSuffix string
 }
@@ -63,7 +65,7 @@ func (c *Client) Follow(ctx context.Context, state *statefile.Store) {
 	}
 	identity := xdsnode.Identity{Client: config.Pool.Client, Kind: config.Kind, Affinity: config.Pool.Affinity}
 	identity.ID += config.IDSuffix
-	c.Feed = feed.Start(ctx, c.Pool, feed.Config{Bootstrap: config.XDS, Identity: identity, Cluster: snapshot.APIServers, State: state, Log: config.Pool.Log})
+	c.Feed = feed.Start(ctx, c.Pool, feed.Config{Bootstrap: config.XDS, Identity: identity, Cluster: snapshot.APIServers, State: state, Admit: config.Admit, Log: config.Pool.Log})
 }
 
 // Close stops the client's goroutines and waits for them. Requests go on working, with the last endpoints.

@@ -14,8 +14,10 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/internal/detector"
+	"github.com/apilb/apilb/internal/endpoint/front"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/files/statefile"
+	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/program/quickest"
 	"github.com/apilb/apilb/internal/server/discovery"
 	"github.com/apilb/apilb/internal/server/health"
@@ -34,18 +36,30 @@ const (
 	maxStatus = 32 << 20
 )
 
+var errMayNotLearn = errors.New("you may not read the EndpointSlice default/kubernetes, which lists the other apiservers; " +
+	"an administrator can allow that with kubectl apply -k deploy/overlays/users")
+
 // memory is a cluster's members, in a state file in the user's cache folder. The zero value keeps nothing.
-type memory struct{ path, owner string }
+type memory struct{ path, owner, hostPort string }
 
 func memoryOf(origin trust.Origin) memory {
 	path, _ := statefile.DefaultPath("members", origin.String()) // With no home, there is no memory.
-	return memory{path, origin.String()}
+	return memory{path, origin.String(), origin.HostPort}
 }
 
 // store logs nothing: the file is a cache that the user never asked for.
 func (m memory) store() *statefile.Store { return statefile.New(m.path, m.owner, logr.Discard()) }
 
 func (m memory) members() []snapshot.Member { return m.store().Load().Snapshot.Members }
+
+// learned is members without the entry that only says that there was nothing to learn.
+func (m memory) learned() []snapshot.Member {
+	members := m.members()
+	if len(members) == 1 && members[0].Address == m.hostPort {
+		return nil
+	}
+	return members
+}
 
 func (m memory) due() bool {
 	info, err := os.Stat(m.path)
@@ -65,11 +79,16 @@ func (m memory) save(members []snapshot.Member) {
 
 // Recall returns a cluster's members without asking an apiserver: from an
 // xds-server if one answers, or else as this user's commands last learned them.
-func Recall(ctx context.Context, origin trust.Origin, xds bootstrap.Config) []snapshot.Member {
-	if members := Ask(ctx, xds); len(members) > 0 {
-		return members
+// It returns none without evidence that the server is an apiserver, unless the cluster's own extension names the xds-server.
+func Recall(ctx context.Context, cluster kubeconfig.Resolved, server front.Server) []snapshot.Member {
+	members := Ask(ctx, server.XDS)
+	if len(members) == 0 {
+		members = memoryOf(server.Origin).learned()
 	}
-	return memoryOf(origin).members()
+	if cluster.XDSBootstrap == "" && evidenceOf(cluster, server).check(ctx, members) != nil {
+		return nil
+	}
+	return members
 }
 
 // Ask returns the members that the quickest xds-server knows, or none.
@@ -135,7 +154,10 @@ func (c *Cluster) learn(ctx context.Context) {
 		if !c.client.Feed.Status().Connected && c.memory.due() {
 			// A short command would otherwise end before it had learned anything.
 			c.learnOnce(context.WithoutCancel(ctx))
+			c.reserve(context.WithoutCancel(ctx), c.memory.learned())
 		}
+		// A later command may name no xds-server, and find the server down.
+		_ = c.evidence.check(ctx, c.memory.learned())
 		select {
 		case <-time.After(relearnEvery):
 		case <-ctx.Done():
@@ -155,6 +177,9 @@ func (c *Cluster) learnOnce(ctx context.Context) {
 	if err != nil && !apierrors.IsForbidden(err) && !apierrors.IsNotFound(err) && !errors.Is(err, discovery.ErrNoEndpoints) {
 		return
 	}
+	if apierrors.IsForbidden(err) && !c.config.Quiet && c.client.Pool.Len() == 1 && c.evidence.firstWarning(ctx) {
+		c.config.Log.Error(errMayNotLearn, "No failover from "+c.origin.HostPort)
+	}
 	var members []snapshot.Member
 	for _, m := range published {
 		members = append(members, memberAt(m.Address))
@@ -168,7 +193,6 @@ func (c *Cluster) learnOnce(ctx context.Context) {
 		members = []snapshot.Member{memberAt(c.origin.HostPort)}
 	}
 	c.memory.save(members)
-	c.client.Pool.Reserve(members)
 }
 
 // Absent returns the earlier servers that may only be restarting: those that are not

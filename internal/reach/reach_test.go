@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/apilb/apilb/internal/endpoint/address"
+	"github.com/apilb/apilb/internal/endpoint/front"
 	"github.com/apilb/apilb/internal/endpoint/trust"
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/server/health"
@@ -31,7 +32,12 @@ type apiserver struct {
 	sliceReads atomic.Int32
 }
 
-func serve(t *testing.T, name string, signer *testpki.Pair, member *apiserver) *apiserver {
+// issue returns an apiserver's certificate. A load balancer that passes TLS through shows a member's.
+func issue(signer *testpki.Pair) *testpki.Pair {
+	return signer.Issue("apiserver", "127.0.0.1", trust.SharedName)
+}
+
+func serve(t *testing.T, name string, certificate *testpki.Pair, member *apiserver) *apiserver {
 	s := &apiserver{}
 	s.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
@@ -47,7 +53,7 @@ func serve(t *testing.T, name string, signer *testpki.Pair, member *apiserver) *
 			fmt.Fprintf(w, `{"ports": [{"port": %d}], "endpoints": [{"addresses": [%q]}]}`, port, host)
 		}
 	}))
-	s.TLS, s.Config.ErrorLog = signer.Config(signer.Issue(name, "127.0.0.1", trust.SharedName)), log.New(io.Discard, "", 0)
+	s.TLS, s.Config.ErrorLog = ca.Config(certificate), log.New(io.Discard, "", 0)
 	s.StartTLS()
 	t.Cleanup(s.Close)
 	s.address = s.Listener.Addr().String()
@@ -78,7 +84,8 @@ func command(t *testing.T, hostPort string, methods ...string) (answer string) {
 
 func TestMembersStandInForTheKubeconfigsServer(t *testing.T) {
 	t.Setenv("XDG_CACHE_HOME", t.TempDir())
-	own := serve(t, "load balancer", ca, serve(t, "member", ca, nil))
+	certificate := issue(ca)
+	own := serve(t, "load balancer", certificate, serve(t, "member", certificate, nil))
 	command(t, own.address)
 	if own.sliceReads.Load() != 0 {
 		t.Error("a command that made no request has used the credentials")
@@ -104,13 +111,49 @@ func TestMembersStandInForTheKubeconfigsServer(t *testing.T) {
 
 func TestWhatCannotBeLearnedIsAskedForOnce(t *testing.T) {
 	t.Setenv("XDG_CACHE_HOME", t.TempDir())
-	for name, member := range map[string]*apiserver{"forbidden": nil, "unproved": serve(t, "stranger", testpki.NewCA("other"), nil)} {
-		own := serve(t, "own", ca, member)
+	for name, member := range map[string]*apiserver{"forbidden": nil, "unproved": serve(t, "stranger", issue(testpki.NewCA("other")), nil)} {
+		own := serve(t, "own", issue(ca), member)
 		command(t, own.address, http.MethodPost)
 		command(t, own.address, http.MethodPost)
 		remembered := memoryOf(trust.Origin{Server: address.Server{Scheme: "https", HostPort: own.address}}).members()
 		if own.sliceReads.Load() != 1 || !slices.Equal(remembered, []snapshot.Member{memberAt(own.address)}) {
 			t.Errorf("%s: %d reads gave %v", name, own.sliceReads.Load(), remembered)
+		}
+	}
+}
+
+// 4076759 remembered members whatever it had learned them through.
+func TestRememberedMembersAreNoEvidence(t *testing.T) {
+	for _, seenUp := range []bool{true, false} {
+		t.Setenv("XDG_CACHE_HOME", t.TempDir())
+		member := serve(t, "member", issue(ca), nil)
+		gateway := serve(t, "gateway", ca.Issue("gateway", "127.0.0.1"), member)
+		config := &rest.Config{Host: gateway.URL, TLSClientConfig: rest.TLSClientConfig{CAData: ca.Cert}}
+		origin, _ := trust.OriginOf(config)
+		memoryOf(origin).save([]snapshot.Member{memberAt(member.address)})
+		if seenUp {
+			command(t, gateway.address, http.MethodPost)
+		}
+		gateway.Close()
+		if got := command(t, gateway.address, http.MethodPost); got != "nobody" {
+			t.Errorf("with the gateway down, %s answered", got)
+		}
+		if got := Recall(t.Context(), kubeconfig.Resolved{Config: config}, front.Server{Config: config, Origin: origin}); got != nil {
+			t.Errorf("xds-server would start from %v", got)
+		}
+	}
+}
+
+func TestAboutOneServer(t *testing.T) {
+	const kubectl, helm, manager = "kubectl/v1.34.3 (linux/amd64)", "Helm/3.19.0", "kube-controller-manager/v1.34.3"
+	for request, want := range map[[2]string]bool{
+		{"/readyz/etcd", helm}: true, {"/livez", ""}: true, {"//metrics/slis", ""}: true, {"/debug/flags/v", ""}: true, {"/logs/", ""}: true,
+		{"/flagz", ""}: true, {"/statusz", ""}: true, {"/healthz", kubectl}: true, {"/version", kubectl}: true,
+		{"/healthz", manager}: false, {"/version", helm}: false, {"/api", kubectl}: false, {"/openapi/v3", kubectl}: false,
+		{"/api/v1/nodes/n/proxy/metrics", kubectl}: false, {"/openid/v1/jwks", kubectl}: false,
+	} {
+		if got := aboutOneServer(request[0], request[1]); got != want {
+			t.Errorf("%q gave %v", request, got)
 		}
 	}
 }

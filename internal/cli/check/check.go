@@ -26,6 +26,7 @@ import (
 	"github.com/apilb/apilb/internal/server/health"
 	"github.com/apilb/apilb/internal/server/survey"
 	"github.com/apilb/apilb/internal/xds/bootstrap"
+	"github.com/apilb/apilb/pkg/snapshot"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 )
 
@@ -57,6 +58,8 @@ type Checker struct {
 	XDS        bootstrap.Config
 	AddressMap address.Map
 	Namespace  string
+	// Permit, if set, returns why the credentials of Config must not go to the apiservers directly.
+	Permit func(context.Context, []snapshot.Member) error
 
 	results []Result
 }
@@ -84,7 +87,7 @@ func (c *Checker) Run(ctx context.Context) []Result {
 	}
 	var answers func() []answer
 	direct, err := health.NewDirect(c.Config)
-	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") {
+	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") && c.mayAsk(ctx, servers) {
 		answers = c.askAll(ctx, direct, servers)
 	}
 	if reached {
@@ -98,6 +101,20 @@ func (c *Checker) Run(ctx context.Context) []Result {
 	}
 	c.problems(servers)
 	return c.results
+}
+
+// mayAsk reports whether the checks may go to each apiserver, past the kubeconfig's own server.
+func (c *Checker) mayAsk(ctx context.Context, servers []*apilbv1.ServerStatus) bool {
+	if c.Permit == nil || len(servers) == 0 {
+		return true
+	}
+	var members []snapshot.Member
+	for _, s := range servers {
+		members = append(members, snapshot.Member{Address: s.GetAddress()})
+	}
+	err := c.Permit(ctx, members)
+	return err == nil || c.expect("each apiserver may be asked directly", err, Fail,
+		"use a kubeconfig that names an apiserver; or, to send these credentials past a gateway, name an xds-server with --xds-server")
 }
 
 // controlPlane returns the apiservers that xds-server knows, with those that it has lost.

@@ -37,6 +37,9 @@ type Config struct {
 	Cluster string
 	// State may be nil.
 	State *statefile.Store
+	// Admit, if set, keeps all members from the pool until it has returned true. It is
+	// asked at each update and every ten seconds until then, and may take a few seconds.
+	Admit func(context.Context, []snapshot.Member) bool
 	Log   logr.Logger
 }
 
@@ -47,27 +50,45 @@ type Feed struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
+	// admitting guards admit, which is nil once it has agreed, and what waits for it.
+	admitting sync.Mutex
+	admit     func(context.Context, []snapshot.Member) bool
+	waiting   snapshot.Snapshot
+
 	mu   sync.Mutex
 	last snapshot.Snapshot
 }
 
 // Start loads the saved state into the pool, and follows the control plane in the background.
 func Start(ctx context.Context, p *pool.Pool, config Config) *Feed {
-	f := &Feed{pool: p}
+	f := &Feed{pool: p, admit: config.Admit}
 	ctx, f.stop = context.WithCancel(ctx)
 	saved := config.State.Load()
-	f.update(saved.Snapshot)
+	if f.admit == nil {
+		f.update(saved.Snapshot)
+	} else {
+		f.waiting = saved.Snapshot
+	}
 	f.client = xdsclient.New(xdsclient.Config{
 		Bootstrap: config.Bootstrap, Identity: config.Identity, Cluster: config.Cluster, Log: config.Log,
 		Replicas: saved.Replicas, Load: f.load, News: f.news, HomeHost: f.homeHost,
 		OnUpdate: func(s snapshot.Snapshot, replicas []string) {
-			f.update(s)
+			f.offer(ctx, s)
 			config.State.Save(statefile.State{Snapshot: s, Replicas: replicas})
 		},
 	})
-	f.running.Go(func() { f.client.Run(ctx) })
+	f.running.Go(func() {
+		f.offer(ctx, snapshot.Snapshot{})
+		f.client.Run(ctx)
+	})
 	f.running.Go(func() { config.State.Run(ctx) })
-	f.running.Go(func() { wait.Until(f.expireHealth, healthExpiry/3, ctx.Done()) })
+	f.running.Go(func() {
+		_ = wait.PollUntilContextCancel(ctx, healthExpiry/3, false, func(ctx context.Context) (bool, error) {
+			f.offer(ctx, snapshot.Snapshot{})
+			f.expireHealth()
+			return false, nil
+		})
+	})
 	return f
 }
 
@@ -76,7 +97,7 @@ func (f *Feed) Await(ctx context.Context, limit time.Duration) {
 	f.AwaitStatus(ctx, limit, func(status xdsclient.Status) bool {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		return len(f.last.Members) > 0 || status.Err != nil
+		return len(f.last.Members) > 0 || status.Connected || status.Err != nil
 	})
 }
 
@@ -104,6 +125,19 @@ func (f *Feed) Status() xdsclient.Status {
 		return xdsclient.Status{}
 	}
 	return f.client.Status()
+}
+
+// offer gives the pool a snapshot, once that is admitted. One with no members stands for the one that waits.
+func (f *Feed) offer(ctx context.Context, s snapshot.Snapshot) {
+	f.admitting.Lock()
+	defer f.admitting.Unlock()
+	if len(s.Members) > 0 {
+		f.waiting = s
+	}
+	if len(f.waiting.Members) > 0 && (f.admit == nil || f.admit(ctx, f.waiting.Members)) {
+		f.update(f.waiting)
+		f.admit, f.waiting = nil, snapshot.Snapshot{}
+	}
 }
 
 func (f *Feed) update(s snapshot.Snapshot) {

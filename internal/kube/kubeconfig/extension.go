@@ -2,9 +2,12 @@
 package kubeconfig
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"k8s.io/client-go/rest"
@@ -27,6 +30,8 @@ type Extension struct {
 	AlternateServers []string `json:"alternateServers,omitempty"`
 	// XDSBootstrap is a path, relative to the kubeconfig file.
 	XDSBootstrap string `json:"xdsBootstrap,omitempty"`
+	// Disabled keeps every request on the cluster's own server, whatever else is configured.
+	Disabled bool `json:"disabled,omitempty"`
 }
 
 // Resolved is a kubeconfig with a cluster chosen.
@@ -37,12 +42,16 @@ type Resolved struct {
 	// nil in a pod with no kubeconfig, and if Overridden.
 	ClusterName string
 	Cluster     *clientcmdapi.Cluster
-	// Overridden means that --server named another server than the cluster's.
+	// Overridden means that --server named the server. Of a client config that Load did not
+	// make, that is known only if no cluster has that server.
 	Overridden bool
 
 	userName string
 	user     clientcmdapi.AuthInfo
 }
+
+// Alone reports whether the user wants the config's own server, and no others that are found.
+func (r Resolved) Alone() bool { return r.Overridden || r.Disabled }
 
 // Servers returns the cluster's server and its alternates, or nil if it has no alternates.
 func (r Resolved) Servers() []string {
@@ -56,7 +65,26 @@ func (r Resolved) Servers() []string {
 func Load(path string, overrides *clientcmd.ConfigOverrides) clientcmd.ClientConfig {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = path
-	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
+	return loaded{clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides), overrides}
+}
+
+type deferred = clientcmd.ClientConfig
+
+// loaded shows the overrides that client-go's loader hides. Without them, entries that share a server cannot be told apart.
+type loaded struct {
+	deferred
+	overrides *clientcmd.ConfigOverrides
+}
+
+// MergedRawConfig applies only the overrides that choose among the entries.
+func (l loaded) MergedRawConfig() (clientcmdapi.Config, error) {
+	raw, err := l.RawConfig()
+	merged := raw.DeepCopy()
+	merged.CurrentContext = cmp.Or(l.overrides.CurrentContext, raw.CurrentContext)
+	if context := merged.Contexts[merged.CurrentContext]; context != nil {
+		context.Cluster, context.AuthInfo = cmp.Or(l.overrides.Context.Cluster, context.Cluster), cmp.Or(l.overrides.Context.AuthInfo, context.AuthInfo)
+	}
+	return *merged, err
 }
 
 // Resolve returns the client config's choice of cluster, with its extension.
@@ -64,6 +92,9 @@ func Resolve(clientConfig clientcmd.ClientConfig) (Resolved, error) {
 	config, err := clientConfig.ClientConfig()
 	if err != nil {
 		return Resolved{}, explain(err, clientConfig)
+	}
+	if l, is := clientConfig.(loaded); is && l.overrides.ClusterInfo.Server != "" {
+		return Resolved{Config: config, Overridden: true}, nil
 	}
 	r := Resolved{Config: config}
 	if r.ClusterName, r.Cluster, err = chosenCluster(clientConfig, config); err != nil || r.Cluster == nil {
@@ -80,6 +111,9 @@ func Resolve(clientConfig clientcmd.ClientConfig) (Resolved, error) {
 	}
 	if r.Extension, err = extensionOf(r.Cluster); err != nil {
 		return Resolved{}, fmt.Errorf("%s: extension %q: %w", where, ExtensionName, err)
+	}
+	if r.Disabled {
+		r.AlternateServers, r.XDSBootstrap = nil, ""
 	}
 	return r, nil
 }
@@ -98,15 +132,31 @@ func chosenCluster(clientConfig clientcmd.ClientConfig, config *rest.Config) (st
 		if merged, err := overriding.MergedRawConfig(); err == nil && merged.Contexts[merged.CurrentContext] != nil {
 			name = merged.Contexts[merged.CurrentContext].Cluster
 		}
-	} else if !sameServer(raw.Clusters[name], config) {
-		// Wrappers hide their overrides, so only the server tells which entry it was.
-		for other, cluster := range raw.Clusters {
-			if sameServer(cluster, config) && (!sameServer(raw.Clusters[name], config) || other < name) {
+	} else {
+		// Wrappers hide their overrides, so only the config tells which entry it was.
+		current := name
+		for _, other := range slices.Sorted(maps.Keys(raw.Clusters)) {
+			if fit(raw.Clusters[other], config, other == current) > fit(raw.Clusters[name], config, name == current) {
 				name = other
 			}
 		}
 	}
 	return name, raw.Clusters[name], nil
+}
+
+// fit ranks the entries that a config may have come from. Of two that it fits equally, a disabled one is the safe guess.
+func fit(cluster *clientcmdapi.Cluster, config *rest.Config, current bool) (rank int) {
+	if !sameServer(cluster, config) {
+		return 0
+	}
+	extension, _ := extensionOf(cluster)
+	sameCA := cluster.CertificateAuthority == config.CAFile && bytes.Equal(cluster.CertificateAuthorityData, config.CAData)
+	for _, has := range []bool{true, cluster.TLSServerName == config.ServerName, sameCA, extension.Disabled, current} {
+		if rank *= 2; has {
+			rank++
+		}
+	}
+	return rank
 }
 
 func sameServer(cluster *clientcmdapi.Cluster, config *rest.Config) bool {
@@ -130,7 +180,7 @@ func extensionOf(cluster *clientcmdapi.Cluster) (Extension, error) {
 			err = textfile.Decode(text, &e, true)
 		}
 		if err != nil {
-			return e, fmt.Errorf("%w; the fields are alternateServers and xdsBootstrap", err)
+			return e, fmt.Errorf("%w; the fields are alternateServers, xdsBootstrap and disabled", err)
 		}
 	}
 	for i, server := range e.AlternateServers {

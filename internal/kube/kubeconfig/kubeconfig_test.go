@@ -96,6 +96,33 @@ func TestResolve(t *testing.T) {
 	}
 }
 
+func TestAnEntryNeverGetsItsSiblingsExtension(t *testing.T) {
+	path := write(t, `current-context: direct
+clusters:
+- {name: direct, cluster: {server: "https://a", extensions: [{name: apilb, extension: {alternateServers: [b]}}]}}
+- {name: gateway, cluster: {server: "https://a", tls-server-name: gateway}}
+- {name: balanced, cluster: {server: "https://z", extensions: [{name: apilb, extension: {alternateServers: [c]}}]}}
+- {name: out, cluster: {server: "https://z", extensions: [{name: apilb, extension: {disabled: true, alternateServers: [c], xdsBootstrap: x}}]}}
+contexts: [{name: direct, context: {cluster: direct}}, {name: gateway, context: {cluster: gateway}}, {name: out, context: {cluster: out}}]
+`)
+	for _, name := range []string{"gateway", "out"} {
+		overrides := clientcmd.ConfigOverrides{CurrentContext: name}
+		ours, oursErr := Resolve(Load(path, &overrides))
+		theirs, theirsErr := resolve(overrides, path)
+		for _, got := range []Resolved{ours, theirs} {
+			if got.ClusterName != name || got.Servers() != nil || got.XDSBootstrap != "" || got.Alone() != (name == "out") {
+				t.Errorf("%s gave %+v (%v, %v)", name, got, oursErr, theirsErr)
+			}
+		}
+	}
+	if got, err := Resolve(Load(path, &clientcmd.ConfigOverrides{Context: clientcmdapi.Context{Cluster: "balanced"}})); err != nil || got.Servers() == nil {
+		t.Errorf("the twin of a disabled cluster gave %+v, %v", got, err)
+	}
+	if got, err := Resolve(Load(path, &clientcmd.ConfigOverrides{ClusterInfo: clientcmdapi.Cluster{Server: "https://a"}})); err != nil || !got.Alone() || got.Servers() != nil {
+		t.Errorf("--server with an entry's own server gave %+v, %v", got, err)
+	}
+}
+
 func FuzzSetAlternates(f *testing.F) {
 	f.Add([]byte(plain))
 	f.Add([]byte(withExtensions("extensions:\n- name: apilb\n  extension:\n    alternateServers: [a]")))

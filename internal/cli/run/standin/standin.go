@@ -36,8 +36,14 @@ func Write(ctx context.Context, original clientcmdapi.Config, g *lend.Gateway) (
 	f := &File{Path: filepath.Join(dir, "kubeconfig"), dir: dir}
 	config := clientcmdapi.NewConfig()
 	config.CurrentContext, config.Preferences, config.Extensions = original.CurrentContext, original.Preferences, original.Extensions
-	for name := range original.AuthInfos {
+	// An entry that names a file which cannot be read keeps that name. The command then refuses the
+	// entry as it would without apilb run, and says why, where an answer's cause would be buried.
+	for name, user := range original.AuthInfos {
 		config.AuthInfos[name] = &clientcmdapi.AuthInfo{Token: g.Token(name)}
+		if unreadable(user.ClientCertificate) || unreadable(user.ClientKey) {
+			config.AuthInfos[name].ClientCertificate = cmp.Or(user.ClientCertificate, user.ClientKey)
+			config.AuthInfos[name].ClientKey = cmp.Or(user.ClientKey, user.ClientCertificate)
+		}
 	}
 	for name, entry := range original.Contexts {
 		entry = entry.DeepCopy()
@@ -55,6 +61,9 @@ func Write(ctx context.Context, original clientcmdapi.Config, g *lend.Gateway) (
 			return nil, err
 		}
 		config.Clusters[name] = &clientcmdapi.Cluster{Server: url, CertificateAuthorityData: g.CA}
+		if unreadable(cluster.CertificateAuthority) {
+			config.Clusters[name] = &clientcmdapi.Cluster{Server: url, CertificateAuthority: cluster.CertificateAuthority}
+		}
 		// kubectl files what it has discovered by host and port, and this port is used once. Without the link it is only slower.
 		link := discoveryCache(f.cacheDir(), url)
 		_ = os.MkdirAll(filepath.Dir(link), 0o700)
@@ -68,6 +77,18 @@ func Write(ctx context.Context, original clientcmdapi.Config, g *lend.Gateway) (
 		return nil, err
 	}
 	return f, nil
+}
+
+func unreadable(path string) bool {
+	// Opening a pipe would wait for its writer.
+	if info, err := os.Stat(path); path == "" || err == nil && !info.Mode().IsRegular() {
+		return false
+	}
+	file, err := os.Open(path) //nolint:gosec // The user's own kubeconfig names it.
+	if err == nil {
+		file.Close()
+	}
+	return err != nil
 }
 
 // Env returns the variables that lead a command to the file.
