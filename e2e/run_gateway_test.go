@@ -82,7 +82,7 @@ func TestRunDoesNotGoPastAGateway(t *testing.T) {
 			}
 			apilb("run", "--", kubectl(t), "get", "namespace", "default").OK(t)
 			everyWay("up", apilb)
-			contains(t, apilb("check").Stdout, "[fail] each apiserver may be asked directly", "is a gateway")
+			contains(t, apilb("check").Stdout, "[warn] the apiservers may be compared", "is a gateway")
 			contains(t, apilb("kubeconfig").Stderr, "--past-gateway")
 
 			gateway.Close()

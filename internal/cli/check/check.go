@@ -86,8 +86,13 @@ func (c *Checker) Run(ctx context.Context) []Result {
 		c.expect("there are several apiservers", errors.New("there is one"), Warn, "add control-plane nodes; with one there is nowhere to fail over to")
 	}
 	var answers func() []answer
-	direct, err := health.NewDirect(c.Config)
-	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") && c.mayAsk(ctx, servers) {
+	config, permitted := c.Config, c.mayAsk(ctx, servers)
+	if !permitted {
+		// A wrong address or certificate shows without credentials too, and may be why there is no evidence.
+		config = rest.AnonymousClientConfig(config)
+	}
+	direct, err := health.NewDirect(config)
+	if c.expect("the kubeconfig verifies TLS", err, Fail, "give the cluster a certificate-authority, and remove insecure-skip-tls-verify") {
 		answers = c.askAll(ctx, direct, servers)
 	}
 	if reached {
@@ -97,13 +102,15 @@ func (c *Checker) Run(ctx context.Context) []Result {
 	if answers != nil {
 		addresses := c.servers(direct, servers, answers())
 		c.anonymous(ctx, addresses)
-		c.alike(survey.Take(ctx, direct, addresses), addresses, servers)
+		if permitted {
+			c.alike(survey.Take(ctx, direct, addresses), addresses, servers)
+		}
 	}
 	c.problems(servers)
 	return c.results
 }
 
-// mayAsk reports whether the checks may go to each apiserver, past the kubeconfig's own server.
+// mayAsk reports whether the credentials may go to each apiserver, past the kubeconfig's own server.
 func (c *Checker) mayAsk(ctx context.Context, servers []*apilbv1.ServerStatus) bool {
 	if c.Permit == nil || len(servers) == 0 {
 		return true
@@ -113,7 +120,7 @@ func (c *Checker) mayAsk(ctx context.Context, servers []*apilbv1.ServerStatus) b
 		members = append(members, snapshot.Member{Address: s.GetAddress()})
 	}
 	err := c.Permit(ctx, members)
-	return err == nil || c.expect("each apiserver may be asked directly", err, Fail,
+	return err == nil || c.expect("the apiservers may be compared, with these credentials", err, Warn,
 		"use a kubeconfig that names an apiserver; or, to send these credentials past a gateway, name an xds-server with --xds-server")
 }
 
