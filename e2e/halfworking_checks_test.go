@@ -66,7 +66,8 @@ func statusNames(t *testing.T, x *cluster.XDS, victim *cluster.APIServer, want c
 		return p.GetKind() == want.kind && strings.Contains(p.GetDetail(), want.text) && !p.GetShared()
 	}
 	reacts(t, fmt.Sprintf("the status has %v %q for %s alone", want.kind, want.text, victim.Advertised), func() error {
-		for _, s := range must(x.Status(t))(t).GetServers() {
+		now := must(x.Status(t))(t)
+		for _, s := range now.GetServers() {
 			if slices.ContainsFunc(s.GetProblems(), matches) != (s.GetName() == victim.Advertised) {
 				return fmt.Errorf("%s has the problems %v", s.GetName(), s.GetProblems())
 			}
