@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
@@ -158,6 +160,16 @@ func scheduledOnControlPlane(t *testing.T, c *cluster.Cluster, namespace string,
 		return cluster.Expect(slices.Equal(got, want), "they are on %q", got)
 	})
 	cluster.Must(t, pods.DeleteCollection(t.Context(), *metav1.NewDeleteOptions(0), metav1.ListOptions{}))
+}
+
+func TestTheChartHasTheBasesClusterRoles(t *testing.T) {
+	base, chart := string(read(t, "deploy/base/rbac.yaml")), helmTemplate(t, chartDir).OK(t)
+	for _, name := range []string{"apilb-xds-server", "apilb-status"} {
+		want, got := manifest[rbacv1.ClusterRole](t, base, "ClusterRole", name), manifest[rbacv1.ClusterRole](t, chart, "ClusterRole", name)
+		if !reflect.DeepEqual(got.Rules, want.Rules) {
+			t.Errorf("%s: the chart has %v, and the base %v", name, got.Rules, want.Rules)
+		}
+	}
 }
 
 func TestChartValues(t *testing.T) {

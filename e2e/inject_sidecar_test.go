@@ -158,7 +158,8 @@ func TestAnInjectedSidecarRuns(t *testing.T) {
 			namespace, dir, ca := c.Namespace(t), cluster.Dir(t), testpki.NewCA("xds")
 			caFile, _ := ca.Write(dir, "ca")
 			cert, key := ca.Issue("xds-server", "xds-server.apilb-system.svc").Write(dir, "tls")
-			x := c.LaunchXDS(t, cluster.IP(1), namespace, "--tls-cert-file", cert, "--tls-private-key-file", key, "--token-audience=apilb")
+			x := c.LaunchXDS(t, cluster.IP(1), namespace, "--tls-cert-file", cert, "--tls-private-key-file", key, "--token-audience=apilb",
+				"--always-allow-groups=system:serviceaccounts:"+namespace)
 			x.Kill()
 			xdsToken := token(t, c, namespace, "first", "apilb")
 			x.Bootstrap = cluster.File(t, "bootstrap.json", []byte(cluster.APILB(t, "bootstrap", "client", "--xds-server", x.Address, "--xds-ca-file", caFile,

@@ -23,6 +23,7 @@ import (
 	"github.com/apilb/apilb/internal/program/ratelog"
 	"github.com/apilb/apilb/internal/program/version"
 	"github.com/apilb/apilb/internal/server/authn"
+	"github.com/apilb/apilb/internal/server/authz"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/serving"
 	"github.com/apilb/apilb/internal/server/statuspage"
@@ -86,18 +87,25 @@ func run(ctx context.Context, o *options) error {
 	registry.MustRegister(append(plane.Metrics(), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
 	page := statuspage.New(plane)
 	ports.Page, ports.Metrics, ports.Ready = page, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), plane.XDS.Ready
-	ports.Register = func(g *grpc.Server) {
-		plane.XDS.Register(g)
-		apilbv1grpc.RegisterStatusServiceServer(g, plane)
-	}
-	if o.authenticates() {
-		logError := ratelog.New(ctx, "Cannot review a token")
-		ports.Auth = authn.New(plane.Client.AuthenticationV1().TokenReviews(), o.tokenAudience, func(err error) { logError(kube.Diagnose(err)) })
-	}
 
 	// The control plane goes on probing through the shutdown delay.
 	working, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var running sync.WaitGroup
+	var status apilbv1grpc.StatusServiceServer = plane
+	if o.authenticates() {
+		ports.Auth = authn.New(plane.Client.AuthenticationV1().TokenReviews(), o.tokenAudience, config.Credentials.Roots, diagnose(ctx, "Cannot review a token"))
+		authorizer := authz.New(authz.Config{
+			Reviews: plane.Client.AuthorizationV1().SubjectAccessReviews(), AlwaysAllow: o.alwaysAllow, Healthy: plane.Healthy,
+			OnError: diagnose(ctx, "Cannot ask who may see the clients and the history"),
+		})
+		ports.Authorize = authorizer.Check
+		status = controlplane.Restrict(plane, func(ctx context.Context) error { return authorizer.Check(ctx, authz.Status) })
+		running.Go(func() { authorizer.Run(working) })
+	}
+	ports.Register = func(g *grpc.Server) {
+		plane.XDS.Register(g)
+		apilbv1grpc.RegisterStatusServiceServer(g, status)
+	}
 	running.Go(func() { plane.Run(working) })
 	running.Go(func() { page.Record(working, plane.Servers) })
 	log.Info("Serving", "address", ports.Listener.Addr().String(), "tls", ports.TLS != nil, "version", version.String())
@@ -106,6 +114,12 @@ func run(ctx context.Context, o *options) error {
 	running.Wait()
 	log.Info("Stopped")
 	return nil
+}
+
+// diagnose returns what logs the errors of a request to the cluster, with their remedy.
+func diagnose(ctx context.Context, message string) func(error) {
+	logError := ratelog.New(ctx, message)
+	return func(err error) { logError(kube.Diagnose(err)) }
 }
 
 func listen(ctx context.Context, flag, hostPort string, into *net.Listener) (err error) {

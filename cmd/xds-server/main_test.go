@@ -39,6 +39,7 @@ func TestBadInputStopsItAtOnce(t *testing.T) {
 		"--listen :18000":                    "--insecure-allow-plaintext",
 		"--listen :18000 --tls-cert-file a":  "clients need credentials",
 		"--token-audience apilb":             "need TLS",
+		"--always-allow-groups a,,b":         "empty name",
 		"--address-map a=b:c":                "--address-map",
 		"--advertise-address 0.0.0.0:1":      "names no machine",
 		"--etcd-servers etcd":                "https://HOST:PORT",

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -23,6 +24,7 @@ import (
 	"github.com/apilb/apilb/internal/kube/kubeconfig"
 	"github.com/apilb/apilb/internal/program/logging"
 	"github.com/apilb/apilb/internal/program/ratelog"
+	"github.com/apilb/apilb/internal/server/authn"
 	"github.com/apilb/apilb/internal/server/checks"
 	"github.com/apilb/apilb/internal/server/controlplane"
 	"github.com/apilb/apilb/internal/server/discovery"
@@ -43,6 +45,7 @@ type options struct {
 
 	tls                          tlsfiles.Files
 	tokenAudience                string
+	alwaysAllow                  []string
 	allowPlaintext               bool
 	maxClients                   int
 	probeAddress, metricsAddress string
@@ -68,12 +71,15 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 
 	flags.StringVar(&o.tls.Cert, "tls-cert-file", "", "Serving certificate. Reloaded when it changes.")
 	flags.StringVar(&o.tls.Key, "tls-private-key-file", "", "Key of the serving certificate.")
-	flags.StringVar(&o.tls.CA, "client-ca-file", "", "Accept clients with a certificate from these CAs.")
+	flags.StringVar(&o.tls.CA, "client-ca-file", "", "Accept clients with a certificate from these CAs. "+
+		"Unless the kubeconfig's CA signed it, RBAC sees its name and groups with the prefix "+authn.ForeignPrefix+".")
 	flags.StringVar(&o.tokenAudience, "token-audience", "", "Accept clients with a ServiceAccount token for this audience.")
-	flags.BoolVar(&o.allowPlaintext, "insecure-allow-plaintext", false, "Serve without TLS or credentials on an address other than loopback.")
+	flags.StringSliceVar(&o.alwaysAllow, "always-allow-groups", []string{"system:masters"},
+		"Groups that may see the clients, the history, the status page, /metrics and /debug/pprof without the cluster being asked.")
+	flags.BoolVar(&o.allowPlaintext, "insecure-allow-plaintext", false, "Serve without TLS or credentials on an address other than loopback. Anyone who can connect then sees the clients and the history.")
 	flags.IntVar(&o.maxClients, "max-clients", 20000, "The most xDS clients to serve. More are refused, and try another replica.")
 	address.ListenVar(flags, &o.probeAddress, "health-probe-bind-address", "", "A further, plaintext, address for /livez and /readyz.")
-	address.ListenVar(flags, &o.metricsAddress, "metrics-bind-address", "", "A further, plaintext, address for /metrics, which needs no credentials there.")
+	address.ListenVar(flags, &o.metricsAddress, "metrics-bind-address", "", "A further, plaintext, address for /metrics, which needs no credentials there. The metrics name no client.")
 	flags.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the --listen address.")
 	flags.DurationVar(&o.shutdownDelay, "shutdown-delay-duration", 0, "How long to go on serving after SIGTERM, with /readyz failing.")
 	o.logging.AddFlags(flags)
@@ -85,6 +91,11 @@ func (o *options) authenticates() bool { return o.tls.CA != "" || o.tokenAudienc
 func (o *options) servingConfig(ctx context.Context) (serving.Config, error) {
 	// The spare connections let clients past the limit be told so.
 	config := serving.Config{Profiling: o.profiling, ShutdownDelay: o.shutdownDelay, MaxConnections: o.maxClients + 1000}
+	for i, group := range o.alwaysAllow {
+		if o.alwaysAllow[i] = strings.TrimSpace(group); o.alwaysAllow[i] == "" {
+			return config, errors.New("--always-allow-groups has an empty name: remove the stray comma")
+		}
+	}
 	var err error
 	local, secure := address.IsLoopback(address.HostOf(o.listen)), o.tls.Cert != "" || o.tls.Key != ""
 	switch {

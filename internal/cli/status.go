@@ -35,8 +35,10 @@ func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the apiservers' health and load, and the connected clients",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
+		Long: "Show the apiservers' health and load, and the connected clients.\n\n" +
+			"Any credential that xds-server accepts shows the apiservers. To list the clients, it needs the ClusterRole apilb-status.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
 	o.add(cmd)
 	cmd.Flags().BoolVarP(&o.watch, "watch", "w", false, "Show it again every two seconds.")

@@ -25,8 +25,10 @@ func historyCommand() *cobra.Command {
 	var o statusOptions
 	var since time.Duration
 	cmd := &cobra.Command{
-		Use:     "history",
-		Short:   "Show what has happened to the apiservers, and which clients moved",
+		Use:   "history",
+		Short: "Show what has happened to the apiservers, and which clients moved",
+		Long: "Show what has happened to the apiservers, and which clients moved.\n\n" +
+			"If xds-server asks for credentials, yours need the ClusterRole apilb-status.",
 		Example: "  apilb history --since 12h",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

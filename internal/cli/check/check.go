@@ -151,7 +151,13 @@ func (c *Checker) controlPlane(ctx context.Context) []*apilbv1.ServerStatus {
 			rejections = append(rejections, fmt.Errorf("%s: %s", client.GetId(), client.GetRejection()))
 		}
 	}
-	c.expect("clients accept what xds-server sends", errors.Join(rejections...), Warn, "see apilb status, and check the client's version")
+	remedy = "see apilb status, and check the client's version"
+	// A client that rejects an update is not up to date, so with none behind there is nothing to miss.
+	if behind := view.Status.GetStaleClientCount(); view.Status.GetRestricted() && behind > 0 {
+		rejections = append(rejections, fmt.Errorf("%d have not accepted the newest update, and you may not list them", behind))
+		remedy = "run this again; if it lasts, see apilb status, which says how to get the right"
+	}
+	c.expect("clients accept what xds-server sends", errors.Join(rejections...), Warn, remedy)
 	return slices.Concat(view.Status.GetServers(), view.Status.GetLostServers())
 }
 
@@ -170,6 +176,9 @@ func (c *Checker) permissions(ctx context.Context) {
 			Group: "coordination.k8s.io", Resource: "leases", Namespace: c.Namespace,
 		}, []string{"get", "list", "watch", "create", "update", "delete"}, Warn},
 		{"TokenReviews, for --token-audience", authorizationv1.ResourceAttributes{Group: "authentication.k8s.io", Resource: "tokenreviews"}, []string{"create"}, Warn},
+		{"SubjectAccessReviews, to show the clients and the history", authorizationv1.ResourceAttributes{
+			Group: "authorization.k8s.io", Resource: "subjectaccessreviews",
+		}, []string{"create"}, Warn},
 		{"Nodes, for local affinity", authorizationv1.ResourceAttributes{Resource: "nodes"}, []string{"list", "watch"}, Warn},
 		{"APIServices, to check aggregated APIs", authorizationv1.ResourceAttributes{
 			Group: "apiregistration.k8s.io", Resource: "apiservices",

@@ -38,6 +38,9 @@ type cluster struct {
 	queued, rejected, lacksGroup bool
 	problem                      apilbv1.ProblemKind
 	shared                       bool
+	// restricted is whether the second replica withholds its clients, of which behind are not up to date.
+	restricted bool
+	behind     uint32
 }
 
 func (c cluster) apiserver(t *testing.T) string {
@@ -89,7 +92,7 @@ func (c cluster) check(t *testing.T) []Result {
 			Servers: []*apilbv1.ServerStatus{{Name: "first", Address: first}, {Name: "second", Address: second}},
 		}
 		if instance == "b" {
-			status.ProbeExempt = new(!c.queued)
+			status.ProbeExempt, status.Restricted, status.StaleClientCount = new(!c.queued), c.restricted, c.behind
 			if c.problem != 0 {
 				status.Servers[1].Problems = []*apilbv1.Problem{{Kind: c.problem, Detail: "cannot do that", Shared: c.shared}}
 			}
@@ -123,6 +126,10 @@ func TestEachFaultGivesOneFinding(t *testing.T) {
 		{rejected: true}:             {Fail, "rejects the replica"},
 		{queued: true}:               {Warn, "flowschema.yaml"},
 		{lacksGroup: true}:           {Warn, "does not serve batch/v1"},
+
+		{restricted: true}:                      {},
+		{restricted: true, behind: 2}:           {Warn, "2 have not accepted the newest update, and you may not list them"},
+		{denied: "create subjectaccessreviews"}: {Warn, "denies [create] on subjectaccessreviews"},
 
 		{problem: apilbv1.ProblemKind_PROBLEM_KIND_AGGREGATED_API}:               {Fail, "cannot do that"},
 		{problem: apilbv1.ProblemKind_PROBLEM_KIND_AGGREGATED_API, shared: true}: {Warn, "the pods of its Service"},

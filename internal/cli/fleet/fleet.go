@@ -38,6 +38,8 @@ type View struct {
 
 	// took is the time of the first answer.
 	took time.Duration
+	// refusal is from a replica that answered, but only to say that the caller may not ask.
+	refusal error
 }
 
 // Ask asks the replicas in the bootstrap, and those they advertise. It fails only if none answers.
@@ -53,6 +55,9 @@ func History(ctx context.Context, config bootstrap.Config) (View, error) {
 func askAll(ctx context.Context, config bootstrap.Config, req *apilbv1.GetStatusRequest) (View, error) {
 	var v View
 	v.ask(ctx, config.Servers, req)
+	if len(v.Replicas) == 0 && v.refusal != nil {
+		return v, v.refusal
+	}
 	if len(v.Replicas) == 0 {
 		return v, fmt.Errorf("no xds-server answered; name one with --xds-server: %w", errors.Join(v.Unreached...))
 	}
@@ -97,6 +102,9 @@ func (v *View) ask(ctx context.Context, servers []bootstrap.Server, req *apilbv1
 	for i, answer := range answers {
 		if errs[i] != nil {
 			v.Unreached = append(v.Unreached, fmt.Errorf("xds-server %s: %s", servers[i].Address, status.Convert(errs[i]).Message()))
+			if status.Code(errs[i]) == codes.PermissionDenied {
+				v.refusal = v.Unreached[len(v.Unreached)-1]
+			}
 			continue
 		}
 		// One replica may answer at two addresses.
@@ -119,6 +127,15 @@ func (v *View) merge() {
 		for _, s := range r.GetLostServers() {
 			if Find(v.Status.GetServers(), s.GetName()) == nil && Find(v.Status.GetLostServers(), s.GetName()) == nil {
 				v.Status.LostServers = append(v.Status.LostServers, s)
+			}
+		}
+		if r.GetRestricted() {
+			// Replicas may differ in their release, and in whom they allowed before an outage.
+			v.Status.Restricted = true
+			for _, why := range r.GetWarnings() {
+				if !slices.Contains(v.Status.GetWarnings(), why) {
+					v.Status.Warnings = append(v.Status.Warnings, why)
+				}
 			}
 		}
 		v.Status.Clients = append(v.Status.Clients, r.GetClients()...)

@@ -82,3 +82,18 @@ func TestAReplicaThatHasJustStartedHidesNothing(t *testing.T) {
 		t.Errorf("got %v, %v", got, err)
 	}
 }
+
+func TestOneReplicaThatWithholdsItsClientsIsToldOf(t *testing.T) {
+	var servers []bootstrap.Server
+	for _, status := range []*apilbv1.GetStatusResponse{
+		{Instance: "a", ClientCount: 1, Clients: []*apilbv1.ClientStatus{{Id: "listed"}}},
+		{Instance: "b", ClientCount: 2, Restricted: true, Warnings: []string{"ask for the role"}},
+		{Instance: "c", ClientCount: 4, Restricted: true, Warnings: []string{"ask for the role"}},
+	} {
+		servers = append(servers, bootstrap.Server{Address: serve(t, status)})
+	}
+	view, err := Ask(t.Context(), bootstrap.Config{Servers: servers}, 10)
+	if got := view.Status; err != nil || !got.GetRestricted() || got.GetClientCount() != 7 || strings.Join(got.GetWarnings(), "|") != "ask for the role" {
+		t.Errorf("got %v, %v", got, err)
+	}
+}

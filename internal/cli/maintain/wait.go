@@ -139,7 +139,9 @@ func holders(status *apilbv1.GetStatusResponse, name string) string {
 	if len(all) > maxHolders {
 		all = append(all[:maxHolders], fmt.Sprintf("and %d more", len(all)-maxHolders))
 	}
-	if unlisted := int(status.GetClientCount()) - len(status.GetClients()); unlisted > 0 {
+	if unlisted := int(status.GetClientCount()) - len(status.GetClients()); unlisted > 0 && status.GetRestricted() {
+		all = append(all, fmt.Sprintf("perhaps some of %d clients that you may not list (apilb status says how to get the right)", unlisted))
+	} else if unlisted > 0 {
 		all = append(all, fmt.Sprintf("perhaps some of %d clients that xds-server does not list", unlisted))
 	}
 	return strings.Join(all, ", ")

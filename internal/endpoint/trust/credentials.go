@@ -96,6 +96,17 @@ func (c *Credentials) lookLocked() {
 	c.changes.Store(int64(len(c.roots) - 1))
 }
 
+// Roots returns the newest CAs, or nil if there are none but the system's.
+func (c *Credentials) Roots() *x509.CertPool {
+	if c == nil {
+		return nil
+	}
+	c.generation()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.newest.roots
+}
+
 // generation counts the changes so far.
 func (c *Credentials) generation() int64 {
 	if c == nil {

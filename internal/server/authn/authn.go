@@ -1,11 +1,12 @@
-// Package authn decides who may use xds-server: anyone with a client
-// certificate from its CA, or with a token that the cluster vouches for.
+// Package authn decides who may use xds-server, and finds out who they are: anyone with
+// a client certificate from its CA, or with a token that the cluster vouches for.
 package authn
 
 import (
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -30,6 +31,9 @@ const (
 	// rejectFor is how long a bad review is remembered.
 	rejectFor     = 10 * time.Second
 	reviewTimeout = 2 * time.Second
+	// knownWait is how long a known token waits for its next review, which goes on without it.
+	// Apiservers that hang must not make a command give up on this replica.
+	knownWait     = 400 * time.Millisecond
 	maxToken      = 16 << 10
 	maxRemembered = 50_000
 	tokenRate     = 10
@@ -47,9 +51,10 @@ var (
 
 // Authenticator is safe for concurrent use. A nil *Authenticator lets everyone in.
 type Authenticator struct {
-	reviews  authenticationclient.TokenReviewInterface
-	audience string
-	onError  func(error)
+	reviews    authenticationclient.TokenReviewInterface
+	audience   string
+	clusterCAs func() *x509.CertPool
+	onError    func(error)
 	// Bad tokens have their own cache, so that they cannot push out good ones.
 	good, bad *lru.Cache
 	flights   singleflight.Group
@@ -58,9 +63,10 @@ type Authenticator struct {
 }
 
 // New returns an authenticator. With no audience it takes certificates only.
-func New(reviews authenticationclient.TokenReviewInterface, audience string, onError func(error)) *Authenticator {
+// A certificate names a user of the cluster only if one of clusterCAs signed it.
+func New(reviews authenticationclient.TokenReviewInterface, audience string, clusterCAs func() *x509.CertPool, onError func(error)) *Authenticator {
 	return &Authenticator{
-		reviews: reviews, audience: audience, onError: onError,
+		reviews: reviews, audience: audience, clusterCAs: clusterCAs, onError: onError,
 		good: lru.New(maxRemembered), bad: lru.New(maxRemembered), limiters: lru.New(maxRemembered),
 	}
 }
@@ -73,36 +79,52 @@ type Request struct {
 	Authorization string
 }
 
-// Check returns nil if the client may come in.
-func (a *Authenticator) Check(ctx context.Context, r Request) error {
-	if state := r.TLS; a == nil || state != nil && len(state.VerifiedChains) > 0 && time.Now().Before(state.VerifiedChains[0][0].NotAfter) {
-		return nil
+// Check returns who the client is, if it may come in.
+func (a *Authenticator) Check(ctx context.Context, r Request) (User, error) {
+	if a == nil {
+		return User{}, nil
+	}
+	if state := r.TLS; state != nil && len(state.VerifiedChains) > 0 && time.Now().Before(state.VerifiedChains[0][0].NotAfter) {
+		return certificateUser(state.VerifiedChains[0], a.clusterCAs()), nil
 	}
 	scheme, token, _ := strings.Cut(r.Authorization, " ")
 	if a.audience == "" || !strings.EqualFold(scheme, "Bearer") || token == "" {
-		return ErrNoCredentials
+		return User{}, ErrNoCredentials
 	}
-	if len(token) > maxToken || expired(token) {
-		return ErrRejected
+	if len(token) > maxToken {
+		return User{}, ErrRejected
+	}
+	if expires := expiry(token); !expires.IsZero() && !time.Now().Before(expires) {
+		return User{}, ErrRejected
 	}
 	sum := sha256.Sum256([]byte(token))
 	key := string(sum[:])
-	if age(a.good, key) < reviewEvery {
-		return nil
+	last, age := recall(a.good, key)
+	if age < reviewEvery {
+		return last, nil
 	}
-	if age(a.bad, key) < rejectFor {
-		return ErrRejected
+	if _, age := recall(a.bad, key); age < rejectFor {
+		return User{}, ErrRejected
 	}
 	// A known token is always reviewed again, or junk could keep a revoked one alive.
-	if age(a.good, key) >= maxTrust && !a.allow(r.Host) {
-		return ErrTooMany
+	known := age < maxTrust
+	if !known && !a.allow(r.Host) {
+		return User{}, ErrTooMany
 	}
-	_, err, _ := a.flights.Do(key, func() (any, error) { return nil, a.review(context.WithoutCancel(ctx), key, token) })
-	if errors.Is(err, ErrUnavailable) && age(a.good, key) < maxTrust {
-		// Clients need the control plane most when the apiservers are in trouble.
-		return nil
+	answer := a.flights.DoChan(key, func() (any, error) { return a.review(context.WithoutCancel(ctx), key, token) })
+	var giveUp <-chan time.Time
+	if known {
+		giveUp = time.After(knownWait)
 	}
-	return err
+	select {
+	case result := <-answer:
+		if !known || !errors.Is(result.Err, ErrUnavailable) {
+			return result.Val.(User), result.Err
+		}
+	case <-giveUp:
+	}
+	// Clients need the control plane most when the apiservers are in trouble.
+	return last, nil
 }
 
 func (a *Authenticator) allow(host string) bool {
@@ -114,13 +136,20 @@ func (a *Authenticator) allow(host string) bool {
 	return limiter.(*rate.Limiter).Allow()
 }
 
-func age(cache *lru.Cache, key string) time.Duration {
-	at, _ := cache.Get(key)
-	reviewed, _ := at.(time.Time)
-	return time.Since(reviewed)
+// reviewed is what the caches hold. A bad token has no user.
+type reviewed struct {
+	user User
+	at   time.Time
 }
 
-func (a *Authenticator) review(ctx context.Context, key, token string) error {
+// recall returns a token's last review and its age, which is very great if there is none.
+func recall(cache *lru.Cache, key string) (User, time.Duration) {
+	entry, _ := cache.Get(key)
+	last, _ := entry.(reviewed)
+	return last.user, time.Since(last.at)
+}
+
+func (a *Authenticator) review(ctx context.Context, key, token string) (User, error) {
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
 	review, err := a.reviews.Create(ctx, &authenticationv1.TokenReview{
@@ -128,26 +157,30 @@ func (a *Authenticator) review(ctx context.Context, key, token string) error {
 	}, metav1.CreateOptions{})
 	if err != nil {
 		a.onError(err)
-		return ErrUnavailable
+		return User{}, ErrUnavailable
 	}
 	if !review.Status.Authenticated || !slices.Contains(review.Status.Audiences, a.audience) {
 		a.good.Remove(key)
-		a.bad.Add(key, time.Now())
-		return ErrRejected
+		a.bad.Add(key, reviewed{at: time.Now()})
+		return User{}, ErrRejected
 	}
-	a.good.Add(key, time.Now())
-	return nil
+	user := User{review.Status.User, expiry(token)}
+	a.good.Add(key, reviewed{user, time.Now()})
+	return user, nil
 }
 
-// expired reads a JWT's expiry without checking its signature. It can only refuse.
-func expired(token string) bool {
+// expiry reads a JWT's expiry without checking its signature, so it can only refuse. It returns zero if there is none.
+func expiry(token string) time.Time {
 	parts := strings.Split(token, ".")
 	if len(parts) != 3 {
-		return false
+		return time.Time{}
 	}
 	var claims struct {
 		Expiry float64 `json:"exp"`
 	}
 	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
-	return err == nil && json.Unmarshal(payload, &claims) == nil && claims.Expiry != 0 && float64(time.Now().Unix()) >= claims.Expiry
+	if err != nil || json.Unmarshal(payload, &claims) != nil || claims.Expiry == 0 {
+		return time.Time{}
+	}
+	return time.Unix(int64(claims.Expiry), 0)
 }

@@ -185,3 +185,8 @@ func healthToProto(h balancer.Health) apilbv1.Health {
 
 // Servers describes the apiservers, without the cost of describing the clients.
 func (c *ControlPlane) Servers() []*apilbv1.ServerStatus { return c.describe(c.apiservers) }
+
+// Healthy reports whether any apiserver works, if slowly.
+func (c *ControlPlane) Healthy() bool {
+	return slices.ContainsFunc(c.apiservers.view(), func(s server) bool { return s.verdict.Health != balancer.Unhealthy })
+}

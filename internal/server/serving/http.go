@@ -16,17 +16,19 @@ import (
 	"github.com/apilb/apilb/internal/endpoint/address"
 	"github.com/apilb/apilb/internal/program/probe"
 	"github.com/apilb/apilb/internal/server/authn"
+	"github.com/apilb/apilb/internal/server/authz"
 )
 
 type callerKey struct{}
 
 func (s *server) routes() http.Handler {
-	private := s.metricsRoutes()
-	private.Handle("GET /", s.Page)
+	private := http.NewServeMux()
+	private.Handle("GET /metrics", s.require(authz.Metrics, s.Metrics))
+	private.Handle("GET /", s.require(authz.Status, s.Page))
 	if s.Profiling {
-		private.HandleFunc("GET /debug/pprof/", pprof.Index)
-		private.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
-		private.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+		private.Handle("GET /debug/pprof/", s.require(authz.Profiles, http.HandlerFunc(pprof.Index)))
+		private.Handle("GET /debug/pprof/profile", s.require(authz.Profiles, http.HandlerFunc(pprof.Profile)))
+		private.Handle("GET /debug/pprof/trace", s.require(authz.Profiles, http.HandlerFunc(pprof.Trace)))
 	}
 	mux := s.probeRoutes()
 	mux.Handle("/", s.protect(private))
@@ -41,14 +43,31 @@ func (s *server) protect(next http.Handler) http.Handler {
 			http.Error(w, "ask for this page by a loopback address, such as 127.0.0.1", http.StatusForbidden)
 			return
 		}
-		switch err := r.Context().Value(callerKey{}).(*caller).authenticate(r.Context(), r.Header.Get("Authorization")); {
+		switch ctx, err := r.Context().Value(callerKey{}).(*caller).authenticate(r.Context(), r.Header.Get("Authorization")); {
 		case err == nil:
-			next.ServeHTTP(w, r)
+			next.ServeHTTP(w, r.WithContext(ctx))
 		case errors.Is(err, authn.ErrUnavailable):
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		default:
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			http.Error(w, err.Error(), http.StatusUnauthorized)
+		}
+	})
+}
+
+// require serves only those who may get a path. Where nobody has to authenticate, there is nobody to tell apart.
+func (s *server) require(path authz.Path, next http.Handler) http.Handler {
+	if s.Auth == nil {
+		return next
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch err := s.Authorize(r.Context(), path); {
+		case err == nil:
+			next.ServeHTTP(w, r)
+		case errors.Is(err, authz.ErrUndecided):
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		default:
+			http.Error(w, err.Error(), http.StatusForbidden)
 		}
 	})
 }

@@ -22,6 +22,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/apilb/apilb/internal/server/authn"
+	"github.com/apilb/apilb/internal/server/authz"
 	"github.com/apilb/apilb/internal/server/xdsserver"
 )
 
@@ -37,6 +38,9 @@ type Config struct {
 	// TLS is nil for plaintext.
 	TLS  *tls.Config
 	Auth *authn.Authenticator
+	// Authorize guards the HTTP routes. It must be set if Auth is. A gRPC service guards itself,
+	// and finds the user in the context of a unary call. Streams carry only what any client may have.
+	Authorize func(context.Context, authz.Path) error
 	// MaxConnections bounds the main port. More are closed at once.
 	MaxConnections int
 	// OnRefusal, if set, is told of each peer that passes a limit.
@@ -62,7 +66,7 @@ func Run(ctx context.Context, config Config) {
 	g := grpc.NewServer(append(xdsserver.ServerOptions(),
 		grpc.Creds(handshaken{insecure.NewCredentials(), s}),
 		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
-			end, err := s.admit(ctx, info.FullMethod)
+			ctx, end, err := s.admit(ctx, info.FullMethod)
 			if err != nil {
 				return nil, err
 			}
@@ -70,7 +74,7 @@ func Run(ctx context.Context, config Config) {
 			return next(ctx, req)
 		}),
 		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) error {
-			end, err := s.admit(stream.Context(), info.FullMethod)
+			_, end, err := s.admit(stream.Context(), info.FullMethod)
 			if err != nil {
 				return err
 			}
@@ -108,19 +112,20 @@ func Run(ctx context.Context, config Config) {
 	time.Sleep(s.ShutdownDelay)
 }
 
-// admit lets a call in, and returns what ends it. A health check needs no credentials, as /livez and /readyz do not.
-func (s *server) admit(ctx context.Context, method string) (end func(), err error) {
+// admit lets a call in, and returns its context and what ends it. A health check needs no credentials, as /livez and /readyz do not.
+func (s *server) admit(ctx context.Context, method string) (_ context.Context, end func(), err error) {
 	p, _ := peer.FromContext(ctx)
 	c := p.AuthInfo.(*caller)
 	if s.Auth != nil && !strings.HasPrefix(method, "/grpc.health.v1.Health/") {
-		err = c.authenticate(ctx, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), ""))
+		ctx, err = c.authenticate(ctx, strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), ""))
 	}
 	switch {
 	case err == nil:
-		return c.countStream()
+		end, err = c.countStream()
+		return ctx, end, err
 	case errors.Is(err, authn.ErrUnavailable):
-		return nil, status.Error(codes.Unavailable, err.Error())
+		return nil, nil, status.Error(codes.Unavailable, err.Error())
 	default:
-		return nil, status.Error(codes.Unauthenticated, err.Error())
+		return nil, nil, status.Error(codes.Unauthenticated, err.Error())
 	}
 }

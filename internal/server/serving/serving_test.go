@@ -3,10 +3,12 @@ package serving
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"io"
 	"net"
 	"net/http"
 	"os"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -21,6 +23,7 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/apilb/apilb/internal/server/authn"
+	"github.com/apilb/apilb/internal/server/authz"
 	"github.com/apilb/apilb/internal/testutil/testpki"
 	apilbv1 "github.com/apilb/apilb/proto/apilb/v1"
 	"github.com/apilb/apilb/proto/apilb/v1/apilbv1grpc"
@@ -76,14 +79,25 @@ func (p *port) get(t *testing.T, own *testpki.Pair, url string) int {
 func start(ctx context.Context, t *testing.T, secure bool, ready func() bool) *port {
 	p, ok := &port{Listener: bufconn.Listen(1 << 16)}, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})
 	config := Config{
-		Listener: p, MaxConnections: 10, Ready: ready, Page: ok, Metrics: ok, ShutdownDelay: time.Second,
+		Listener: p, MaxConnections: 10, Ready: ready, Page: ok, Metrics: ok, Profiling: true, ShutdownDelay: time.Second,
 		OnRefusal: func(_ string, why error) { p.refusal.Store(new(why.Error())) },
 		Register: func(g *grpc.Server) {
 			apilbv1grpc.RegisterStatusServiceServer(g, apilbv1grpc.UnimplementedStatusServiceServer{})
 		},
 	}
 	if secure {
-		config.TLS, config.Auth = ca.Config(ca.Issue("server", "localhost")), authn.New(nil, "", nil)
+		config.TLS, config.Auth = ca.Config(ca.Issue("server", "localhost")), authn.New(nil, "", func() *x509.CertPool { return ca.Config(nil).RootCAs }, nil)
+		// The user "client" may get anything, and any other the paths that are among its groups.
+		config.Authorize = func(ctx context.Context, path authz.Path) error {
+			switch user := authn.UserFrom(ctx); {
+			case user.Username == "client" || slices.Contains(user.Groups, string(path)):
+				return nil
+			case user.Username == "unknown":
+				return authz.ErrUndecided
+			default:
+				return authz.ErrDenied
+			}
+		}
 		config.TLS.NextProtos = Protocols()
 	}
 	done := make(chan struct{})
@@ -127,6 +141,33 @@ func TestOnePortAsksHTTPAndGRPCForTheSameCredentials(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestEachRouteNeedsItsOwnRight(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := start(t.Context(), t, true, always)
+		for route, needs := range map[string]authz.Path{
+			"/": authz.Status, "/status.json": authz.Status, "/metrics/x": authz.Status, "/metrics": authz.Metrics,
+			"/debug/pprof/": authz.Profiles, "/debug/pprof/heap": authz.Profiles, "/debug/pprof/profile": "", "/debug/pprof/trace": "",
+		} {
+			for _, has := range []authz.Path{authz.Status, authz.Metrics, authz.Profiles} {
+				want := http.StatusForbidden
+				if has == needs {
+					want = http.StatusOK
+				} else if needs == "" && has == authz.Profiles {
+					// These would start the runtime's profiler.
+					continue
+				}
+				if got := p.get(t, ca.IssueUser("ann", string(has)), "https://localhost"+route); got != want {
+					t.Errorf("%s, with the right to %s: got %d, want %d", route, has, got, want)
+				}
+				synctest.Wait()
+			}
+		}
+		if got := p.get(t, ca.IssueUser("unknown"), "https://localhost/"); got != http.StatusServiceUnavailable {
+			t.Errorf("with no decision: got %d", got)
+		}
+	})
 }
 
 func TestOnlyAnAuthenticatedConnectionIsKept(t *testing.T) {

@@ -50,21 +50,21 @@ func (s *server) newCaller(conn net.Conn) *caller {
 	return c
 }
 
-// authenticate checks a request on this connection.
-func (c *caller) authenticate(ctx context.Context, authorization string) error {
+// authenticate checks a request on this connection, and returns its context with the user.
+func (c *caller) authenticate(ctx context.Context, authorization string) (context.Context, error) {
 	r := authn.Request{Authorization: authorization}
 	r.Host, _, _ = net.SplitHostPort(c.conn.RemoteAddr().String())
 	if secure, is := c.conn.(*tls.Conn); is {
 		r.TLS = new(secure.ConnectionState())
 	}
-	err := c.server.Auth.Check(ctx, r)
+	user, err := c.server.Auth.Check(ctx, r)
 	if errors.Is(err, authn.ErrTooMany) {
 		c.server.refused(c.conn.RemoteAddr(), err)
 	}
 	if err == nil && c.expiry != nil {
 		c.expiry.Stop()
 	}
-	return err
+	return authn.WithUser(ctx, user), err
 }
 
 // AuthType makes a caller a credentials.AuthInfo, which is how a gRPC handler finds it.

@@ -49,6 +49,14 @@ func (p *Pair) IssueFor(lifetime time.Duration, name string, hosts ...string) *P
 	return create(template, lifetime, p)
 }
 
+// IssueUser returns a client's certificate, with its groups where Kubernetes looks for them.
+func (p *Pair) IssueUser(name string, groups ...string) *Pair {
+	return create(&x509.Certificate{
+		Subject: pkix.Name{CommonName: name, Organization: groups}, KeyUsage: x509.KeyUsageDigitalSignature,
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+	}, year, p)
+}
+
 func create(template *x509.Certificate, lifetime time.Duration, ca *Pair) *Pair {
 	// synctest's clock starts in 2000.
 	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Now().Add(lifetime)

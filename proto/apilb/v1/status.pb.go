@@ -297,7 +297,12 @@ type GetStatusResponse struct {
 	// What this replica has seen happen, the oldest first.
 	History []*Change `protobuf:"bytes,14,rep,name=history,proto3" json:"history,omitempty"`
 	// What an operator should mend, such as an entry of the policy that names no server.
-	Warnings      []string `protobuf:"bytes,15,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings []string `protobuf:"bytes,15,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// Whether the answer leaves out the clients, the history, and what comes from
+	// the policy's text: warnings, the detail of policy_error, and who drained a
+	// server and why. The counts of clients and the servers' load are still whole.
+	// If the caller asked for clients, a warning says why it got none.
+	Restricted    bool `protobuf:"varint,16,opt,name=restricted,proto3" json:"restricted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -435,6 +440,13 @@ func (x *GetStatusResponse) GetWarnings() []string {
 		return x.Warnings
 	}
 	return nil
+}
+
+func (x *GetStatusResponse) GetRestricted() bool {
+	if x != nil {
+		return x.Restricted
+	}
+	return false
 }
 
 // ServerStatus describes one apiserver or etcd member. Its load is the sum of the reports
@@ -1003,7 +1015,7 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\vmax_clients\x18\x01 \x01(\rR\n" +
 	"maxClients\x12\x1f\n" +
 	"\vmax_changes\x18\x02 \x01(\rR\n" +
-	"maxChanges\"\x93\x05\n" +
+	"maxChanges\"\xb3\x05\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12.\n" +
 	"\baffinity\x18\x02 \x01(\x0e2\x12.apilb.v1.AffinityR\baffinity\x12!\n" +
@@ -1020,7 +1032,10 @@ const file_apilb_v1_status_proto_rawDesc = "" +
 	"\fprobe_exempt\x18\f \x01(\bH\x00R\vprobeExempt\x88\x01\x01\x129\n" +
 	"\flost_servers\x18\r \x03(\v2\x16.apilb.v1.ServerStatusR\vlostServers\x12*\n" +
 	"\ahistory\x18\x0e \x03(\v2\x10.apilb.v1.ChangeR\ahistory\x12\x1a\n" +
-	"\bwarnings\x18\x0f \x03(\tR\bwarningsB\x0f\n" +
+	"\bwarnings\x18\x0f \x03(\tR\bwarnings\x12\x1e\n" +
+	"\n" +
+	"restricted\x18\x10 \x01(\bR\n" +
+	"restrictedB\x0f\n" +
 	"\r_probe_exempt\"\xc1\a\n" +
 	"\fServerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +

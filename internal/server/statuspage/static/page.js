@@ -241,6 +241,7 @@ function showProblem(text) {
 
 async function get(path) {
   const response = await fetch(path, { signal: AbortSignal.timeout(5000) });
+  if (response.status === 401 || response.status === 403 || response.status === 503) throw new Error((await response.text()).trim());
   if (!response.ok) throw new Error(`status ${response.status}`);
   return response.json();
 }

@@ -28,7 +28,11 @@ const (
 //
 // StatusService shows what one xds-server replica sees. It is read-only.
 type StatusServiceClient interface {
-	// GetStatus returns the replica's present view.
+	// GetStatus returns the replica's present view. Where xds-server asks for
+	// credentials, the clients and the history are only for a caller whom the
+	// cluster allows to get the non-resource URL /apilb/status. Any other gets a
+	// restricted answer, or PERMISSION_DENIED if it asks for changes. A request
+	// for neither clients nor changes is not reviewed, and its answer is restricted.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
 }
 
@@ -56,7 +60,11 @@ func (c *statusServiceClient) GetStatus(ctx context.Context, in *GetStatusReques
 //
 // StatusService shows what one xds-server replica sees. It is read-only.
 type StatusServiceServer interface {
-	// GetStatus returns the replica's present view.
+	// GetStatus returns the replica's present view. Where xds-server asks for
+	// credentials, the clients and the history are only for a caller whom the
+	// cluster allows to get the non-resource URL /apilb/status. Any other gets a
+	// restricted answer, or PERMISSION_DENIED if it asks for changes. A request
+	// for neither clients nor changes is not reviewed, and its answer is restricted.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	mustEmbedUnimplementedStatusServiceServer()
 }
