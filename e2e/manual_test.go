@@ -131,17 +131,16 @@ func TestTheManualsDeployment(t *testing.T) {
 		prelude := fmt.Sprintf("IMAGE=registry.example/apilb:mine PATH=%q:$PATH\n", filepath.Dir(cluster.Program(t, programs.APILB)))
 		return cluster.Command(t, r.shell(prelude+script)...).OK(t)
 	}
-	contains(t, run(blocks[0]+"kubectl -n apilb-system get deployment xds-server -o yaml"), "image: registry.example/apilb:mine")
-	contains(t, run(blocks[1]+"kubectl get configmap apilb -o yaml"), "bootstrap.json:", "ca.crt:")
+	contains(t, run(strings.Join(blocks[:3], "")+"kubectl -n apilb-system get deployment xds-server -o yaml"), "image: registry.example/apilb:mine")
+	contains(t, run(blocks[4]+"kubectl get configmap apilb -o yaml"), "bootstrap.json:", "ca.crt:")
 
 	secret := must(c.Servers[0].Admin.CoreV1().Secrets("apilb-system").Get(t.Context(), "xds-server-tls", metav1.GetOptions{}))(t)
-	// The controller manager would make this account.
-	token(t, c, "apilb-system", "default")
 	cluster.Spawn(t, "xds-server", cluster.Program(t, programs.XDSServer), cluster.AddressMap(), "--listen=127.0.0.1:18000", "--token-audience=apilb",
 		"--kubeconfig", c.KubeconfigFor(t, c.Servers[0], token(t, c, "apilb-system", "xds-server")),
 		"--tls-cert-file", cluster.File(t, "tls.crt", secret.Data["tls.crt"]), "--tls-private-key-file", cluster.File(t, "tls.key", secret.Data["tls.key"]),
 	).AwaitLog(t, "Health changed")
-	contains(t, run(blocks[2]), c.Servers[2].Advertised)
+	// The history shows that the page's token has the role.
+	contains(t, run(blocks[3]+"apilb history"), c.Servers[2].Advertised, "started")
 }
 
 func TestTheManualsOperator(t *testing.T) {

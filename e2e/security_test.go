@@ -20,6 +20,7 @@ import (
 
 	"github.com/apilb/apilb/clientlb"
 	"github.com/apilb/apilb/e2e/cluster"
+	"github.com/apilb/apilb/e2e/programs"
 	"github.com/apilb/apilb/internal/testutil/testpki"
 )
 
@@ -197,6 +198,16 @@ func TestOnlyThoseWhomRBACAllowsSeeTheClients(t *testing.T) {
 		return cluster.Expect(strings.Contains(text, "--clusterrole=apilb-status"), "it is told %q", text)
 	})
 	blind(pod, "system:serviceaccount:"+namespace+":default")
+	for _, commit := range programs.Releases {
+		old := released(t, commit)
+		contains(t, old.run(t, "status", "--xds-bootstrap", operator.bootstrap), client)
+		contains(t, old.run(t, "status", "--xds-bootstrap", pod.bootstrap), c.Servers[2].Advertised, "Clients: 1, of which 0 shown")
+		contains(t, old.run(t, "check", "--xds-bootstrap", pod.bootstrap, "--kubeconfig", kubeconfig, "-n", namespace), "[pass] xds-server answers")
+		if !old.first {
+			contains(t, cluster.Command(t, old.apilb, "status", "--xds-bootstrap", pod.bootstrap).Stderr, "--clusterrole=apilb-status")
+			contains(t, cluster.Command(t, old.apilb, "history", "--xds-bootstrap", pod.bootstrap).Stderr, "--clusterrole=apilb-status")
+		}
+	}
 	blind(newCaller("", c.CA.IssueUser("system:node:n", "system:nodes")), "system:node:n")
 	// The user tester is an administrator, but only the cluster's CA can say who that is.
 	blind(newCaller("", other.IssueUser("tester", "system:masters")), "apilb:certificate:tester")
