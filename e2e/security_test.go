@@ -218,10 +218,16 @@ func TestOnlyThoseWhomRBACAllowsSeeTheClients(t *testing.T) {
 		t.Errorf("the port for Prometheus gave %s", text)
 	}
 
+	// Without etcd, the apiservers still know the roles, so even a new caller gets its due.
+	for _, s := range c.Servers {
+		defer s.EtcdLink.Cut()()
+	}
+	x.AwaitHealthy(t)
+	sees(newCaller("", c.CA.IssueUser("tester", "another-group")))
+
 	for _, s := range c.Servers {
 		defer s.Hang()()
 	}
-	x.AwaitHealthy(t)
 	sees(operator)
 	sees(administrator)
 	sees(newCaller("", c.CA.IssueUser("rescuer", "system:masters")))
