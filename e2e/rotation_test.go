@@ -166,5 +166,5 @@ func TestEveryProgramFollowsARotationOfTheCA(t *testing.T) {
 	// Its clients shake hands again only when it has gone.
 	x.Stop(t)
 	x.Start(t)
-	x.AwaitStatus(t, "has its clients again", func(s *status) bool { return len(s.GetClients()) == 3 })
+	x.AwaitStatus(t, "has its clients again", func(s *status) bool { return s.GetClientCount() == 3 })
 }
