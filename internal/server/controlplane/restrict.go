@@ -50,7 +50,7 @@ func (r restricted) GetStatus(ctx context.Context, req *apilbv1.GetStatusRequest
 	}
 	if whole.GetPolicyError() != "" {
 		// The error may quote the ConfigMap.
-		resp.PolicyError = "the policy ConfigMap is not valid; apilb check says why"
+		resp.PolicyError = "the policy ConfigMap cannot be read, or is not valid; see xds-server's log"
 	}
 	return resp, nil
 }

@@ -53,7 +53,7 @@ func TestWhatEachCallerSees(t *testing.T) {
 	whole, _ := fullStatus{}.GetStatus(t.Context(), nil)
 	want := proto.CloneOf(whole)
 	want.Restricted, want.Clients, want.History, want.Warnings = true, nil, nil, nil
-	want.PolicyError = "the policy ConfigMap is not valid; apilb check says why"
+	want.PolicyError = "the policy ConfigMap cannot be read, or is not valid; see xds-server's log"
 	for _, s := range slices.Concat(want.GetServers(), want.GetLostServers(), want.GetEtcdMembers()) {
 		s.DrainOwner, s.DrainReason = "", ""
 	}
