@@ -36,7 +36,7 @@ func statusCommand() *cobra.Command {
 		Use:   "status",
 		Short: "Show the apiservers' health and load, and the connected clients",
 		Long: "Show the apiservers' health and load, and the connected clients.\n\n" +
-			"Any credential that xds-server accepts shows the apiservers. To list the clients, it needs the ClusterRole apilb-status.",
+			"Any credential that xds-server accepts shows the apiservers. To list the clients, it needs the ClusterRole apilb-status, or apilb-node-status on kubeadm nodes.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}

@@ -28,7 +28,7 @@ func historyCommand() *cobra.Command {
 		Use:   "history",
 		Short: "Show what has happened to the apiservers, and which clients moved",
 		Long: "Show what has happened to the apiservers, and which clients moved.\n\n" +
-			"If xds-server asks for credentials, yours need the ClusterRole apilb-status.",
+			"If xds-server asks for credentials, yours need the ClusterRole apilb-status, or apilb-node-status on kubeadm nodes.",
 		Example: "  apilb history --since 12h",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -244,7 +244,8 @@ func (a *Authorizer) review(ctx context.Context, q question) error {
 		return nil
 	case q.path == Status:
 		return fmt.Errorf("%w: user %q may not get %s. An administrator can allow it with: "+
-			"kubectl create clusterrolebinding NAME --clusterrole=apilb-status --user=%[2]q", ErrDenied, q.user.Username, q.path)
+			"kubectl create clusterrolebinding NAME --clusterrole=apilb-status --user=%[2]q "+
+			"(where apilb node install runs xds-server, the role is apilb-node-status)", ErrDenied, q.user.Username, q.path)
 	default:
 		return fmt.Errorf("%w: user %q may not get %s. It needs a ClusterRole with that path among its nonResourceURLs", ErrDenied, q.user.Username, q.path)
 	}
