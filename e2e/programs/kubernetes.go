@@ -15,8 +15,8 @@ import (
 var SupportedKubernetes = []string{"1.33.4", "1.34.3", "1.35.12", "1.36.8", "1.37.3"}
 
 const (
-	// NextKubernetes is the candidate for the next release. Building it needs Go 1.27.
-	NextKubernetes = "1.38.0-rc.0"
+	// NextKubernetes is the candidate for the next release, and nextGo the toolchain that Go fetches to build it.
+	NextKubernetes, nextGo = "1.38.0-rc.0", "go1.27.3"
 	// NewestPackagedKubernetes is the last release that conda-forge has. Later ones are built from their Go module.
 	NewestPackagedKubernetes = "1.34.3"
 
@@ -59,8 +59,17 @@ func kubernetes(cache, version string, name Name) (string, error) {
 		return path, nil
 	}
 	say("Building %s %s, once. An apiserver takes about five minutes on two cores; %s=%s needs no build.", name, version, versionVariable, NewestPackagedKubernetes)
-	return path, run(dir, "env", "CGO_ENABLED=0", "GOWORK=off", "GOGC=400", "go", "build", "-mod=mod", "-buildvcs=false", "-trimpath", "-gcflags=all=-dwarf=false",
-		"-ldflags=-s -w "+versionFlags(version), "-o", path, kubernetesModule+"/cmd/"+string(name))
+	return path, run(dir, goFor(version, "build", "-mod=mod", "-buildvcs=false", "-trimpath", "-gcflags=all=-dwarf=false",
+		"-ldflags=-s -w "+versionFlags(version), "-o", path, kubernetesModule+"/cmd/"+string(name))...)
+}
+
+// goFor returns a go command for the source of a release.
+func goFor(version string, args ...string) []string {
+	env := []string{"env", "CGO_ENABLED=0", "GOWORK=off", "GOGC=400"}
+	if version == NextKubernetes {
+		env = append(env, "GOTOOLCHAIN="+nextGo)
+	}
+	return slices.Concat(env, []string{"go"}, args)
 }
 
 // writeKubernetesModule makes a module that can build Kubernetes. Its own go.mod replaces k8s.io/api and
@@ -69,7 +78,7 @@ func writeKubernetesModule(dir, version string) error {
 	if err := os.MkdirAll(dir, 0o750); err != nil {
 		return err
 	}
-	path, err := output(dir, "env", "GOWORK=off", "go", "list", "-m", "-f", "{{.GoMod}}", kubernetesModule+"@v"+version)
+	path, err := output(dir, goFor(version, "list", "-m", "-f", "{{.GoMod}}", kubernetesModule+"@v"+version)...)
 	if err != nil {
 		return err
 	}
