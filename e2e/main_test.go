@@ -58,7 +58,7 @@ func prepare() error {
 		}
 		// Without one of these, only the tests that need it fail.
 		optional := []programs.Name{
-			programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.Python, programs.Helm, programs.Prometheus, programs.Chromium,
+			programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.KubeProxy, programs.Python, programs.Helm, programs.Prometheus, programs.Chromium,
 			programs.Fabric8, programs.Java, programs.JavaScript, programs.Kopf,
 		}
 		for _, release := range programs.Releases {

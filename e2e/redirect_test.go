@@ -155,10 +155,7 @@ func (n *redirectedNode) wantOthersKeptOut(t *testing.T) {
 
 // startKubeProxy runs the real one, in nftables mode.
 func startKubeProxy(t *testing.T, c *cluster.Cluster) {
-	program := filepath.Join(filepath.Dir(programs.Path(programs.APIServer)), "kube-proxy")
-	if _, err := os.Stat(program); err != nil {
-		cluster.Lacks(t, "there is no kube-proxy beside kube-apiserver")
-	}
+	program := cluster.Program(t, programs.KubeProxy)
 	c.ServeAdvertised(t)
 	nodes := c.Servers[0].Admin.CoreV1().Nodes()
 	node := must(nodes.Create(t.Context(), &corev1.Node{

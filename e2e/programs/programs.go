@@ -22,6 +22,7 @@ const (
 	APIServer         Name = "kube-apiserver"
 	ControllerManager Name = "kube-controller-manager"
 	Scheduler         Name = "kube-scheduler"
+	KubeProxy         Name = "kube-proxy"
 	Kubectl           Name = "kubectl"
 	Etcd              Name = "etcd"
 	Envoy             Name = "envoy"
@@ -114,7 +115,7 @@ func find(cache string, name Name) (string, error) {
 		return "", err
 	}
 	switch name {
-	case APIServer, ControllerManager, Scheduler, Kubectl:
+	case APIServer, ControllerManager, Scheduler, KubeProxy, Kubectl:
 		return kubernetes(cache, chosen, name)
 	case PreviousAPIServer:
 		if previous == "" {

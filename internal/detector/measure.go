@@ -32,6 +32,11 @@ func (m *Median) Add(sample time.Duration) {
 // Value returns the median, or zero if there is no sample.
 func (m *Median) Value() time.Duration { return m.value }
 
+// Least returns the smallest of the same samples, or zero if there is none.
+func (m *Median) Least() time.Duration {
+	return slices.Min(m.samples[:min(max(m.count, 1), len(m.samples))])
+}
+
 const (
 	// firstHold is how long a server must stay well to return. Each further fall
 	// within twice maxHold of the last multiplies it by four, up to maxHold.

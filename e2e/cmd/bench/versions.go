@@ -28,7 +28,7 @@ func midUpgrade(b *bench) {
 	for _, s := range c.Servers[1:] {
 		s.RestartAs(b, cluster.Program(b, programs.PreviousAPIServer))
 	}
-	x, namespace := c.Replicas(b)[0], c.Namespace(b)
+	replicas, namespace := c.Replicas(b), c.Namespace(b)
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(b.Context(), lasts)
 	defer cancel()
@@ -45,7 +45,7 @@ func midUpgrade(b *bench) {
 	var balancers []*clientlb.Balancer
 	took, logs := make([][]float64, 2*clients), make([]verdictLog, clients)
 	for n := range clients {
-		lb := cluster.Balance(b, c.Config(newer.Address), clientlb.Options{Bootstrap: x.Bootstrap, ID: c.IDFor(n, true, newer)})
+		lb := cluster.Balance(b, c.Config(newer.Address), clientlb.Options{Bootstrap: replicas[n].Bootstrap, ID: c.IDFor(n, true, newer)})
 		cluster.Eventually(b, "it prefers the newer server", func() error { return cluster.Expect(lb.Status().ControlPlane.Connected, "not yet") })
 		balancers = append(balancers, lb)
 		running.Go(func() { logs[n].followStatus(ctx, lb) })
@@ -66,19 +66,22 @@ func midUpgrade(b *bench) {
 	b.add("GET p90, ms", map[string]float64{plain: theirs[len(theirs)*9/10], balanced: ours[len(ours)*9/10]}, nil)
 	b.solo("requests for each GET", sent/float64(len(ours)), 1.1)
 	b.solo("clients' moves", moves, 0)
-	b.solo("servers that xds-server marked", float64(len(xdsVerdicts(b, c, x, began).Marked)), 0)
-	servers := cluster.Value(x.Status(b))(b).GetServers()
-	b.note("the probe's read on the newer server, ms", servers[0].GetLatency().AsDuration().Seconds()*1000)
-	b.note("the probe's read on an older one, ms", servers[1].GetLatency().AsDuration().Seconds()*1000)
-	b.solo("an older server's weight ÷ the newer's", float64(servers[1].GetWeight())/float64(servers[0].GetWeight()), 1.1)
+	// The worst replica's figures are shown.
+	for _, x := range replicas {
+		servers := cluster.Value(x.Status(b))(b).GetServers()
+		b.solo("servers that an xds-server marked", float64(len(xdsVerdicts(b, c, x, began).Marked)), 0)
+		b.note("the probe's read on the newer server, ms", servers[0].GetLatency().AsDuration().Seconds()*1000)
+		b.note("the probe's read on an older one, ms", servers[1].GetLatency().AsDuration().Seconds()*1000)
+		b.solo("an older server's weight ÷ the newer's", float64(servers[1].GetWeight())/float64(servers[0].GetWeight()), 1.1)
+	}
 }
 
-// timeGets makes consistent GETs, of the resource that xds-server's probe reads too, and returns their milliseconds.
+// timeGets makes consistent GETs, and returns their milliseconds.
 func timeGets(ctx context.Context, t cluster.T, config *rest.Config) (took []float64) {
-	endpointSlices := kubernetes.NewForConfigOrDie(config).DiscoveryV1().EndpointSlices("default")
+	services := kubernetes.NewForConfigOrDie(config).CoreV1().Services("default")
 	wait.JitterUntilWithContext(ctx, func(context.Context) {
 		began := time.Now()
-		if _, err := endpointSlices.Get(t.Context(), "kubernetes", metav1.GetOptions{}); err != nil {
+		if _, err := services.Get(t.Context(), "kubernetes", metav1.GetOptions{}); err != nil {
 			t.Errorf("a GET failed: %v", err)
 		}
 		took = append(took, time.Since(began).Seconds()*1000)

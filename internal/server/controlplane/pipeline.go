@@ -192,7 +192,7 @@ func (p *pipeline) weigh(now time.Time, servers []server, affinity balancer.Affi
 	endpoints := make([]*balancer.Endpoint, len(servers))
 	names := map[string]string{}
 	for i, s := range servers {
-		inputs[i] = weights.Server{Name: s.Name, Operator: s.operator, Serving: s.Health == balancer.Healthy, Latency: s.verdict.Work}
+		inputs[i] = weights.Server{Name: s.Name, Operator: s.operator, Serving: s.Health == balancer.Healthy, Latency: s.verdict.LeastWork}
 		endpoints[i], names[s.Address] = &servers[i].Endpoint, s.Name
 	}
 	byName := p.weights.Weights(now, inputs)

@@ -25,7 +25,7 @@ import (
 )
 
 // ReadPath is a small object that every cluster has. A GET with no version
-// goes to etcd, and does so even if the answer is 404. The FlowSchemas in deploy/ exempt it.
+// asks etcd, for the object or from 1.38 for its revision, even if the answer is 404. The FlowSchemas in deploy/ exempt it.
 const ReadPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes"
 
 // Direct asks one advertised apiserver at a time, with a config's credentials

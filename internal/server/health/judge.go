@@ -18,10 +18,11 @@ const (
 	minSilence = 700 * time.Millisecond
 	// maxGrace bounds the time that a busy cluster adds to that.
 	maxGrace = 2 * time.Second
-	// A server is slow above both slowFactor times the best peer's latency and
-	// slowMargin more than it. It is quick again below half of that.
-	slowFactor = 5
-	slowMargin = 100 * time.Millisecond
+	// A server is slow above both slowFactor times the best peer's latency and slowMargin more than it.
+	// It is quick again below half that factor or below quickMargin, which a sound server always is.
+	slowFactor  = 5
+	quickMargin = progressPeriod + 20*time.Millisecond
+	slowMargin  = quickMargin * 3 / 2
 )
 
 // Verdict is the judgement on one server.
@@ -37,6 +38,8 @@ type Verdict struct {
 	Published balancer.Health
 	// Latency is the usual time of the timed check, and Work what distance does not explain of it.
 	Latency, Work time.Duration
+	// LeastWork is Work for the quickest of the last few checks. Waits that come and go are not in it, such as that for progressPeriod.
+	LeastWork time.Duration
 	// Leader is what the last answer that spoke of it said.
 	Leader bool
 	// Failing is since when a basic check has been overdue or failing, whether or not that has changed Health yet. It is zero if none is.
@@ -149,7 +152,8 @@ func (j *Judge) Answered(name string, check int, result Result, now time.Time) {
 	}
 	if j.checks[check].Timed {
 		// A server that is far from here is likely as far from etcd's leader.
-		m.Latency, m.Work = c.usual.Value(), max(c.usual.Value()-2*max(m.distance-j.nearest(), 0), 0)
+		far := 2 * max(m.distance-j.nearest(), 0)
+		m.Latency, m.Work, m.LeastWork = c.usual.Value(), max(c.usual.Value()-far, 0), max(c.usual.Least()-far, 0)
 	}
 	if result.Leader != nil {
 		m.Leader = *result.Leader
@@ -259,7 +263,7 @@ func (j *Judge) evidence(m *member) (health balancer.Health, reason string, know
 		timed := j.checks[i].Timed
 		slow := max(slowFactor*best, best+slowMargin)
 		if m.health != balancer.Healthy {
-			slow /= 2
+			slow = max(slowFactor*best/2, best+quickMargin)
 		}
 		if timed {
 			// Its median may still be high from a stall that the others have just got over.

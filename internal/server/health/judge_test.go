@@ -162,7 +162,7 @@ func TestAProberThatKeepsPausingStillFindsASilentServer(t *testing.T) {
 }
 
 func TestASlowServerChangesOnce(t *testing.T) {
-	for _, delay := range []int{120, 300, 700, 900, 1500, 2500} {
+	for _, delay := range []int{200, 300, 700, 900, 1500, 2500} {
 		w := newWorld(true)
 		w.delay["a"] = time.Duration(delay) * time.Millisecond
 		if _, last := w.run(time.Minute); last != balancer.Degraded || w.changes != 1 {

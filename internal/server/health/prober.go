@@ -5,6 +5,7 @@ package health
 import (
 	"cmp"
 	"context"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -13,6 +14,9 @@ import (
 const (
 	// Interval is the time between two runs of one basic check on one server.
 	Interval = 250 * time.Millisecond
+	// progressPeriod is the longest that a consistent read waits on a sound server. From Kubernetes 1.38 it is
+	// served from the watch cache, after a progress notice that the server asks etcd for at most this often.
+	progressPeriod = 100 * time.Millisecond
 	// timeout outlasts the two seconds that /readyz waits for etcd.
 	timeout = 3 * time.Second
 )
@@ -100,10 +104,16 @@ func (p *Prober) loopFunctional(ctx context.Context, address string) {
 
 func (p *Prober) loop(ctx context.Context, address string, check int) {
 	// Checks take turns, so that a silence is noticed sooner.
-	offset := Interval * time.Duration(check) / time.Duration(len(p.checks))
+	turn := Interval * time.Duration(check) / time.Duration(len(p.checks))
+	var offset time.Duration
 	for ctx.Err() == nil {
-		next := time.After(Interval + offset)
-		offset = 0
+		last := offset
+		offset = turn
+		if p.checks[check].Timed {
+			// On a fixed beat, one replica's read could always come just after another's, and wait for all of progressPeriod.
+			offset += rand.N(progressPeriod) - progressPeriod/2 //nolint:gosec // Spreads samples; guards nothing.
+		}
+		next := time.After(Interval + offset - last)
 		p.record(ctx, func() { p.judge.Sent(address, check, time.Now()) })
 		limited, cancel := context.WithTimeout(ctx, timeout)
 		result := p.checks[check].Run(limited, address)

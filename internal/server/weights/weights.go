@@ -30,7 +30,7 @@ type Server struct {
 	Operator uint32
 	// Serving is false while it is unhealthy or draining.
 	Serving bool
-	// Latency is the time of a probe without the server's distance from this replica, or zero if unknown.
+	// Latency is the time of a recent probe, the quickest, without the server's distance from this replica, or zero if unknown.
 	Latency time.Duration
 }
 
