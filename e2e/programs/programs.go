@@ -5,6 +5,7 @@ package programs
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -65,7 +66,19 @@ func require(provide func(Name) (string, error), names []Name) error {
 }
 
 // FetchModules downloads all that "go mod tidy" reads in a module that imports ours.
-func FetchModules() error { return run(Root(), "go", "mod", "tidy", "-diff") }
+func FetchModules() error {
+	dir, err := os.MkdirTemp("", "apilb-importer-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	const module = "github.com/apilb/apilb"
+	return errors.Join(
+		os.WriteFile(filepath.Join(dir, "go.mod"), fmt.Appendf(nil, "module importer\ngo 1.26.0\nrequire %s v0.0.0\nreplace %[1]s => %[2]q\n", module, Root()), 0o600),
+		os.WriteFile(filepath.Join(dir, "importer.go"), fmt.Appendf(nil, "package importer\nimport (_ %q; _ %q)\n", module+"/clientlb", "k8s.io/client-go/kubernetes"), 0o600),
+		run(dir, "env", "GOWORK=off", "go", "mod", "tidy"),
+	)
+}
 
 // Path returns where a required program is, or "".
 func Path(name Name) string { return os.Getenv(name.variable()) }

@@ -65,15 +65,21 @@ spec:
         c.spec.?ports.orValue([]).exists(p, p.containerPort == variables.port || p.containerPort == variables.port + 1)) &&
       !object.spec.?volumes.orValue([]).exists(v, v.name in ["apilb-config", "apilb-state", "apilb-serviceaccount"])
   # The plugin runs again after a mutation, and then mounts the token in the sidecar.
+  # A patch inserts and removes, and never carries a part of the pod: Kubernetes 1.37 cannot turn one back into JSON.
   mutations:
   - patchType: JSONPatch
     jsonPatch:
       expression: |-
         !variables.fits || size(variables.clients) == 0 ? [] :
-        variables.clients.map(c, JSONPatch{op: "add", path: c.path + "/env",
-          value: {{ include "apilb.cel" $sidecar.env }} + c.spec.?env.orValue([])}) +
-        variables.clients.map(c, JSONPatch{op: "add", path: c.path + "/volumeMounts",
-          value: {{ include "apilb.cel" $sidecar.mounts }} + c.spec.volumeMounts.filter(m, m.mountPath != "/var/run/secrets/kubernetes.io/serviceaccount")}) +
+        variables.clients.filter(c, size(c.spec.?env.orValue([])) == 0).map(c, JSONPatch{op: "add", path: c.path + "/env", value: []}) +
+        {{- range $i, $variable := $sidecar.env }}
+        variables.clients.map(c, JSONPatch{op: "add", path: c.path + "/env/{{ $i }}", value: {{ include "apilb.cel" $variable }}}) +
+        {{- end }}
+        variables.clients.map(c, JSONPatch{op: "remove", path: c.path + "/volumeMounts/" +
+          c.spec.volumeMounts.transformList(i, m, m.mountPath == "/var/run/secrets/kubernetes.io/serviceaccount", string(i))[0]}) +
+        {{- range $i, $mount := $sidecar.mounts }}
+        variables.clients.map(c, JSONPatch{op: "add", path: c.path + "/volumeMounts/{{ $i }}", value: {{ include "apilb.cel" $mount }}}) +
+        {{- end }}
         (has(object.metadata.annotations) ? [] : [JSONPatch{op: "add", path: "/metadata/annotations", value: {}}]) +
         (has(object.spec.initContainers) ? [] : [JSONPatch{op: "add", path: "/spec/initContainers", value: []}]) +
         [
