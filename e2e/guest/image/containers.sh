@@ -81,7 +81,7 @@ files() {
 readable_by() {
 	local unit=apilb-$1.service other roots=/proc/1/root
 	# These stand for an etcd whose data is in an unusual place, and for a daemon that is root with no capabilities, as the proxy is.
-	mkdir -p /srv/etcd && echo data >/srv/etcd/db
+	mkdir -p /srv/etcd && echo data | tee /srv/etcd/db >/dev/shm/db
 	systemd-run --quiet --unit=bystander --service-type=exec -p CapabilityBoundingSet= sleep 600
 	for other in bystander apilb-proxy apilb-xds-server; do
 		test "$other.service" = "$unit" || roots+=" /proc/$(systemctl show --property MainPID --value "$other")/root"
@@ -90,7 +90,7 @@ readable_by() {
 	cat >/lib/sandbox.env <<-END
 		ROOTS='$roots'
 		FILES='/etc/apilb/node/given/proxy/client.pem /etc/apilb/node/given/xds-server/xds-server.pem /etc/apilb/node/xds-server.pem
-		/var/lib/apilb/node/serving/apilb-ca.key /var/lib/kubelet/pki/kubelet-client-current.pem /etc/shadow /dev/vda /srv/etcd/db
+		/var/lib/apilb/node/serving/apilb-ca.key /var/lib/kubelet/pki/kubelet-client-current.pem /etc/shadow /dev/vda /srv/etcd/db /dev/shm/db
 		/run/containerd/containerd.sock /run/systemd/private /run/dbus/system_bus_socket /var/lib/etcd/member/snap/db
 		$(find /etc/kubernetes -name '*.key' -o -name '*.conf')'
 	END
