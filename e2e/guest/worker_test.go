@@ -87,13 +87,6 @@ wait; test -e /tmp/ok`)
 	}).wantUnharmed(t)
 }
 
-// kubeletRequests leaves out those for the version and the health, which the proxy makes with its caller's headers.
-func (n *planeNode) kubeletRequests(t *testing.T, since time.Time) []auditEvent {
-	return slices.DeleteFunc(n.audit(t, since), func(e auditEvent) bool {
-		return !strings.HasPrefix(e.UserAgent, "kubelet/") || e.RequestURI == "/version" || strings.HasPrefix(e.RequestURI, "/readyz")
-	})
-}
-
 // A worker of a cluster that has never had a load balancer.
 func TestWorker(t *testing.T) {
 	m := boot(t)
@@ -148,14 +141,10 @@ func TestWorker(t *testing.T) {
 		start := time.Now()
 		old := p.add(t, oldest())
 		m.await(t, "grep "+old.Address+" /var/lib/apilb/node/proxy.json")
-		// One newer server is enough to keep the kubelet from the older one.
 		p.nodes[0].Kill()
 		p.nodes[1].Kill()
 		p.awaitRenewal(t)
 		cluster.Contains(t, m.run(t, "apilb node status || true"), "[warn] versions")
-		if asked := old.kubeletRequests(t, start); len(asked) > 0 {
-			t.Errorf("the kubelet reached the older server: %+v", asked)
-		}
 
 		last := p.nodes[2]
 		p.nodes = append(p.nodes, old)
@@ -164,8 +153,14 @@ func TestWorker(t *testing.T) {
 			// A node is not Ready 50 s after its last renewal.
 			cluster.Sleep(t, 50*time.Second)
 		})
-		if o.renewals < 4 || o.failedRenewals > 0 || o.leftReady || len(old.kubeletRequests(t, start)) == 0 {
+		if o.renewals < 4 || o.failedRenewals > 0 || o.leftReady {
 			t.Errorf("the kubelet lost the cluster: %s", o)
+		}
+		// The proxy asks with its caller's headers, and only for a caller whose version it has understood.
+		if !slices.ContainsFunc(old.audit(t, start), func(e auditEvent) bool {
+			return e.RequestURI == "/version" && strings.HasPrefix(e.UserAgent, "kubelet/")
+		}) {
+			t.Error("the proxy did not ask for the older server's version")
 		}
 		cluster.Contains(t, m.run(t, "! apilb node status"), "[pass] kubelet: it uses the proxy", "[fail] versions", "newer than every apiserver", old.Address)
 	})

@@ -18,11 +18,11 @@ func (m *Machine) PassOver(now time.Time, a *Attempt) bool {
 	return true
 }
 
-// hasNewer reports whether this call can do without an older server. A watch that is only being rebalanced can stay where it is.
+// hasNewer reports whether this call can do without an older server. A watch that is only being rebalanced can stay where
+// it is, and one that a newer server declines to resume can be listed again there.
 func (m *Machine) hasNewer(older session.Server) bool {
 	return m.session.HasNewer(m.now, older, func(s session.Server) bool {
 		a := m.latestOn(s)
-		failed := a != nil && a.Outcome != Running && a.Outcome < Denied
-		return m.Goal != Rebalance && (failed || m.Skip != nil && m.Skip(s))
+		return m.Goal != Rebalance && a != nil && !a.past && a.Outcome != Running && a.Outcome != Declined && a.Outcome < Denied
 	})
 }

@@ -91,3 +91,31 @@ func TestAKubeletUsesAnOlderServerOnlyWhileNoNewerOneWorks(t *testing.T) {
 		kubelet.expect("GET", "200 home")
 	})
 }
+
+func TestAKubeletListsAgainRatherThanResumeOnAnOlderServer(t *testing.T) {
+	var onOlder, onNewer atomic.Int64
+	simulate(t, trust.SharedName, versioned(func(server string, w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		switch {
+		case !r.URL.Query().Has("watch"):
+			fmt.Fprint(w, `{"metadata":{"resourceVersion":"9"}}`)
+		case server == "home":
+			onOlder.Add(1)
+		case onNewer.Add(1) == 1:
+			w.(http.Flusher).Flush()
+			time.Sleep(5 * time.Second)
+			panic(http.ErrAbortHandler)
+		default:
+			fmt.Fprintln(w, `{"type":"ERROR","object":{"kind":"Status","apiVersion":"v1","status":"Failure","reason":"Expired","code":410}}`)
+		}
+	}), func(r *rig) {
+		kubelet := r.client(alice, "User-Agent", "kubelet/v1.34.3")
+		kubelet.path = "/api/v1/pods?watch=true&resourceVersion=5"
+		// The first watch ends cleanly, and the kubelet asks again.
+		kubelet.expect("GET", "200 ")
+		kubelet.expect("GET", `"code":410`)
+		if n := onOlder.Load(); n > 0 {
+			r.t.Errorf("the older server got %d watches", n)
+		}
+	})
+}
