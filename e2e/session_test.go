@@ -230,21 +230,22 @@ func TestClientsLeaveAServerThatRejectsTheirToken(t *testing.T) {
 	contains(t, balancers[string(clientlb.AffinityClient)].Status().Servers[0].Reason, "rejects credentials")
 }
 
-// The last server is of the newest version, and has a resource that the oldest lacks.
+// The last server is a minor version ahead, and serves an API that the others lack. A flag sees to that, since not every release adds one.
 func TestServersOfDifferentVersions(t *testing.T) {
-	const classes = "/apis/resource.k8s.io/v1/deviceclasses"
+	const api = "autoscaling/v2"
 	c := shared(t)
+	scalers := "/apis/" + api + "/namespaces/" + c.Namespace(t) + "/horizontalpodautoscalers"
 	ctx, newest := t.Context(), c.Servers[2]
 	for _, s := range c.Servers[:2] {
-		s.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer))
+		s.RestartAs(t, cluster.Program(t, programs.PreviousAPIServer), "--runtime-config="+api+"=false")
 	}
 	create := func(client kubernetes.Interface, name string) error {
-		return client.Discovery().RESTClient().Post().AbsPath(classes).SetHeader("Content-Type", "application/json").
-			Body(fmt.Appendf(nil, `{"apiVersion":"resource.k8s.io/v1","kind":"DeviceClass","metadata":{"name":%q}}`, name)).Do(ctx).Error()
+		return client.Discovery().RESTClient().Post().AbsPath(scalers).SetHeader("Content-Type", "application/json").
+			Body(fmt.Appendf(nil, `{"metadata":{"name":%q},"spec":{"maxReplicas":1,"scaleTargetRef":{"apiVersion":"apps/v1","kind":"Deployment","name":"d"}}}`, name)).Do(ctx).Error()
 	}
 	cluster.Must(t, create(newest.Admin, "there"))
 	get := func(_ string, client kubernetes.Interface) error {
-		return client.Discovery().RESTClient().Get().AbsPath(classes, "there").MaxRetries(0).Do(ctx).Error()
+		return client.Discovery().RESTClient().Get().AbsPath(scalers, "there").MaxRetries(0).Do(ctx).Error()
 	}
 	contenders := func() map[string]kubernetes.Interface {
 		return withRoundRobin(c, inEveryMode(t, c, nil), c.Config(newest.Address))
@@ -258,13 +259,13 @@ func TestServersOfDifferentVersions(t *testing.T) {
 	t.Run("what discovery lists stays listed, and answers", func(t *testing.T) {
 		var listed sync.Map
 		playRounds(t, contenders(), func(_ string, client kubernetes.Interface) error {
-			body, err := client.Discovery().RESTClient().Get().AbsPath("/apis/resource.k8s.io/v1").DoRaw(ctx)
+			body, err := client.Discovery().RESTClient().Get().AbsPath("/apis", api).DoRaw(ctx)
 			groups, _ := client.Discovery().RESTClient().Get().AbsPath("/apis").DoRaw(ctx)
-			has := strings.Contains(string(groups), `"resource.k8s.io/v1"`)
+			has := strings.Contains(string(groups), `"`+api+`"`)
 			if had, _ := listed.Swap(client, has); had == true && !has {
-				return errors.New("the group is no longer listed")
+				return errors.New("the version is no longer listed")
 			}
-			return errors.Join(err, cluster.Expect(strings.Contains(string(body), "deviceclasses"), "got %s", body), get("", client))
+			return errors.Join(err, cluster.Expect(strings.Contains(string(body), "horizontalpodautoscalers"), "got %s", body), get("", client))
 		})
 	})
 	t.Run("the only server that has it is slow", func(t *testing.T) {

@@ -21,9 +21,9 @@ func (s *APIServer) RestartWith(t T, flags ...string) {
 }
 
 // RestartAs restarts the server as another program, such as another version's, until the test ends.
-func (s *APIServer) RestartAs(t T, program string) {
+func (s *APIServer) RestartAs(t T, program string, flags ...string) {
 	t.Helper()
-	s.restart(t, append([]string{program}, s.Args[1:]...))
+	s.restart(t, slices.Concat([]string{program}, s.Args[1:], flags))
 }
 
 // restart leaves the server dead after the test, for Heal to start as it was.
