@@ -35,7 +35,15 @@ test-quick: ## Run most unit tests. It needs only Go.
 
 test: ## Run the unit and end-to-end tests.
 	go test -race -timeout 20m ./...
-	go test -C e2e -race -count=1 -timeout 60m -v . $(TESTFLAGS)
+	go test -C e2e -race -count=1 -timeout 60m -v . -run '^$$'
+	$(MAKE) -j2 --output-sync --no-print-directory test-first-half test-second-half
+
+# The end-to-end tests mostly wait, so two halves run at once, each in its own network namespace. The run of no test above fetches and builds for both.
+.PHONY: test-first-half test-second-half
+test-first-half:
+	go test -C e2e -race -count=1 -timeout 60m -v . -skip '^Test[R-Z]' $(TESTFLAGS)
+test-second-half:
+	go test -C e2e -race -count=1 -timeout 60m -v . -skip '^Test[^R-Z]' $(TESTFLAGS)
 
 # The end-to-end tests that hold the promises of docs/guarantees.md, in its order.
 PROMISES := PromisesHoldThroughEachFault ListsSurviveTheirServer WriteWhoseServerHangsEndsWithOutcomeUnknown WhichWritesAreFinishedElsewhere \
