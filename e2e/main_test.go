@@ -3,6 +3,8 @@ package e2e
 
 import (
 	"context"
+	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"testing"
@@ -20,12 +22,15 @@ import (
 )
 
 var (
+	fetchAll = flag.Bool("fetch-all", true, "also fetch or build the programs that only a few tests need")
+
 	sharedCluster *cluster.Cluster
 	// whole lasts as long as all the tests.
 	whole cluster.T
 )
 
 func TestMain(m *testing.M) {
+	flag.Parse()
 	klog.SetLogger(logr.Discard())
 	if err := prepare(); err != nil {
 		fmt.Fprintln(os.Stderr, "error:", err)
@@ -53,27 +58,32 @@ func prepare() error {
 		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
 			return err
 		}
-		if err := programs.FetchModules(); err != nil {
-			return err
-		}
-		// Without one of these, only the tests that need it fail.
-		optional := []programs.Name{
-			programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.KubeProxy, programs.Python, programs.Helm, programs.Prometheus, programs.Chromium,
-			programs.Fabric8, programs.Java, programs.JavaScript, programs.Kopf,
-		}
-		for _, release := range programs.Releases {
-			optional = append(optional, programs.APILB.Of(release), programs.XDSServer.Of(release))
-		}
-		for _, name := range optional {
-			if err := programs.Require(name); err != nil {
-				fmt.Fprintln(os.Stderr, "warning:", err)
-			}
+		if *fetchAll {
+			fetchTheRest()
 		}
 	}
 	if err := sandbox.Enter(); err != nil {
 		fmt.Fprintln(os.Stderr, "warning:", err)
 	}
 	return nil
+}
+
+// fetchTheRest gets what only a few tests need. Without one of these, only those tests fail.
+func fetchTheRest() {
+	names := []programs.Name{
+		programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.KubeProxy, programs.Python, programs.Helm, programs.Prometheus, programs.Chromium,
+		programs.Fabric8, programs.Java, programs.JavaScript, programs.Kopf,
+	}
+	for _, release := range programs.Releases {
+		names = append(names, programs.APILB.Of(release), programs.XDSServer.Of(release))
+	}
+	errs := []error{programs.FetchModules()}
+	for _, name := range names {
+		errs = append(errs, programs.Require(name))
+	}
+	if err := errors.Join(errs...); err != nil {
+		fmt.Fprintln(os.Stderr, "warning:", err)
+	}
 }
 
 // shared returns three healthy apiservers. Tests take turns on them, and need not clean up their faults.
