@@ -45,14 +45,15 @@ test-first-half:
 test-second-half:
 	go test -C e2e -race -count=1 -timeout 60m -v . -skip '^Test[^R-Z]' $(TESTFLAGS)
 
-# The end-to-end tests that hold the promises of docs/guarantees.md, in its order.
-PROMISES := PromisesHoldThroughEachFault ListsSurviveTheirServer WriteWhoseServerHangsEndsWithOutcomeUnknown WhichWritesAreFinishedElsewhere \
-	WatchOnlyClientManagesAlone WatchesOnAStuckCache CachedReadsNeverGoBackInTime CachedReadsIncludeOwnWrites AMoveNeverTakesBackAGrant ClientsLeaveASlowServer \
-	KubeletCertificateGetsNoRequest ClientGoFeaturesStillWork NoObjectStepsBackInAPause ServersThatHalfWork TheServersAreOfTheChosenVersion EveryBuiltInGroupIsKnown
+# The end-to-end tests that hold the promises of docs/guarantees.md, in its order, and two of the version itself.
+PROMISES := TestPromisesHoldThroughEachFault TestListsSurviveTheirServer TestWriteWhoseServerHangs TestWhichWritesAreFinishedElsewhere \
+	TestWatchOnlyClientManagesAlone TestWatchesOnAStuckCache/one TestCachedReadsNeverGoBackInTime TestCachedReadsIncludeOwnWrites \
+	TestAMoveNeverTakesBackAGrant TestClientsLeaveASlowServer TestKubeletCertificateGetsNoRequest TestClientGoFeaturesStillWork \
+	TestNoObjectStepsBackInAPause TestServersThatHalfWork/./one TestTheServersAreOfTheChosenVersion TestEveryBuiltInGroupIsKnown
 VERSIONS ?= 1.33.4 1.34.3 1.35.12 1.36.8 1.37.3
 test-versions: ## Run the tests of the promises on each supported Kubernetes. VERSIONS=1.35 runs one.
 	@for version in $(VERSIONS); do echo "==> Kubernetes $$version"; \
-		APILB_KUBERNETES_VERSION=$$version go test -C e2e -count=1 -timeout 60m -v . -fetch-all=false -run "^Test($$(echo $(PROMISES) | tr ' ' '|'))$$" || exit 1; done
+		APILB_KUBERNETES_VERSION=$$version go test -C e2e -count=1 -timeout 60m -v . -fetch-all=false -run "$$(echo $(PROMISES) | tr ' ' '|')" || exit 1; done
 
 test-install: ## Test the package, the archive, go install and the manual's go mod steps.
 	go test -C e2e -count=1 -timeout 20m -v ./install

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -48,6 +49,22 @@ func TestTheServersAreOfTheChosenVersion(t *testing.T) {
 	cluster.Must(t, err)
 	if got := must(shared(t).Servers[0].Admin.Discovery().ServerVersion())(t).GitVersion; !strings.HasPrefix(got, "v"+chosen) {
 		t.Errorf("the servers are %s, want %s", got, chosen)
+	}
+}
+
+// Go would pass over a name that matches no test.
+func TestEachTestOfThePromisesExists(t *testing.T) {
+	_, rest, _ := strings.Cut(string(read(t, "Makefile")), "\nPROMISES := ")
+	list, _, _ := strings.Cut(rest, "\nVERSIONS")
+	contains(t, list, "TestPromisesHoldThroughEachFault")
+	var source strings.Builder
+	for _, path := range must(filepath.Glob("*_test.go"))(t) {
+		source.Write(read(t, "e2e/"+path))
+	}
+	for _, name := range regexp.MustCompile(`Test\w+`).FindAllString(list, -1) {
+		if !strings.Contains(source.String(), "\nfunc "+name) {
+			t.Errorf("the Makefile names %s, which is gone", name)
+		}
 	}
 }
 
