@@ -30,8 +30,8 @@ demo: ## Show a plain and a balanced client side by side while their apiserver f
 	@go build -C e2e -o "$(BIN)/demo" ./cmd/demo
 	@APILB_KUBERNETES_VERSION="$${APILB_KUBERNETES_VERSION:-1.34}" "$(BIN)/demo"
 
-test-quick: ## Run most unit tests. It needs only Go.
-	go test -short ./...
+test-quick: ## Run the unit tests without the race detector. It needs only Go.
+	go test ./...
 
 test: ## Run the unit and end-to-end tests.
 	go test -race -timeout 20m ./...
