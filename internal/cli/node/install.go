@@ -53,7 +53,7 @@ func (n Node) Install(ctx context.Context, o Options) (next string, err error) {
 			err = p.awaitRule(ctx)
 		}
 		next = p.next() + p.nextForPods()
-		if others := p.otherPrograms(localBin); len(others) > 0 {
+		if others := p.otherPrograms(o.APILB); len(others) > 0 {
 			next += " Another release is installed as " + some(others) + ": remove it, so that it is not run by mistake."
 		}
 		return err

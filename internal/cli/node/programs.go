@@ -2,6 +2,7 @@ package node
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/crc64"
@@ -50,16 +51,18 @@ func (p *pass) releaseLocalBin(o Options) error {
 	return p.save()
 }
 
-// otherPrograms returns those, in the usual places and in the given folder, that differ from what the services run.
-func (p *pass) otherPrograms(folder string) (others []string) {
-	for _, program := range programNames {
-		used, err := os.ReadFile(p.path(programDir + "/" + program))
-		if err != nil {
-			continue
-		}
-		for _, dir := range []string{localBin, "/usr/bin", folder} {
+// otherPrograms returns those, in the usual places and beside this one, that differ from what the services run.
+// copied, if set, is the apilb that an install has just copied, whose folder need not be read again.
+func (p *pass) otherPrograms(copied string) (others []string) {
+	for _, dir := range slices.Compact(slices.Sorted(slices.Values([]string{localBin, "/usr/bin", cmp.Or(p.ProgramFolder, localBin)}))) {
+		for _, program := range programNames {
 			name := filepath.Join(dir, program)
-			if text, err := os.ReadFile(p.path(name)); err == nil && !bytes.Equal(text, used) && !slices.Contains(others, name) {
+			if p.path(dir) == filepath.Dir(copied) || !p.exists(name) {
+				continue
+			}
+			text, textErr := os.ReadFile(p.path(name))
+			used, usedErr := os.ReadFile(p.path(programDir + "/" + program))
+			if textErr == nil && usedErr == nil && !bytes.Equal(text, used) {
 				others = append(others, name)
 			}
 		}
@@ -68,7 +71,7 @@ func (p *pass) otherPrograms(folder string) (others []string) {
 }
 
 func (p *pass) programsFinding() Finding {
-	if others := p.otherPrograms(p.ProgramFolder); len(others) > 0 {
+	if others := p.otherPrograms(""); len(others) > 0 {
 		return warning("programs", "the services run the copies in %s, which differ from %s: "+
 			"to use a newer release, run its apilb node install; remove an older one", programDir, some(others))
 	}
