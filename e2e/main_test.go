@@ -55,7 +55,7 @@ func prepare() error {
 		return err
 	}
 	if !sandbox.Inside() {
-		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
+		if err := programs.Require(programs.APIServer, programs.Kubectl, programs.Etcd, programs.Envoy, programs.Prometheus, programs.XDSServer, programs.APILB, programs.APILBProxy); err != nil {
 			return err
 		}
 		if *fetchAll {
@@ -71,7 +71,7 @@ func prepare() error {
 // fetchTheRest gets what only a few tests need. Without one of these, only those tests fail.
 func fetchTheRest() {
 	names := []programs.Name{
-		programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.KubeProxy, programs.Python, programs.Helm, programs.Prometheus, programs.Chromium,
+		programs.PreviousAPIServer, programs.ControllerManager, programs.Scheduler, programs.KubeProxy, programs.Python, programs.Helm, programs.Chromium,
 		programs.Fabric8, programs.Java, programs.JavaScript, programs.Kopf,
 	}
 	for _, release := range programs.Releases {
