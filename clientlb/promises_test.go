@@ -2,6 +2,7 @@ package clientlb_test
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -518,3 +519,19 @@ func TestNothingElseChanges(t *testing.T) {
 type roundTripFunc func(*http.Request) (*http.Response, error)
 
 func (f roundTripFunc) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+
+// Plain client-go would not wait at all, since the config's own server works.
+func TestANewClientsFirstListLeavesAServerThatFinishesNoHandshake(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		r := newRig(t, clientlb.Options{})
+		r.a.TLS.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			<-t.Context().Done()
+			return nil, t.Context().Err()
+		}
+		began := time.Now()
+		r.expect(podsPath, object("1"))
+		if took := time.Since(began); took > time.Second {
+			t.Errorf("it took %v", took)
+		}
+	})
+}

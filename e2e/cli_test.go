@@ -77,7 +77,7 @@ func TestCheck(t *testing.T) {
 	check := func(args ...string) cluster.Result {
 		return cluster.APILB(t, append([]string{"check", "--kubeconfig", c.Kubeconfig(t), "-n", x.Namespace}, args...)...)
 	}
-	contains(t, check("--xds-server", x.Address).OK(t), "[pass] apiserver "+c.Servers[2].Address, "[warn] several xds-server replicas")
+	contains(t, check("--xds-server", x.Address).OK(t), "[pass] apiserver "+c.Servers[2].Address, "[warn] xds-server has a spare replica")
 
 	impostor := httptest.NewUnstartedServer(http.NotFoundHandler())
 	impostor.TLS, impostor.Config.ErrorLog = c.CA.Config(c.CA.Issue("old", "127.0.0.1")), quietLog

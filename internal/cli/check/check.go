@@ -136,9 +136,9 @@ func (c *Checker) controlPlane(ctx context.Context) []*apilbv1.ServerStatus {
 		return nil
 	}
 	if len(view.Replicas) == 1 && len(view.Unreached) == 0 {
-		view.Unreached = []error{errors.New("only one is known")}
+		view.Unreached = []error{errors.New("only one replica is known")}
 	}
-	c.expect("several xds-server replicas answer", errors.Join(view.Unreached...), Warn,
+	c.expect("xds-server has a spare replica", errors.Join(view.Unreached...), Warn,
 		"run one on each control-plane node, with an --advertise-address that clients can reach")
 	if len(view.Status.GetServers()) == 0 {
 		err = errors.New("it has found none")

@@ -64,7 +64,7 @@ func ask(ctx context.Context, direct *health.Direct, hostPort string) (a answer)
 }
 
 func (c *Checker) server(s *apilbv1.ServerStatus, hostPort, proxy string, a answer) {
-	name := "apiserver " + hostPort + " is reachable, proves a shared name and is ready"
+	name := "apiserver " + hostPort + " is reachable, has an apiserver's certificate and is ready"
 	if s.GetLost() != nil {
 		a.err = fmt.Errorf("lost since %s: %s", s.GetSince().AsTime().Local().Format(time.DateTime), s.GetReason())
 	}

@@ -59,7 +59,7 @@ func askAll(ctx context.Context, config bootstrap.Config, req *apilbv1.GetStatus
 		return v, v.refusal
 	}
 	if len(v.Replicas) == 0 {
-		return v, fmt.Errorf("no xds-server answered; name one with --xds-server: %w", errors.Join(v.Unreached...))
+		return v, fmt.Errorf("no xds-server answered; name one with --xds-server, and if it uses TLS give --xds-ca-file or --xds-bootstrap: %w", errors.Join(v.Unreached...))
 	}
 	var others []bootstrap.Server
 	for _, hostPort := range v.Replicas[0].GetReplicas() {

@@ -2,6 +2,7 @@ package retry
 
 import (
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
@@ -88,6 +89,8 @@ type Attempt struct {
 	Withhold bool
 	// Committed is true once a write may take effect. It is cleared if the server is known to have ignored the request, or to have met an obstacle.
 	Committed bool
+	// Connecting is true while it is known to have no connection yet. The driver may change it at any time.
+	Connecting atomic.Bool
 	Ending
 
 	start, ended time.Time

@@ -14,6 +14,8 @@ const (
 	// thirdServer is how long a read waits before a hedge is hedged in turn. Two servers that
 	// are late together are nearly always a stall of all, which more requests would prolong.
 	thirdServer = 600 * time.Millisecond
+	// slowHandshake is longer than TCP's and TLS's take on a link of 250 ms.
+	slowHandshake = 600 * time.Millisecond
 	// copyAfter is the least that a conditional write waits before a second copy is sent on a hunch. A copy
 	// costs a call of each webhook, and may cost the certainty of a Conflict, so it waits longer than a read.
 	copyAfter = 500 * time.Millisecond
@@ -45,8 +47,8 @@ func (m *Machine) hedge(best *Attempt) {
 		case !m.reached(a.due()):
 			return
 		case rank >= balancer.Unhealthy:
-		case m.Goal == Resume, m.Request.Class == apirequest.Stream, m.Request.Class == apirequest.List && !a.timed:
-			// It may be as slow everywhere. The ping will tell.
+		case m.mayBeSlowEverywhere(a):
+			// The ping will tell.
 			return
 		case m.writes() && purpose == Hedge:
 			// A degraded server may have lost etcd, and would take the only body.
@@ -58,6 +60,13 @@ func (m *Machine) hedge(best *Attempt) {
 	if s := m.untried(worst); s != nil && m.pay() {
 		m.send(s, purpose)
 	}
+}
+
+// mayBeSlowEverywhere reports whether a late attempt has no usual time to go by. That excuses only
+// work on the request: until it has been heard, a server that finishes no handshake takes seconds to get a verdict.
+func (m *Machine) mayBeSlowEverywhere(a *Attempt) bool {
+	untimed := m.Goal == Resume || m.Request.Class == apirequest.Stream || m.Request.Class == apirequest.List && !a.timed
+	return untimed && !(a.Connecting.Load() && m.reached(a.start.Add(slowHandshake)))
 }
 
 // repeat follows attempts that have all failed, or makes the first. It reports whether it is waiting to.

@@ -51,6 +51,7 @@ type attempt struct {
 
 func (c *call) newAttempt(ctx context.Context, p *path, plan *retry.Attempt) *attempt {
 	a := &attempt{Attempt: plan, call: c, server: p.server, path: p, start: time.Now()}
+	a.Connecting.Store(c.route.Traced())
 	if c.Class == apirequest.Write {
 		a.ending = make(chan retry.Ending, 1)
 	}
@@ -185,6 +186,7 @@ func (a *attempt) roundTrip(query url.Values) (*http.Response, error) {
 // not go on is cancelled. HTTP/2 sends nothing after that. HTTP/1.1 might, so its connection is closed.
 func (a *attempt) gotConn(conn *connection) {
 	a.conn.Store(conn)
+	a.Connecting.Store(false)
 	switch {
 	case !a.call.route.Traced():
 	case a.admit(conn) && (a.withheld.Load() || a.commit()):
