@@ -2,7 +2,6 @@ package retry
 
 import (
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/apilb/apilb/internal/client/apirequest"
@@ -89,8 +88,11 @@ type Attempt struct {
 	Withhold bool
 	// Committed is true once a write may take effect. It is cleared if the server is known to have ignored the request, or to have met an obstacle.
 	Committed bool
-	// Connecting is true while it is known to have no connection yet. The driver may change it at any time.
-	Connecting atomic.Bool
+	// Progress is set by the driver, if it can tell.
+	Progress interface {
+		// Connecting reports whether the attempt is known to have no connection yet.
+		Connecting() bool
+	}
 	Ending
 
 	start, ended time.Time

@@ -66,7 +66,10 @@ func (m *Machine) hedge(best *Attempt) {
 // work on the request: until it has been heard, a server that finishes no handshake takes seconds to get a verdict.
 func (m *Machine) mayBeSlowEverywhere(a *Attempt) bool {
 	untimed := m.Goal == Resume || m.Request.Class == apirequest.Stream || m.Request.Class == apirequest.List && !a.timed
-	return untimed && !(a.Connecting.Load() && m.reached(a.start.Add(slowHandshake)))
+	if untimed && a.Progress != nil && a.Progress.Connecting() {
+		return !m.reached(a.start.Add(slowHandshake))
+	}
+	return untimed
 }
 
 // repeat follows attempts that have all failed, or makes the first. It reports whether it is waiting to.

@@ -51,7 +51,6 @@ type attempt struct {
 
 func (c *call) newAttempt(ctx context.Context, p *path, plan *retry.Attempt) *attempt {
 	a := &attempt{Attempt: plan, call: c, server: p.server, path: p, start: time.Now()}
-	a.Connecting.Store(c.route.Traced())
 	if c.Class == apirequest.Write {
 		a.ending = make(chan retry.Ending, 1)
 	}
@@ -128,6 +127,9 @@ func (a *attempt) unsent(err error) bool {
 		a.call.Class == apirequest.Write && !a.sent.Load()
 }
 
+// Connecting is false for a transport that may not call the hooks.
+func (a *attempt) Connecting() bool { return a.call.route.Traced() && a.conn.Load() == nil }
+
 // roundTrip sends the request with the given query.
 func (a *attempt) roundTrip(query url.Values) (*http.Response, error) {
 	c, expects := a.call, a.withheld.Load()
@@ -186,7 +188,6 @@ func (a *attempt) roundTrip(query url.Values) (*http.Response, error) {
 // not go on is cancelled. HTTP/2 sends nothing after that. HTTP/1.1 might, so its connection is closed.
 func (a *attempt) gotConn(conn *connection) {
 	a.conn.Store(conn)
-	a.Connecting.Store(false)
 	switch {
 	case !a.call.route.Traced():
 	case a.admit(conn) && (a.withheld.Load() || a.commit()):

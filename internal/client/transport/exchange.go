@@ -141,6 +141,7 @@ func (x *exchange) stepLocked(now time.Time) (next *attempt) {
 		x.finishLocked(step.Result)
 	} else if step.Send != nil {
 		next = x.call.newAttempt(x.ctx, x.call.pathToLocked(pooled(step.Send.Server)), step.Send)
+		next.Progress = next
 		next.exchange.Store(x)
 		x.replies = append(x.replies, reply{attempt: next})
 	}
