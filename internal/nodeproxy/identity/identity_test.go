@@ -85,7 +85,7 @@ func TestAKubeletIsFollowedFromItsBootstrap(t *testing.T) {
 		if holds(s, all[0]) || !holds(s, all[1]) || !holds(s, all[maxKept]) {
 			t.Errorf("it does not hold just the last %d", maxKept)
 		}
-		time.Sleep(48 * time.Hour)
+		time.Sleep(2 * testpki.Lifetime)
 		rotate()
 		if holds(s, all[maxKept]) {
 			t.Error("one that was replaced is held after it has expired")

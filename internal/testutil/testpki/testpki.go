@@ -22,16 +22,16 @@ type Pair struct {
 	signer    *ecdsa.PrivateKey
 }
 
-// year is how long a certificate lasts by default. A shorter time would count as expiring soon.
-const year = 365 * 24 * time.Hour
+// Lifetime is how long a certificate lasts by default. A shorter time would count as expiring soon.
+const Lifetime = 365 * 24 * time.Hour
 
 // NewCA returns a self-signed authority.
 func NewCA(name string) *Pair {
-	return create(&x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign}, year, nil)
+	return create(&x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign}, Lifetime, nil)
 }
 
 // Issue returns a certificate for a server with the given names and addresses, or for a client called name.
-func (p *Pair) Issue(name string, hosts ...string) *Pair { return p.IssueFor(year, name, hosts...) }
+func (p *Pair) Issue(name string, hosts ...string) *Pair { return p.IssueFor(Lifetime, name, hosts...) }
 
 // IssueFor is Issue for a certificate that expires after the given time.
 func (p *Pair) IssueFor(lifetime time.Duration, name string, hosts ...string) *Pair {
@@ -54,7 +54,7 @@ func (p *Pair) IssueUser(name string, groups ...string) *Pair {
 	return create(&x509.Certificate{
 		Subject: pkix.Name{CommonName: name, Organization: groups}, KeyUsage: x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
-	}, year, p)
+	}, Lifetime, p)
 }
 
 func create(template *x509.Certificate, lifetime time.Duration, ca *Pair) *Pair {
