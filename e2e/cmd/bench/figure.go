@@ -107,11 +107,11 @@ func number(value float64) string {
 // headlines are the rows of the summary, in its own words. The README repeats them.
 var headlines = []struct{ scenario, name, label string }{
 	{"hang", readsFailed, "One hangs for a minute: failed reads, of 1,800"},
-	{"hang", slowestRead, "The same: slowest read, s"},
-	{"hang", informerAge, "The same: stalest informer, s"},
+	{"hang", slowestRead, "One hangs: slowest read, s"},
+	{"hang", informerAge, "One hangs: stalest informer, s"},
 	{"lose-etcd", slowestRead, "One loses etcd: slowest read, s"},
-	{"slow-etcd", readP90, "One's etcd is slow: read p90, s"},
-	{"time-travel", wentBackwards, "One's cache lags: reads that went back in time"},
+	{"slow-etcd", readP90, "One has a slow etcd: read p90, s"},
+	{"time-travel", wentBackwards, "One has a lagging cache: reads that went back in time"},
 	{"etcd-stall", writesFailed, "etcd stalls for all: failed writes, of 264"},
 }
 
