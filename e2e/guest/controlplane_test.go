@@ -50,7 +50,8 @@ func TestControlPlane(t *testing.T) {
 		const base = " -f deploy/base/namespace.yaml -f deploy/base/rbac.yaml -f deploy/base/flowschema.yaml"
 		m.run(t, "systemctl stop apilb-node; kubectl delete --ignore-not-found"+base)
 		status := m.run(t, "! apilb node status")
-		if cluster.Contains(t, status, "[fail] xds-server: it may not get configmaps"); strings.Contains(status, "endpointslices") {
+		cluster.Contains(t, status, "[fail] xds-server: it may not get configmaps")
+		if strings.Contains(status, "endpointslices") {
 			t.Error("xds-server must still find the apiservers")
 		}
 		// Its first pass applies the roles, as one does every few minutes.
