@@ -19,7 +19,7 @@ func TestTheREADMEsFiguresAreTheBenchmarks(t *testing.T) {
 	const summary = `(\| Three apiservers \|.*\n(?:\|.*\n)+)`
 	for readme, benchmarks := range map[string]string{
 		summary:                          summary,
-		`A cached GET takes (\S+) times`: `\| overhead \| cached GET .* (\S+) \|\n`,
+		`A cached GET takes (\S+) times`: `\| A cached GET \|.* (\S+) \|\n`,
 	} {
 		if got, want := find("../README.md", readme), find("../docs/benchmarks.md", benchmarks); got != want {
 			t.Errorf("the README has\n%s\nand docs/benchmarks.md\n%s", got, want)
