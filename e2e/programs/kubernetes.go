@@ -40,11 +40,6 @@ func ChosenKubernetes() (chosen, previous string, err error) {
 	return known[at], previous, nil
 }
 
-// Kubernetes returns the path of one of Kubernetes' programs in a given release. Like Require, it needs the network.
-func Kubernetes(version string, name Name) (string, error) {
-	return inCache(func(cache string) (string, error) { return kubernetes(cache, version, name) })
-}
-
 func kubernetes(cache, version string, name Name) (string, error) {
 	dir := filepath.Join(cache, "kubernetes-"+version)
 	if semver.Compare("v"+version, "v"+NewestPackagedKubernetes) <= 0 {

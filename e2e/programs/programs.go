@@ -94,12 +94,8 @@ func Root() string {
 	return filepath.Join(filepath.Dir(file), "..", "..")
 }
 
+// provide finds or installs a program in the cache, which no other run changes meanwhile.
 func provide(name Name) (string, error) {
-	return inCache(func(cache string) (string, error) { return find(cache, name) })
-}
-
-// inCache calls fetch with the cache's folder, which no other run changes meanwhile.
-func inCache(fetch func(cache string) (string, error)) (string, error) {
 	userCache, _ := os.UserCacheDir()
 	cache, err := filepath.Abs(cmp.Or(os.Getenv("APILB_CACHE"), filepath.Join(cmp.Or(userCache, os.TempDir()), "apilb")))
 	if err != nil {
@@ -116,7 +112,7 @@ func inCache(fetch func(cache string) (string, error)) (string, error) {
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX); err != nil {
 		return "", err
 	}
-	return fetch(cache)
+	return find(cache, name)
 }
 
 func find(cache string, name Name) (string, error) {
